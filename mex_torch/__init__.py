@@ -1,0 +1,25 @@
+"""MEX (Maximize to Explore) in PyTorch. Importing it registers the `mex/` environments."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+import gymnasium
+
+from mex_torch.errors import MexError
+
+if TYPE_CHECKING:
+    from mex_torch.policy import load
+    from mex_torch.run.training import train
+
+__all__ = ["MexError", "load", "train"]
+
+gymnasium.register("mex/DeepSea-v0", entry_point="mex_torch.envs.deep_sea:DeepSea")
+
+# Imported on first use, so that `--help` does not wait for torch.
+_LAZY = {"load": "mex_torch.policy", "train": "mex_torch.run.training"}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _LAZY:
+        return getattr(import_module(_LAZY[name]), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

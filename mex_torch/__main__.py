@@ -1,0 +1,5 @@
+import sys
+
+from mex_torch.cli import main
+
+sys.exit(main())

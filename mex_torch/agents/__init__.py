@@ -1,0 +1,1 @@
+"""An agent is a hypothesis class, a rule and its experience."""

@@ -1,0 +1,1 @@
+"""What an agent remembers: transitions, their counts, and their scales."""

@@ -1,0 +1,119 @@
+"""All the data an agent has, served as batches in the networks' units."""
+
+from collections import deque
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mex_torch.data.leverage import Leverage
+from mex_torch.data.replay import Replay, Transition
+from mex_torch.data.scales import ObservationScale, ValueScale
+from mex_torch.envs.spaces import Actions, DiscreteActions
+from mex_torch.settings import Settings
+from mex_torch.storage import State
+
+_RECENT_STEPS = 1_000
+_RARITY_CANDIDATES = 8
+_REMEMBERED_STARTS = 16
+
+
+class Batch(NamedTuple):
+    """Observations are normalised, and rewards and `bound` are in value units."""
+
+    observation: Tensor  # [batch, features]
+    action: Tensor  # [batch] indices, or [batch, action size] in [−1, 1]
+    reward: Tensor  # [batch]
+    next_observation: Tensor  # [batch, features]
+    discount: Tensor  # [batch]; zero where the episode terminated
+    leverage: Tensor  # [batch, action bins]: u(s, ·)
+    start: Tensor  # [starts, features]: the first observations of recent episodes
+    count: int  # transitions in the replay
+    horizon: float
+    bound: float
+    unit: float  # one value unit, in the env's rewards
+
+
+class Experience:
+    def __init__(
+        self, observation_size: int, actions: Actions, settings: Settings, rng: np.random.Generator
+    ) -> None:
+        self._rng = rng
+        self._discount = settings.discount
+        self._device = torch.device(settings.device)
+        self.replay = Replay(settings.replay_size, observation_size, actions.sample(np.random.default_rng(0)))
+        bins = actions.size if isinstance(actions, DiscreteActions) else 2 * actions.size + 1
+        self.leverage = Leverage(self.replay, bins)
+        self.observation_scale = ObservationScale(observation_size)
+        self.value_scale = ValueScale(settings.discount)
+        self._starts: deque[np.ndarray] = deque(maxlen=_REMEMBERED_STARTS)
+        self._episode_over = True
+        self._next_redraw = 1
+
+    def add(self, transition: Transition) -> None:
+        if self._episode_over:
+            self._starts.append(transition.observation)
+        self._episode_over = transition.terminated or transition.truncated
+        self.observation_scale.update(transition.observation)
+        self.value_scale.update(transition.reward, self._episode_over)
+        slot = self.replay.add(transition)
+        if self.replay.added < self._next_redraw:
+            self.leverage.count(slot)
+        else:
+            self.leverage.redraw(self.observation_scale.factor, self._rng)
+            # Each time the data grow by half, which spreads a redraw's cost evenly over the steps.
+            self._next_redraw = self.replay.added + len(self.replay) // 2 + 1
+
+    def inputs(self, observations: np.ndarray) -> Tensor:
+        """Encoded observations → a network's inputs."""
+        return self._tensor(self.observation_scale.normalise(observations))
+
+    def sample(self, size: int) -> Batch:
+        replay, values = self.replay, self.value_scale
+        slots = self._choose_slots(size)
+        return Batch(
+            observation=self.inputs(replay.observations.rows[replay.state[slots]]),
+            action=self._tensor(replay.action[slots]),
+            reward=self._tensor((replay.reward[slots] / values.unit).astype(np.float32)),
+            next_observation=self.inputs(replay.observations.rows[replay.next_state[slots]]),
+            # A truncated episode could have gone on, so only termination stops the bootstrap.
+            discount=self._tensor(~replay.terminated[slots] * np.float32(self._discount)),
+            leverage=self._tensor(self.leverage.of_all_actions(slots)),
+            start=self.inputs(np.array(self._starts)),
+            count=len(replay),
+            horizon=values.horizon,
+            bound=values.bound,
+            unit=values.unit,
+        )
+
+    def _choose_slots(self, size: int) -> np.ndarray:
+        """A quarter recent, a quarter rare and half uniform: uniform alone is slow to notice a discovery."""
+        stored, quarter = len(self.replay), size // 4
+        recent = self.replay.slots(self._rng.integers(min(stored, _RECENT_STEPS), size=quarter))
+        candidates = self._rng.integers(stored, size=(quarter, _RARITY_CANDIDATES))
+        rare = candidates[np.arange(quarter), self.leverage.visits(candidates).argmin(axis=1)]
+        return np.concatenate([recent, rare, self._rng.integers(stored, size=size - 2 * quarter)])
+
+    def _tensor(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).to(self._device)
+
+    def state_dict(self) -> State:
+        return {
+            "replay": self.replay.state_dict(),
+            "leverage": self.leverage.state_dict(),
+            "observation_scale": self.observation_scale.state_dict(),
+            "value_scale": self.value_scale.state_dict(),
+            "starts": [torch.tensor(start) for start in self._starts],
+            "episode_over": self._episode_over,
+            "next_redraw": self._next_redraw,
+        }
+
+    def load_state_dict(self, state: State) -> None:
+        self.replay.load_state_dict(state["replay"])
+        self.leverage.load_state_dict(state["leverage"])
+        self.observation_scale.load_state_dict(state["observation_scale"])
+        self.value_scale.load_state_dict(state["value_scale"])
+        self._starts = deque((start.numpy() for start in state["starts"]), maxlen=_REMEMBERED_STARTS)
+        self._episode_over = state["episode_over"]
+        self._next_redraw = state["next_redraw"]

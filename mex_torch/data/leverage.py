@@ -1,0 +1,126 @@
+"""Leverage, `u(s,a) = 1 / (λ + n(s,a))`: how little the data say about an action in a state.
+
+It is `φᵀ(λI + Σφφᵀ)⁻¹φ` for features φ that mark the cell of the state and the bin of the action.
+docs/objective.md says how cells are drawn and why.
+"""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mex_torch.data.replay import Replay
+from mex_torch.storage import State
+
+RIDGE = 0.008  # λ
+
+_DIRECTIONS = 8  # enough that distant observations rarely share a cell
+_EXACT_WIDTH = 1e-6  # cells this narrow hold one distinct observation each
+_WIDENING = 1.25
+_MIN_CELL_BUDGET = 256
+
+
+def action_bins(actions: Tensor) -> Tensor:
+    """A batch of actions → their bins.
+
+    A discrete action is its own bin. A continuous one falls in bin 0 if it is near the centre,
+    and otherwise in one of two bins for its largest component, by sign.
+    """
+    if actions.ndim == 1:
+        return actions
+    size, direction = torch.cat([actions, -actions], dim=1).max(dim=1)
+    return (direction + 1) * (size > 1 / 3)
+
+
+class Leverage:
+    """Visit counts of a replay's transitions, over a random grid of cells."""
+
+    def __init__(self, replay: Replay, bins: int) -> None:
+        self._replay = replay
+        self._cell = np.zeros(replay.capacity, np.int64)  # by slot
+        self._bin = np.zeros(replay.capacity, np.int64)  # by slot
+        self._counts = np.zeros((0, bins), np.float32)  # by cell and bin
+        self._cell_of: dict[bytes, int] = {}
+        self._projection = np.zeros((replay.observations.rows.shape[1], _DIRECTIONS))
+        self._offset = np.zeros(_DIRECTIONS)
+
+    @property
+    def cells(self) -> int:
+        return len(self._cell_of)
+
+    def of_all_actions(self, slots: np.ndarray) -> np.ndarray:
+        """[batch, bins]: u at the states in `slots`."""
+        return 1 / (RIDGE + self._counts[self._cell[slots]])
+
+    def visits(self, slots: np.ndarray) -> np.ndarray:
+        """n(s,a) of the transitions in `slots`."""
+        return self._counts[self._cell[slots], self._bin[slots]]
+
+    def count(self, slot: int) -> None:
+        """Count the transition that has just been stored in `slot`."""
+        replay = self._replay
+        position = replay.observations.rows[replay.state[slot]] @ self._projection + self._offset
+        cell = self._cell_of.setdefault(_corner(position).tobytes(), self.cells)
+        if cell == len(self._counts):
+            self._counts = np.pad(self._counts, ((0, cell + 1), (0, 0)))
+        self._cell[slot] = cell
+        self._bin[slot] = action_bins(torch.from_numpy(replay.action[slot : slot + 1])).item()
+        self._counts[cell, self._bin[slot]] += 1
+
+    def redraw(self, feature_scale: np.ndarray, rng: np.random.Generator) -> None:
+        """Lay a new grid that suits the data so far, and count the whole replay on it."""
+        replay, size = self._replay, len(self._replay)
+        rows, row_index = np.unique(replay.state[:size], return_inverse=True)
+        directions = rng.standard_normal(self._projection.shape) * feature_scale[:, None]
+        shift = rng.random(_DIRECTIONS)
+        positions = (replay.observations.rows @ directions)[rows]
+        spread = math.sqrt(positions.var(axis=0).mean()) or 1.0
+
+        # Observations that recur are counted exactly. Others share cells, few enough that counts
+        # grow and optimism fades whatever the dimension.
+        recurring = 2 * len(rows) <= size
+        budget = math.inf if recurring else max(_MIN_CELL_BUDGET, 2 * math.sqrt(size))
+        width = spread * (_EXACT_WIDTH if recurring else 1.0)
+        while True:
+            corners, cell_index = _distinct(_corner(positions / width + shift))
+            if len(corners) <= budget:
+                break
+            width *= _WIDENING
+
+        self._projection, self._offset = directions / width, shift
+        self._cell_of = {corner.tobytes(): cell for cell, corner in enumerate(corners)}
+        self._cell[:size] = cell_index[row_index]
+        self._bin[:size] = action_bins(torch.from_numpy(replay.action[:size])).numpy()
+        self._counts = np.zeros((len(corners), self._counts.shape[1]), np.float32)
+        np.add.at(self._counts, (self._cell[:size], self._bin[:size]), 1)
+
+    def state_dict(self) -> State:
+        size = len(self._replay)
+        arrays = {
+            "cell": self._cell[:size],
+            "bin": self._bin[:size],
+            "counts": self._counts,
+            "corners": np.frombuffer(b"".join(self._cell_of), np.int64).reshape(-1, _DIRECTIONS),
+            "projection": self._projection,
+            "offset": self._offset,
+        }
+        return {name: torch.from_numpy(array.copy()) for name, array in arrays.items()}
+
+    def load_state_dict(self, state: State) -> None:
+        arrays = {name: tensor.numpy().copy() for name, tensor in state.items()}
+        size = len(arrays["cell"])
+        self._cell[:size], self._bin[:size], self._counts = arrays["cell"], arrays["bin"], arrays["counts"]
+        self._cell_of = {corner.tobytes(): cell for cell, corner in enumerate(arrays["corners"])}
+        self._projection, self._offset = arrays["projection"], arrays["offset"]
+
+
+def _corner(position: np.ndarray) -> np.ndarray:
+    return np.floor(position).astype(np.int64)
+
+
+def _distinct(corners: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct rows, and each row's index among them. Comparing bytes is far faster than `axis=0`."""
+    as_bytes = corners.view(f"V{corners[0].nbytes}").ravel()
+    _, first, index = np.unique(as_bytes, return_index=True, return_inverse=True)
+    return corners[first], index

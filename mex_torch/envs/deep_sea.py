@@ -1,0 +1,63 @@
+"""DeepSea, by the rules of bsuite (Osband et al., arXiv 1908.03568)."""
+
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+_COST_OF_CROSSING = 0.01
+
+
+class DeepSea(gymnasium.Env[np.ndarray, int]):
+    """A diver sinks through a `size` × `size` grid, moving left or right at each row.
+
+    Only going right every time reaches the treasure, which pays 1, and each move right costs
+    0.01 / size. Which action means right is drawn for each cell from `mapping_seed`, so dithering
+    needs about 2^size episodes. With `noisy`, a move right fails with probability 1 / size and the
+    two end cells of the last row add N(0, 1) to the reward.
+
+    The observation is the grid with a 1 at the diver, and all zeros once the episode is over.
+    `info["bad_episode"]` turns true when the diver chooses left on the diagonal.
+    """
+
+    def __init__(self, size: int = 10, noisy: bool = False, mapping_seed: int = 0) -> None:
+        if not isinstance(size, int | np.integer) or size < 1:
+            raise ValueError(f"DeepSea's size must be a whole number of at least 1, not {size!r}")
+        self.size = size
+        self.noisy = noisy
+        self.observation_space = spaces.Box(0.0, 1.0, (size, size), np.float32)
+        self.action_space = spaces.Discrete(2)
+        # Not drawn from reset's seed: training and evaluation must dive in the same sea.
+        self._right_action = np.random.default_rng(mapping_seed).integers(2, size=(size, size))
+        self._row = self._column = 0
+        self._bad_episode = False
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[np.ndarray, dict[str, Any]]:
+        super().reset(seed=seed)
+        self._row = self._column = 0
+        self._bad_episode = False
+        return self._observe(), {}
+
+    def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        last = self.size - 1
+        reward = 0.0
+        if self.noisy and self._row == last and self._column in (0, last):
+            reward += self.np_random.standard_normal()
+        if action == self._right_action[self._row, self._column]:
+            reward += float(self._column == last) - _COST_OF_CROSSING / self.size
+            if not self.noisy or self.np_random.random() >= 1 / self.size:
+                self._column = min(self._column + 1, last)
+        else:
+            self._bad_episode |= self._row == self._column
+            self._column = max(self._column - 1, 0)
+        self._row += 1
+        return self._observe(), reward, bool(self._row > last), False, {"bad_episode": self._bad_episode}
+
+    def _observe(self) -> np.ndarray:
+        grid = np.zeros((self.size, self.size), np.float32)
+        if self._row < self.size:
+            grid[self._row, self._column] = 1.0
+        return grid

@@ -1,0 +1,15 @@
+"""Errors that a user can fix. The command line prints them without a traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class MexError(Exception):
+    """Bad input, or a run that cannot go on. The message names the cause and the fix."""
+
+
+def unknown_name(kind: str, name: str, known: Iterable[str]) -> MexError:
+    known = sorted(known)
+    nearest = get_close_matches(name, known, n=1)
+    hint = f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(known)}."
+    return MexError(f"Unknown {kind} {name!r}. {hint}")

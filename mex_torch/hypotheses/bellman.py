@@ -1,0 +1,48 @@
+"""V and L for Q-functions, as plain functions of tensors. docs/objective.md derives them.
+
+Every Q-network here has two heads on one trunk. The optimistic head is the hypothesis `f`: it is
+trained on V and L, and it acts. The plain head is trained on L alone, and is the policy that is saved.
+"""
+
+from torch import Tensor
+
+from mex_torch.data.experience import Batch
+
+OPTIMISTIC, PLAIN = 0, 1
+HEADS = 2
+
+TARGET_RATE = 0.1
+
+# Sets the default η to 1; see "Units" in docs/objective.md.
+_LEVERAGE_WEIGHT = 0.25
+_AUTHORS_WEIGHT = 0.005
+
+
+def bellman_target(next_value: Tensor, batch: Batch) -> Tensor:
+    """`r + γ·V(s′)`, with no gradient. [batch, heads] → [batch, heads]."""
+    return batch.reward[:, None] + batch.discount[:, None] * next_value.detach().clamp(max=batch.bound)
+
+
+def squared_bellman_error(q_taken: Tensor, target: Tensor) -> Tensor:
+    """L / count, each head against its own target. [members, batch, heads] → [members]."""
+    return (q_taken - target).square().sum(dim=(1, 2)) / len(target)
+
+
+def leverage_value(q: Tensor, leverage: Tensor, batch: Batch) -> Tensor:
+    """`1/(4H) · Σ_data Σ_a u(s,a)·min(Q(s,a), bound)`. [members, batch, actions] → [members]."""
+    weight = _LEVERAGE_WEIGHT / batch.horizon * batch.count / len(leverage)
+    return weight * (leverage * q.clamp(max=batch.bound)).sum(dim=(1, 2))
+
+
+def literal_value(start_value: Tensor, batch: Batch) -> Tensor:
+    """`V_f(s₁)`, averaged over recent first states. [members, starts] → [members]."""
+    return start_value.clamp(max=batch.bound).mean(dim=1)
+
+
+def authors_value(greedy_value: Tensor, q: Tensor, batch: Batch) -> Tensor:
+    """`0.005 · Σ_data [Q(s,π(s)) − logsumexp Q(s,·)]`. [members, batch(, actions)] → [members].
+
+    The authors work in the env's reward units, so this does too, and then rescales as L is rescaled.
+    """
+    gap = ((q - greedy_value[..., None]) * batch.unit).logsumexp(dim=-1)
+    return -_AUTHORS_WEIGHT * batch.count / batch.unit**2 * gap.mean(dim=1)

@@ -1,0 +1,70 @@
+"""The model-free hypothesis for discrete actions: a Q-network."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+
+from mex_torch.data.experience import Batch
+from mex_torch.hypotheses import bellman
+from mex_torch.hypotheses.base import Hypothesis, StartValues
+from mex_torch.hypotheses.bellman import HEADS, OPTIMISTIC, PLAIN
+from mex_torch.networks import MLP, Average
+from mex_torch.objective import Terms
+from mex_torch.settings import Settings
+
+# Advantage learning (Baird 1995): the same greedy policy, with gaps that outlast fitting error.
+_GAP_WIDENING = 0.3
+
+
+class DiscreteQ(Hypothesis):
+    def __init__(self, features: int, actions: int, settings: Settings, generator: torch.Generator) -> None:
+        self._actions = actions
+        self._value_term = settings.value_term
+        self.online = MLP([features, *settings.hidden, HEADS * actions], 1, generator).to(settings.device)
+        self.target = self.online.frozen_copy()
+        self.average = Average(self.online)
+
+    def parameters(self) -> Iterator[nn.Parameter]:
+        return self.online.parameters()
+
+    def terms(self, batch: Batch) -> Terms:
+        taken = batch.action.view(1, -1, 1, 1).expand(-1, -1, HEADS, 1)
+        frozen_q = self._q(self.target, torch.cat([batch.observation, batch.next_observation]))
+        value, next_value = frozen_q[0].amax(dim=-1).chunk(2)
+        gap = value - frozen_q.gather(-1, taken)[0, :, :, 0]
+        target = bellman.bellman_target(next_value, batch) - _GAP_WIDENING * gap
+
+        q = self._q(self.online, batch.observation)
+        return Terms(
+            value=self._value(q[:, :, OPTIMISTIC], batch),
+            mean_loss=bellman.squared_bellman_error(q.gather(-1, taken).squeeze(-1), target),
+            count=batch.count,
+        )
+
+    def _value(self, q: Tensor, batch: Batch) -> Tensor:
+        match self._value_term:
+            case "leverage":
+                return bellman.leverage_value(q, batch.leverage, batch)
+            case "literal":
+                start_q = self._q(self.online, batch.start)[:, :, OPTIMISTIC]
+                return bellman.literal_value(start_q.amax(dim=-1), batch)
+            case "authors":
+                return bellman.authors_value(q.amax(dim=-1), q, batch)
+
+    def upkeep(self, batch: Batch) -> None:
+        self.target.move_towards(self.online, bellman.TARGET_RATE)
+        self.average.update(self.online)
+
+    def act(self, observation: Tensor) -> Tensor:
+        return self._q(self.online, observation)[0, 0, OPTIMISTIC].argmax()
+
+    def start_values(self, observation: Tensor) -> StartValues:
+        return StartValues(*self._q(self.online, observation)[0, 0].amax(dim=-1).tolist())
+
+    def policy_network(self) -> MLP:
+        return self.average.network.select_head(PLAIN, self._actions)
+
+    def _q(self, network: MLP, observation: Tensor) -> Tensor:
+        """[members, batch, heads, actions]."""
+        return network(observation).view(network.members, -1, HEADS, self._actions)

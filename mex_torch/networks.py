@@ -1,0 +1,99 @@
+"""Networks with a leading member axis: several independent networks for little more than the cost of one."""
+
+import copy
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+# A new network predicts about zero: neither hopeful nor gloomy, so any optimism is the objective's.
+_OUTPUT_INIT = 0.1
+# Layer norm undoes the first layer's scale, so smaller weights just let its features adapt sooner.
+_INPUT_INIT = 0.3
+
+_AVERAGED_UPDATES = 1_000
+_AVERAGED_SHARE = 0.1
+
+
+def _uniform(shape: tuple[int, ...], limit: float, generator: torch.Generator) -> nn.Parameter:
+    return nn.Parameter(torch.empty(shape).uniform_(-limit, limit, generator=generator))
+
+
+class MLP(nn.Module):
+    """`members` stacked perceptrons, with layer norm and ReLU after each hidden layer."""
+
+    def __init__(self, sizes: Sequence[int], members: int, generator: torch.Generator) -> None:
+        super().__init__()
+        self.members = members
+        # A plain list: indexing an nn.ParameterList costs as much as a small layer does.
+        self.layers: list[tuple[nn.Parameter, nn.Parameter]] = []
+        for index, (fan_in, fan_out) in enumerate(pairwise(sizes)):
+            limit = fan_in**-0.5 * (_OUTPUT_INIT if index == len(sizes) - 2 else 1.0)
+            weight = _uniform((members, fan_in, fan_out), limit * (1.0 if index else _INPUT_INIT), generator)
+            bias = _uniform((members, 1, fan_out), limit, generator)
+            self.register_parameter(f"weight{index}", weight)
+            self.register_parameter(f"bias{index}", bias)
+            self.layers.append((weight, bias))
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        """[batch, inputs] → [members, batch, outputs]."""
+        hidden = inputs.expand(self.members, -1, -1)
+        for weight, bias in self.layers[:-1]:
+            hidden = torch.baddbmm(bias, hidden, weight)
+            hidden = functional.layer_norm(hidden, hidden.shape[-1:]).relu()
+        weight, bias = self.layers[-1]
+        return torch.baddbmm(bias, hidden, weight)
+
+    def frozen_copy(self) -> "MLP":
+        return copy.deepcopy(self).requires_grad_(False)
+
+    def select_head(self, head: int, width: int) -> "MLP":
+        """A frozen copy that computes only the `head`-th group of `width` outputs."""
+        weights = self.state_dict()
+        last = len(self.layers) - 1
+        for name in (f"weight{last}", f"bias{last}"):
+            weights[name] = weights[name][..., head * width : (head + 1) * width]
+        return MLP.from_state_dict(weights)
+
+    @staticmethod
+    def from_state_dict(weights: dict[str, Tensor]) -> "MLP":
+        """A frozen network on the CPU, shaped after its weights."""
+        shapes = [weights[f"weight{index}"].shape for index in range(len(weights) // 2)]
+        network = MLP([shapes[0][1], *(shape[2] for shape in shapes)], shapes[0][0], torch.Generator())
+        network.load_state_dict(weights)
+        return network.requires_grad_(False)
+
+    @torch.no_grad()
+    def move_towards(self, other: "MLP", rate: float) -> None:
+        """One step of Polyak averaging."""
+        for (weight, bias), (other_weight, other_bias) in zip(self.layers, other.layers, strict=True):
+            weight.lerp_(other_weight, rate)
+            bias.lerp_(other_bias, rate)
+
+
+class Average(nn.Module):
+    """A network's weights, averaged over its latest updates. It is steadier than any one of them."""
+
+    def __init__(self, network: MLP) -> None:
+        super().__init__()
+        self.network = network.frozen_copy()
+        self._updates = 0
+
+    def update(self, network: MLP) -> None:
+        self._updates += 1
+        # A short run gets a short window, or its average would lag far behind.
+        window = min(_AVERAGED_UPDATES, 1 + _AVERAGED_SHARE * self._updates)
+        self.network.move_towards(network, 1 / window)
+
+    def get_extra_state(self) -> int:
+        return self._updates
+
+    def set_extra_state(self, state: int) -> None:
+        self._updates = state
+
+
+def adam(parameters: Iterable[nn.Parameter], learning_rate: float) -> torch.optim.Adam:
+    # A short second-moment memory, since each discovery changes the gradients' size abruptly.
+    return torch.optim.Adam(parameters, learning_rate, betas=(0.9, 0.99), fused=True)

@@ -1,0 +1,22 @@
+"""The MEX objective, `V_f − η·L(f)` (Liu et al. 2023, arXiv 2305.18258)."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class Terms(NamedTuple):
+    """What a hypothesis class says about one batch. Tensors have one entry per member."""
+
+    value: Tensor  # V_f, or a surrogate to ascend in its place
+    mean_loss: Tensor  # L(f) / count
+    count: int  # the transitions that L sums over
+
+
+def objective(terms: Terms, eta: float) -> Tensor:
+    """`V_f − η·L(f)`, divided by `η·count`.
+
+    The division leaves the maximiser where it is, keeps gradients the same size as data
+    accumulate, and makes η = ∞ plain loss minimisation.
+    """
+    return terms.value / (eta * terms.count) - terms.mean_loss

@@ -1,0 +1,1 @@
+"""A run: the loop, its folder, and what it reports."""

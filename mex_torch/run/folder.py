@@ -1,0 +1,108 @@
+"""The run folder and its files. docs/runs.md describes them."""
+
+import itertools
+import json
+import re
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from mex_torch import storage
+from mex_torch.errors import MexError
+from mex_torch.policy import POLICY_FILE, Policy
+from mex_torch.run.loop import Episode
+from mex_torch.settings import Settings, read_toml, resolve
+
+_LOCK_FILE = ".lock"
+_EPISODES_HEADER = b"episode,step,return,length\n"
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._config = path / "config.toml"
+        self._checkpoint = path / "checkpoint.pt"
+        self._episodes = path / "episodes.csv"
+        self._summary = path / "summary.json"
+
+    @staticmethod
+    def create(path: Path | None, settings: Settings) -> "RunFolder":
+        """The folder at `path`, or a new one under runs/."""
+        try:
+            if path is None:
+                return RunFolder(_create_under_runs(settings))
+            path.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise MexError(f"Cannot create {error.filename}: {error.strerror}. Set --run-dir.") from error
+        return RunFolder(path)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        lock = FileLock(self.path / _LOCK_FILE)
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            raise MexError(f"{self.path} is in use by another run. Wait for it, or set --run-dir.") from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def require_unused(self) -> None:
+        ours = (self._config, self._checkpoint, self._episodes, self._summary, self.path / POLICY_FILE)
+        if found := next((file for file in ours if file.exists()), None):
+            raise MexError(
+                f"{self.path} already holds {found.name}. "
+                "Continue that run with --resume, or choose another --run-dir."
+            )
+
+    def read_settings(self) -> Settings:
+        if not self._config.is_file():
+            raise MexError(f"{self.path} is not a run folder: it has no {self._config.name}.")
+        return resolve(read_toml(self._config))
+
+    def write_settings(self, settings: Settings) -> None:
+        with storage.replacing(self._config) as file:
+            file.write(settings.to_toml().encode())
+
+    def read_checkpoint(self) -> storage.State | None:
+        """None if the run was stopped before its first checkpoint."""
+        if not self._checkpoint.exists() and not self._episodes.exists():
+            return None
+        return storage.read(self._checkpoint, "checkpoint")
+
+    def write_checkpoint(self, state: storage.State, policy: Policy) -> None:
+        storage.write(self._checkpoint, "checkpoint", state)
+        storage.write(self.path / POLICY_FILE, "policy", policy.state_dict())
+
+    def write_summary(self, summary: dict[str, Any]) -> None:
+        with storage.replacing(self._summary) as file:
+            file.write(json.dumps(summary, indent=2).encode() + b"\n")
+
+    def keep_episodes(self, count: int) -> None:
+        """Drop the rows after the first `count`, which a resumed run is about to play again."""
+        rows = self._episodes.read_bytes().splitlines(keepends=True)[1:] if self._episodes.exists() else []
+        with storage.replacing(self._episodes) as file:
+            file.writelines([_EPISODES_HEADER, *rows[:count]])
+
+    def append_episode(self, step: int, episode: Episode) -> None:
+        with self._episodes.open("ab") as file:
+            file.write(f"{episode.number},{step},{episode.total_reward},{episode.length}\n".encode())
+
+
+def _create_under_runs(settings: Settings) -> Path:
+    env = re.sub(r"[^\w.-]+", "-", settings.env).strip("-")
+    name = f"{env}_{settings.agent}_seed{settings.seed}_{time.strftime('%Y%m%d-%H%M%S')}"
+    Path("runs").mkdir(exist_ok=True)
+    attempts = itertools.count(2)
+    path = Path("runs", name)
+    while True:
+        try:
+            path.mkdir()
+            return path
+        except FileExistsError:
+            path = Path("runs", f"{name}_{next(attempts)}")

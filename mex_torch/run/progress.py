@@ -1,0 +1,62 @@
+"""Progress for the person watching: a bar in a terminal, and plain lines anywhere else."""
+
+import time
+from collections import deque
+from datetime import timedelta
+from statistics import fmean
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from mex_torch.run.loop import Step
+
+_AVERAGED_EPISODES = 20
+_SECONDS_BETWEEN_REDRAWS = 0.25
+_SECONDS_BETWEEN_LINES = 10.0
+
+
+class ProgressDisplay:
+    def __init__(self, first_step: int, last_step: int, quiet: bool) -> None:
+        self._console = Console(quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._in_terminal = self._console.is_interactive and not quiet
+        self._first_step, self._last_step = first_step, last_step
+        self._returns: deque[float] = deque(maxlen=_AVERAGED_EPISODES)
+        self._started = self._last_shown = time.monotonic()
+        # Redrawn from here, since a refresh thread would contend with training for the interpreter.
+        self._bar = Progress(
+            BarColumn(bar_width=None),
+            TextColumn("{task.description}"),
+            console=self._console,
+            auto_refresh=False,
+            expand=True,
+        )
+        self._task = self._bar.add_task("", total=last_step, completed=first_step)
+        if self._in_terminal:
+            self._bar.start()
+
+    def record(self, step: Step) -> None:
+        if step.episode:
+            self._returns.append(step.episode.total_reward)
+        now = time.monotonic()
+        pause = _SECONDS_BETWEEN_REDRAWS if self._in_terminal else _SECONDS_BETWEEN_LINES
+        if now - self._last_shown < pause and step.number < self._last_step:
+            return
+        self._last_shown = now
+        status = self._status(step.number, now - self._started)
+        if self._in_terminal:
+            self._bar.update(self._task, completed=step.number, description=status, refresh=True)
+        else:
+            self.say(status)
+
+    def say(self, line: str) -> None:
+        self._console.print(line)
+
+    def close(self) -> None:
+        if self._in_terminal:
+            self._bar.stop()
+
+    def _status(self, step: int, seconds: float) -> str:
+        speed = (step - self._first_step) / max(seconds, 1e-9)
+        left = timedelta(seconds=round((self._last_step - step) / speed))
+        recent = f"{fmean(self._returns):.4g}" if self._returns else "-"
+        return f"step {step:,}/{self._last_step:,}  return {recent}  {speed:,.0f} steps/s  {left} left"

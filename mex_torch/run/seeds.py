@@ -1,0 +1,16 @@
+"""Independent seeds from the one that the user gives."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Seeds(NamedTuple):
+    agent: int
+    env: int
+    evaluation: int
+
+
+def split_seed(seed: int) -> Seeds:
+    # Plain ints: Gymnasium's reset rejects NumPy's.
+    return Seeds(*np.random.SeedSequence(seed).generate_state(len(Seeds._fields)).tolist())

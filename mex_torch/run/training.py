@@ -1,0 +1,115 @@
+"""`mex_torch.train`: from what the user asked for to a finished run."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+import torch
+
+from mex_torch.agents.table import build_agent
+from mex_torch.envs.make import PYTHON_OBJECT, EnvSource, make_env
+from mex_torch.errors import MexError
+from mex_torch.policy import Policy
+from mex_torch.run.folder import RunFolder
+from mex_torch.run.loop import Loop
+from mex_torch.run.runner import Runner
+from mex_torch.run.seeds import split_seed
+from mex_torch.settings import FREE_ON_RESUME, Settings, read_toml, resolve
+
+AnyPath = str | PathLike[str]
+
+
+@dataclass(frozen=True)
+class Run:
+    run_dir: Path
+    policy: Policy
+    summary: dict[str, Any]  # as in summary.json
+
+
+def train(
+    agent: str | None = None,
+    env: EnvSource | None = None,
+    *,
+    run_dir: AnyPath | None = None,
+    resume: AnyPath | None = None,
+    config: AnyPath | None = None,
+    quiet: bool = False,
+    **settings: Any,
+) -> Run:
+    """Train `agent` (default "mex-mf") on `env`: a Gymnasium id, an instance, or a function that makes one.
+
+    The other arguments are the command line's flags, such as `steps=30_000, seed=0, eta=2.0`.
+    Raises `MexError` for bad input. On Ctrl-C it saves the run, and then raises `KeyboardInterrupt`.
+    """
+    given = (read_toml(Path(config)) if config is not None else {}) | settings
+    if agent is not None:
+        given["agent"] = agent
+    if isinstance(env, str):
+        given["env"] = env
+    elif env is not None and resume is None:
+        given["env"] = PYTHON_OBJECT
+    if resume is not None and run_dir is not None and Path(resume).resolve() != Path(run_dir).resolve():
+        raise MexError("A resumed run stays in its own folder. Drop --run-dir.")
+    resumed = None if resume is None else RunFolder(Path(resume))
+    resolved = _resumed_settings(resumed.read_settings(), given) if resumed else resolve(given)
+    resolved.to_toml()  # fails here, before anything is written, if the settings cannot be saved
+
+    with ExitStack() as stack:
+        stack.enter_context(_torch_threads(resolved.threads))
+        train_env, eval_env = _open_envs(resolved.env if env is None else env, resolved, stack)
+        seeds = split_seed(resolved.seed)
+        learner = build_agent(train_env.observation_space, train_env.action_space, resolved, seeds.agent)
+        loop = Loop(learner, train_env, seeds.env, resolved.discount)
+
+        folder = resumed or RunFolder.create(None if run_dir is None else Path(run_dir), resolved)
+        stack.enter_context(folder.locked())
+        runner = Runner(loop, eval_env, folder, resolved)
+        if not resumed:
+            folder.require_unused()
+        elif checkpoint := folder.read_checkpoint():
+            runner.load_state_dict(checkpoint)
+            del checkpoint  # as large as the replay
+        if loop.steps > resolved.steps:
+            raise MexError(f"This run has already taken {loop.steps:,} steps. Give --steps at least that.")
+        summary = runner.run(quiet)
+        return Run(folder.path, learner.policy(), summary)
+
+
+def _resumed_settings(stored: Settings, given: dict[str, Any]) -> Settings:
+    settings = resolve(stored.model_dump() | given)
+    for name, value in settings:
+        if name not in FREE_ON_RESUME and value != getattr(stored, name):
+            raise MexError(
+                f"A resumed run cannot change {name} from {getattr(stored, name)!r} to {value!r}. "
+                "Drop that setting, or start a new run."
+            )
+    return settings
+
+
+def _open_envs(
+    source: EnvSource, settings: Settings, stack: ExitStack
+) -> tuple[gymnasium.Env, gymnasium.Env | None]:
+    """An env to train in, and one to evaluate in if a second can be made. An instance is left open."""
+    train_env = make_env(source, settings.env_kwargs)
+    if train_env is source:
+        return train_env, None
+    stack.enter_context(closing(train_env))
+    eval_env = make_env(source, settings.env_kwargs)
+    # A factory such as `lambda: env` hands out one env twice.
+    if eval_env.unwrapped is train_env.unwrapped:
+        return train_env, None
+    return train_env, stack.enter_context(closing(eval_env))
+
+
+@contextmanager
+def _torch_threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

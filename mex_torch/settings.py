@@ -1,0 +1,135 @@
+"""Every setting of a run. Flags, config files and `mex_torch.train` all fill in this one model."""
+
+import json
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import tomli_w
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, ValidationError
+
+from mex_torch.errors import MexError, unknown_name
+
+
+def _parse_json(value: Any) -> Any:
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except json.JSONDecodeError:
+        raise ValueError("""expected a JSON object, such as '{"size": 20}'""") from None
+
+
+class _Section(BaseModel):
+    """Settings that `--help` lists together, under the subclass's docstring."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+
+class _Task(_Section):
+    """what to train"""
+
+    agent: str = Field("mex-mf", description="mex-mf learns a Q-network, for discrete or continuous actions")
+    env: str = Field("CartPole-v1", description="a Gymnasium id, or module:Id-v0 to import its module first")
+    env_kwargs: Annotated[dict[str, Any], BeforeValidator(_parse_json)] = Field(
+        {}, description="""passed to gymnasium.make, such as '{"size": 20}'"""
+    )
+    steps: int = Field(50_000, ge=1, description="environment steps in all")
+    seed: int = Field(0, ge=0, description="the one seed behind everything random")
+
+
+class _Exploration(_Section):
+    """exploration"""
+
+    eta: float = Field(
+        1.0,
+        gt=0,
+        allow_inf_nan=True,
+        description="the eta of V - eta*L: larger is less optimistic, and inf turns optimism off",
+    )
+    value_term: Literal["leverage", "literal", "authors"] = Field(
+        "leverage",
+        description="the V that is ascended: leverage raises rarely tried actions, and explores; literal is "
+        "the value of the first state; authors is the form in the MEX authors' code",
+    )
+    dither: float = Field(
+        0.0,
+        ge=0,
+        le=1,
+        description="ordinary random exploration: the chance of a random discrete action, or the deviation "
+        "of noise on a continuous one as a share of half its range",
+    )
+
+
+class _Learning(_Section):
+    """learning"""
+
+    hidden: tuple[PositiveInt, ...] = Field((64, 64), min_length=1, description="widths of the hidden layers")
+    batch_size: int = Field(128, ge=1, description="transitions in each update")
+    updates_per_step: float = Field(1.0, gt=0, description="gradient updates for each environment step")
+    learning_rate: float = Field(1e-3, gt=0, description="Adam's step size")
+    discount: float = Field(0.99, ge=0, le=1, description="the weight of the next step's value")
+    replay_size: int = Field(1_000_000, ge=1, description="how many of the latest transitions are kept")
+
+
+class _Running(_Section):
+    """evaluation, saving and hardware"""
+
+    eval_every: int = Field(
+        10_000, ge=0, description="steps between evaluations; 0 leaves only the final one"
+    )
+    eval_episodes: int = Field(20, ge=1, description="episodes in each evaluation")
+    eval_max_steps: int = Field(
+        2_000, ge=1, description="where an evaluation episode is cut, if the env declares no time limit"
+    )
+    checkpoint_every: int = Field(
+        10_000, ge=0, description="steps between checkpoints; 0 saves only at the start and the end"
+    )
+    device: str = Field("cpu", description="torch's device, such as cuda")
+    threads: int = Field(1, ge=1, description="torch's threads; small networks are fastest on one")
+
+
+class Settings(_Running, _Learning, _Exploration, _Task):
+    """The resolved settings of a run."""
+
+    def to_toml(self) -> str:
+        values = self.model_dump()
+        try:
+            return tomli_w.dumps(values)
+        except TypeError:
+            pass
+        # TOML has no null, which JSON has; the reader takes either form.
+        try:
+            return tomli_w.dumps(values | {"env_kwargs": json.dumps(self.env_kwargs)})
+        except TypeError as error:
+            raise MexError(f"env_kwargs cannot be saved ({error}). Pass the env as a factory.") from error
+
+
+SECTIONS = (_Task, _Exploration, _Learning, _Running)
+
+# A resumed run may change these: none of them alters what has been learned so far, or how.
+FREE_ON_RESUME = frozenset({"steps", *_Running.model_fields})
+
+
+def resolve(values: dict[str, Any]) -> Settings:
+    """Check `values` and fill in the defaults."""
+    for name in values:
+        if name not in Settings.model_fields:
+            raise unknown_name("setting", name, Settings.model_fields)
+    try:
+        return Settings(**values)
+    except ValidationError as error:
+        first = error.errors()[0]
+        reason = first["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+        raise MexError(f"Bad value {first['input']!r} for {first['loc'][0]}: {reason}.") from None
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    """The settings in a config file. Keys may be spelled as flags are, with hyphens."""
+    try:
+        values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise MexError(f"Cannot read {path}: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        raise MexError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    except tomllib.TOMLDecodeError as error:
+        raise MexError(f"{path} is not valid TOML: {error}.") from error
+    return {name.replace("-", "_"): value for name, value in values.items()}
