@@ -1,12 +1,11 @@
 """Networks with a leading member axis: several independent networks for little more than the cost of one."""
 
 import copy
-from collections.abc import Iterable, Sequence
-from itertools import pairwise
+from collections.abc import Sequence
+from itertools import chain, pairwise
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 # A new network predicts about zero: neither hopeful nor gloomy, so any optimism is the objective's.
 _OUTPUT_INIT = 0.1
@@ -42,7 +41,7 @@ class MLP(nn.Module):
         hidden = inputs.expand(self.members, -1, -1)
         for weight, bias in self.layers[:-1]:
             hidden = torch.baddbmm(bias, hidden, weight)
-            hidden = functional.layer_norm(hidden, hidden.shape[-1:]).relu()
+            hidden = torch.layer_norm(hidden, hidden.shape[-1:]).relu()
         weight, bias = self.layers[-1]
         return torch.baddbmm(bias, hidden, weight)
 
@@ -68,9 +67,7 @@ class MLP(nn.Module):
     @torch.no_grad()
     def move_towards(self, other: "MLP", rate: float) -> None:
         """One step of Polyak averaging."""
-        for (weight, bias), (other_weight, other_bias) in zip(self.layers, other.layers, strict=True):
-            weight.lerp_(other_weight, rate)
-            bias.lerp_(other_bias, rate)
+        torch._foreach_lerp_(list(chain(*self.layers)), list(chain(*other.layers)), rate)
 
 
 class Average(nn.Module):
@@ -92,8 +89,3 @@ class Average(nn.Module):
 
     def set_extra_state(self, state: int) -> None:
         self._updates = state
-
-
-def adam(parameters: Iterable[nn.Parameter], learning_rate: float) -> torch.optim.Adam:
-    # A short second-moment memory, since each discovery changes the gradients' size abruptly.
-    return torch.optim.Adam(parameters, learning_rate, betas=(0.9, 0.99), fused=True)

@@ -1,6 +1,7 @@
 """All the data an agent has, served as batches in the networks' units."""
 
 from collections import deque
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -28,7 +29,7 @@ class Batch(NamedTuple):
     next_observation: Tensor  # [batch, features]
     discount: Tensor  # [batch]; zero where the episode terminated
     leverage: Tensor  # [batch, action bins]: u(s, ·)
-    start: Tensor  # [starts, features]: the first observations of recent episodes
+    starts: Callable[[], Tensor]  # [episodes, features]: how recent episodes began
     count: int  # transitions in the replay
     horizon: float
     bound: float
@@ -73,14 +74,14 @@ class Experience:
         replay, values = self.replay, self.value_scale
         slots = self._choose_slots(size)
         return Batch(
-            observation=self.inputs(replay.observations.rows[replay.state[slots]]),
+            observation=self.inputs(replay.observations.rows.take(replay.state[slots], axis=0)),
             action=self._tensor(replay.action[slots]),
             reward=self._tensor((replay.reward[slots] / values.unit).astype(np.float32)),
-            next_observation=self.inputs(replay.observations.rows[replay.next_state[slots]]),
+            next_observation=self.inputs(replay.observations.rows.take(replay.next_state[slots], axis=0)),
             # A truncated episode could have gone on, so only termination stops the bootstrap.
             discount=self._tensor(~replay.terminated[slots] * np.float32(self._discount)),
             leverage=self._tensor(self.leverage.of_all_actions(slots)),
-            start=self.inputs(np.array(self._starts)),
+            starts=lambda: self.inputs(np.array(self._starts)),
             count=len(replay),
             horizon=values.horizon,
             bound=values.bound,

@@ -13,7 +13,9 @@ from torch import Tensor
 from mex_torch.data.replay import Replay
 from mex_torch.storage import State
 
-RIDGE = 0.008  # λ
+# λ. An untried action is wholly unknown where states are counted exactly. Where a cell pools many
+# states, the cells around it say much about that action, and pushing as hard only spoils the fit.
+_EXACT_RIDGE, _POOLED_RIDGE = 0.008, 0.15
 
 _DIRECTIONS = 8  # enough that distant observations rarely share a cell
 _EXACT_WIDTH = 1e-6  # cells this narrow hold one distinct observation each
@@ -44,6 +46,7 @@ class Leverage:
         self._cell_of: dict[bytes, int] = {}
         self._projection = np.zeros((replay.observations.rows.shape[1], _DIRECTIONS))
         self._offset = np.zeros(_DIRECTIONS)
+        self._ridge = _EXACT_RIDGE
 
     @property
     def cells(self) -> int:
@@ -51,7 +54,7 @@ class Leverage:
 
     def of_all_actions(self, slots: np.ndarray) -> np.ndarray:
         """[batch, bins]: u at the states in `slots`."""
-        return 1 / (RIDGE + self._counts[self._cell[slots]])
+        return 1 / (self._ridge + self._counts[self._cell[slots]])
 
     def visits(self, slots: np.ndarray) -> np.ndarray:
         """n(s,a) of the transitions in `slots`."""
@@ -89,6 +92,7 @@ class Leverage:
             width *= _WIDENING
 
         self._projection, self._offset = directions / width, shift
+        self._ridge = _EXACT_RIDGE if recurring else _POOLED_RIDGE
         self._cell_of = {corner.tobytes(): cell for cell, corner in enumerate(corners)}
         self._cell[:size] = cell_index[row_index]
         self._bin[:size] = action_bins(torch.from_numpy(replay.action[:size])).numpy()
@@ -105,10 +109,11 @@ class Leverage:
             "projection": self._projection,
             "offset": self._offset,
         }
-        return {name: torch.from_numpy(array.copy()) for name, array in arrays.items()}
+        return {"ridge": self._ridge} | {name: torch.tensor(array) for name, array in arrays.items()}
 
     def load_state_dict(self, state: State) -> None:
-        arrays = {name: tensor.numpy().copy() for name, tensor in state.items()}
+        self._ridge = state["ridge"]
+        arrays = {name: tensor.numpy().copy() for name, tensor in state.items() if name != "ridge"}
         size = len(arrays["cell"])
         self._cell[:size], self._bin[:size], self._counts = arrays["cell"], arrays["bin"], arrays["counts"]
         self._cell_of = {corner.tobytes(): cell for cell, corner in enumerate(arrays["corners"])}

@@ -4,12 +4,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from mex_torch.data.experience import Batch
 from mex_torch.networks import MLP
 from mex_torch.objective import Terms
+from mex_torch.optimiser import Adam
 from mex_torch.storage import State
 
 
@@ -52,6 +52,5 @@ class Hypothesis(ABC):
         for name, part in self._trained_parts().items():
             part.load_state_dict(state[name])
 
-    def _trained_parts(self) -> dict[str, nn.Module | torch.optim.Optimizer]:
-        trained = nn.Module | torch.optim.Optimizer
-        return {name: part for name, part in vars(self).items() if isinstance(part, trained)}
+    def _trained_parts(self) -> dict[str, nn.Module | Adam]:
+        return {name: part for name, part in vars(self).items() if isinstance(part, nn.Module | Adam)}

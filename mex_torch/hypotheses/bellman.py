@@ -19,13 +19,13 @@ _AUTHORS_WEIGHT = 0.005
 
 
 def bellman_target(next_value: Tensor, batch: Batch) -> Tensor:
-    """`r + γ·V(s′)`, with no gradient. [batch, heads] → [batch, heads]."""
-    return batch.reward[:, None] + batch.discount[:, None] * next_value.detach().clamp(max=batch.bound)
+    """`r + γ·V(s′)`, from a frozen network. [..., batch, heads] → the same."""
+    return batch.reward[:, None] + batch.discount[:, None] * next_value.clamp(max=batch.bound)
 
 
 def squared_bellman_error(q_taken: Tensor, target: Tensor) -> Tensor:
     """L / count, each head against its own target. [members, batch, heads] → [members]."""
-    return (q_taken - target).square().sum(dim=(1, 2)) / len(target)
+    return (q_taken - target).square().sum(dim=(1, 2)) / q_taken.shape[1]
 
 
 def leverage_value(q: Tensor, leverage: Tensor, batch: Batch) -> Tensor:

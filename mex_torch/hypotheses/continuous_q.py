@@ -13,8 +13,9 @@ from mex_torch.data.leverage import action_bins
 from mex_torch.hypotheses import bellman
 from mex_torch.hypotheses.base import Hypothesis, StartValues
 from mex_torch.hypotheses.bellman import HEADS, OPTIMISTIC, PLAIN
-from mex_torch.networks import MLP, Average, adam
+from mex_torch.networks import MLP, Average
 from mex_torch.objective import Terms
+from mex_torch.optimiser import Adam
 from mex_torch.settings import Settings
 from mex_torch.storage import State
 
@@ -34,7 +35,7 @@ class ContinuousQ(Hypothesis):
         self.online = MLP([features + actions, *settings.hidden, HEADS], _TWINS, generator).to(settings.device)
         self.target = self.online.frozen_copy()
         self.actor = MLP([features, *settings.hidden, HEADS * actions], 1, generator).to(settings.device)
-        self.actor_optimiser = adam(self.actor.parameters(), settings.learning_rate)
+        self.actor_optimiser = Adam(self.actor.parameters(), settings.learning_rate)
         self.average = Average(self.actor)
 
     def parameters(self) -> Iterator[nn.Parameter]:
@@ -70,7 +71,7 @@ class ContinuousQ(Hypothesis):
                     q[:, size:, None], probed, batch
                 )
             case "literal":
-                return bellman.literal_value(self._greedy_value(batch.start), batch)
+                return bellman.literal_value(self._greedy_value(batch.starts()), batch)
             case "authors":
                 probed = batch.observation[::2]
                 q_next_action = self._q(self.online, probed, next_action[::2])[..., OPTIMISTIC]
@@ -85,13 +86,12 @@ class ContinuousQ(Hypothesis):
             self.average.update(self.actor)
 
     def _improve_actor(self, batch: Batch) -> None:
-        unsquashed = self.actor(batch.observation).view(-1, HEADS, self._actions)
-        q = self._q_by_head(self.online, batch.observation, unsquashed.tanh())
+        observation = batch.observation[::2]  # each is valued once per head, so half make a full batch
+        unsquashed = self.actor(observation).view(-1, HEADS, self._actions)
+        q = self._q_by_head(self.online, observation, unsquashed.tanh())
         # Times the horizon, so that one action's effect on the value is of order 1 on any task.
-        loss = _SATURATION_PENALTY * unsquashed.square().sum(dim=-1).mean() - batch.horizon * q.mean()
-        self.actor_optimiser.zero_grad()
-        loss.backward(inputs=list(self.actor.parameters()))
-        self.actor_optimiser.step()
+        value = batch.horizon * q.mean()
+        self.actor_optimiser.ascend(value - _SATURATION_PENALTY * unsquashed.square().sum(dim=-1).mean())
 
     def act(self, observation: Tensor) -> Tensor:
         return self._policies(observation)[0, OPTIMISTIC]

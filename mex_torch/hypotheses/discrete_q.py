@@ -29,16 +29,15 @@ class DiscreteQ(Hypothesis):
         return self.online.parameters()
 
     def terms(self, batch: Batch) -> Terms:
-        taken = batch.action.view(1, -1, 1, 1).expand(-1, -1, HEADS, 1)
-        frozen_q = self._q(self.target, torch.cat([batch.observation, batch.next_observation]))
-        value, next_value = frozen_q[0].amax(dim=-1).chunk(2)
-        gap = value - frozen_q.gather(-1, taken)[0, :, :, 0]
-        target = bellman.bellman_target(next_value, batch) - _GAP_WIDENING * gap
-
         q = self._q(self.online, batch.observation)
+        q_taken = q.gather(-1, batch.action.view(1, -1, 1, 1).expand(-1, -1, HEADS, 1)).squeeze(-1)
+        with torch.no_grad():
+            next_value = self._q(self.target, batch.next_observation).amax(dim=-1)
+            gap = q.amax(dim=-1) - q_taken
+            target = bellman.bellman_target(next_value, batch) - _GAP_WIDENING * gap
         return Terms(
             value=self._value(q[:, :, OPTIMISTIC], batch),
-            mean_loss=bellman.squared_bellman_error(q.gather(-1, taken).squeeze(-1), target),
+            mean_loss=bellman.squared_bellman_error(q_taken, target),
             count=batch.count,
         )
 
@@ -47,7 +46,7 @@ class DiscreteQ(Hypothesis):
             case "leverage":
                 return bellman.leverage_value(q, batch.leverage, batch)
             case "literal":
-                start_q = self._q(self.online, batch.start)[:, :, OPTIMISTIC]
+                start_q = self._q(self.online, batch.starts())[:, :, OPTIMISTIC]
                 return bellman.literal_value(start_q.amax(dim=-1), batch)
             case "authors":
                 return bellman.authors_value(q.amax(dim=-1), q, batch)

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 from torch import nn
 
-from mex_torch.networks import adam
 from mex_torch.objective import Terms, objective
+from mex_torch.optimiser import Adam
 from mex_torch.settings import Settings
 from mex_torch.storage import State
 
@@ -13,12 +13,10 @@ from mex_torch.storage import State
 class Maximize:
     def __init__(self, parameters: Iterable[nn.Parameter], settings: Settings) -> None:
         self._eta = settings.eta
-        self._optimiser = adam(parameters, settings.learning_rate)
+        self._optimiser = Adam(parameters, settings.learning_rate)
 
     def step(self, terms: Terms) -> None:
-        self._optimiser.zero_grad()
-        (-objective(terms, self._eta).sum()).backward()
-        self._optimiser.step()
+        self._optimiser.ascend(objective(terms, self._eta).sum())
 
     def state_dict(self) -> State:
         return self._optimiser.state_dict()
