@@ -63,7 +63,9 @@ class DeepSeaTask:
         env = gymnasium.make("mex/DeepSea-v0", size=self.size, mapping_seed=seed)
         env = TransformReward(env, lambda reward: float(reward) * self.reward_scale)
         if self.dense_features:
-            codes = np.random.default_rng(seed).standard_normal((self.size**2, self.dense_features), np.float32)
+            codes = np.random.default_rng(seed).standard_normal(
+                (self.size**2, self.dense_features), np.float32
+            )
             space = gymnasium.spaces.Box(-np.inf, np.inf, (self.dense_features,))
             env = TransformObservation(env, lambda grid: grid.ravel() @ codes, space)
         return env
@@ -123,7 +125,9 @@ def main() -> None:
     arguments = parser.parse_args()
 
     arguments.out.mkdir(parents=True, exist_ok=True)
-    rows = [(task, variant) for task in arguments.tasks for variant in arguments.variants or TASKS[task].variants]
+    rows = [
+        (task, variant) for task in arguments.tasks for variant in arguments.variants or TASKS[task].variants
+    ]
     with (arguments.out / "results.jsonl").open("a+", buffering=1) as log:
         log.seek(0)
         results = [json.loads(line) for line in log]
@@ -139,7 +143,9 @@ def main() -> None:
     print("\n| Task | Variant | Median | Each seed |\n|---|---|---|---|")
     for task, variant in rows:
         each = [scores[task, variant, seed] for seed in arguments.seeds]
-        print(f"| {task} | {variant} | {statistics.median(each):.4g} | {', '.join(f'{x:.4g}' for x in each)} |")
+        print(
+            f"| {task} | {variant} | {statistics.median(each):.4g} | {', '.join(f'{x:.4g}' for x in each)} |"
+        )
 
 
 if __name__ == "__main__":

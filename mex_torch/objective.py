@@ -9,14 +9,14 @@ class Terms(NamedTuple):
     """What a hypothesis class says about one batch. Tensors have one entry per member."""
 
     value: Tensor  # V_f, or a surrogate to ascend in its place
-    mean_loss: Tensor  # L(f) / count
-    count: int  # the transitions that L sums over
+    mean_loss: Tensor  # L(f) / data_size
+    data_size: int  # the transitions that L sums over
 
 
 def objective(terms: Terms, eta: float) -> Tensor:
-    """`V_f − η·L(f)`, divided by `η·count`.
+    """`V_f − η·L(f)`, divided by `η·data_size`.
 
     The division leaves the maximiser where it is, keeps gradients the same size as data
     accumulate, and makes η = ∞ plain loss minimisation.
     """
-    return terms.value / (eta * terms.count) - terms.mean_loss
+    return terms.value / (eta * terms.data_size) - terms.mean_loss

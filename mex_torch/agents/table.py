@@ -16,7 +16,9 @@ from mex_torch.rules.maximize import Maximize
 from mex_torch.settings import Settings
 
 
-def _model_free(features: int, actions: Actions, settings: Settings, generator: torch.Generator) -> Hypothesis:
+def _model_free(
+    features: int, actions: Actions, settings: Settings, generator: torch.Generator
+) -> Hypothesis:
     form = DiscreteQ if isinstance(actions, DiscreteActions) else ContinuousQ
     return form(features, actions.size, settings, generator)
 

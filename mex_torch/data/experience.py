@@ -30,7 +30,7 @@ class Batch(NamedTuple):
     discount: Tensor  # [batch]; zero where the episode terminated
     leverage: Tensor  # [batch, action bins]: u(s, ·)
     starts: Callable[[], Tensor]  # [episodes, features]: how recent episodes began
-    count: int  # transitions in the replay
+    data_size: int  # transitions in the replay
     horizon: float
     bound: float
     unit: float  # one value unit, in the env's rewards
@@ -82,7 +82,7 @@ class Experience:
             discount=self._tensor(~replay.terminated[slots] * np.float32(self._discount)),
             leverage=self._tensor(self.leverage.of_all_actions(slots)),
             starts=lambda: self.inputs(np.array(self._starts)),
-            count=len(replay),
+            data_size=len(replay),
             horizon=values.horizon,
             bound=values.bound,
             unit=values.unit,

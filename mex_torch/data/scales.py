@@ -49,7 +49,9 @@ class ObservationScale:
         return {"mean": self._mean, "low": self._low, "high": self._high, "binary": self._binary}
 
     def state_dict(self) -> State:
-        return {"count": self._count} | {name: torch.tensor(array) for name, array in self._statistics().items()}
+        return {"count": self._count} | {
+            name: torch.tensor(array) for name, array in self._statistics().items()
+        }
 
     def load_state_dict(self, state: State) -> None:
         self._count = state["count"]

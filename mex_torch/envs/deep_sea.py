@@ -9,7 +9,7 @@ from gymnasium import spaces
 _COST_OF_CROSSING = 0.01
 
 
-class DeepSea(gymnasium.Env[np.ndarray, int]):
+class DeepSea(gymnasium.Env[np.ndarray, np.int64]):
     """A diver sinks through a `size` × `size` grid, moving left or right at each row.
 
     Only going right every time reaches the treasure, which pays 1, and each move right costs
@@ -41,7 +41,7 @@ class DeepSea(gymnasium.Env[np.ndarray, int]):
         self._bad_episode = False
         return self._observe(), {}
 
-    def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+    def step(self, action: np.int64) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         last = self.size - 1
         reward = 0.0
         if self.noisy and self._row == last and self._column in (0, last):

@@ -24,13 +24,13 @@ def bellman_target(next_value: Tensor, batch: Batch) -> Tensor:
 
 
 def squared_bellman_error(q_taken: Tensor, target: Tensor) -> Tensor:
-    """L / count, each head against its own target. [members, batch, heads] → [members]."""
+    """L / data_size, each head against its own target. [members, batch, heads] → [members]."""
     return (q_taken - target).square().sum(dim=(1, 2)) / q_taken.shape[1]
 
 
 def leverage_value(q: Tensor, leverage: Tensor, batch: Batch) -> Tensor:
     """`1/(4H) · Σ_data Σ_a u(s,a)·min(Q(s,a), bound)`. [members, batch, actions] → [members]."""
-    weight = _LEVERAGE_WEIGHT / batch.horizon * batch.count / len(leverage)
+    weight = _LEVERAGE_WEIGHT / batch.horizon * batch.data_size / len(leverage)
     return weight * (leverage * q.clamp(max=batch.bound)).sum(dim=(1, 2))
 
 
@@ -45,4 +45,4 @@ def authors_value(greedy_value: Tensor, q: Tensor, batch: Batch) -> Tensor:
     The authors work in the env's reward units, so this does too, and then rescales as L is rescaled.
     """
     gap = ((q - greedy_value[..., None]) * batch.unit).logsumexp(dim=-1)
-    return -_AUTHORS_WEIGHT * batch.count / batch.unit**2 * gap.mean(dim=1)
+    return -_AUTHORS_WEIGHT * batch.data_size / batch.unit**2 * gap.mean(dim=1)

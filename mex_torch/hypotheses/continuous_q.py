@@ -32,7 +32,9 @@ class ContinuousQ(Hypothesis):
         self._value_term = settings.value_term
         self._generator = generator
         self._updates = 0
-        self.online = MLP([features + actions, *settings.hidden, HEADS], _TWINS, generator).to(settings.device)
+        self.online = MLP([features + actions, *settings.hidden, HEADS], _TWINS, generator).to(
+            settings.device
+        )
         self.target = self.online.frozen_copy()
         self.actor = MLP([features, *settings.hidden, HEADS * actions], 1, generator).to(settings.device)
         self.actor_optimiser = Adam(self.actor.parameters(), settings.learning_rate)
@@ -57,7 +59,7 @@ class ContinuousQ(Hypothesis):
         return Terms(
             value=self._value(q[..., OPTIMISTIC], probes, next_action[:, OPTIMISTIC], batch),
             mean_loss=bellman.squared_bellman_error(q[:, :size], target),
-            count=batch.count,
+            data_size=batch.data_size,
         )
 
     def _value(self, q: Tensor, probes: Tensor, next_action: Tensor, batch: Batch) -> Tensor:

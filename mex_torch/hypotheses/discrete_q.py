@@ -38,7 +38,7 @@ class DiscreteQ(Hypothesis):
         return Terms(
             value=self._value(q[:, :, OPTIMISTIC], batch),
             mean_loss=bellman.squared_bellman_error(q_taken, target),
-            count=batch.count,
+            data_size=batch.data_size,
         )
 
     def _value(self, q: Tensor, batch: Batch) -> Tensor:

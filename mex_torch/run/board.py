@@ -58,7 +58,7 @@ class Board:
         self._last_log = step, now
         scalars = {"speed/steps_per_second": (step - last_step) / (now - last_time)}
         if terms := self._terms:
-            scalars["objective/value"] = terms.value.mean().item() / terms.count
+            scalars["objective/value"] = terms.value.mean().item() / terms.data_size
             scalars["objective/loss"] = terms.mean_loss.mean().item()
         self._log(step, scalars)
 

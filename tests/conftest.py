@@ -1,0 +1,20 @@
+import itertools
+
+import pytest
+import torch
+
+import mex_torch
+
+torch.set_num_threads(1)
+
+
+@pytest.fixture
+def train(tmp_path):
+    """`mex_torch.train`, quietly, with a short evaluation, each run in a new folder."""
+    numbers = itertools.count()
+
+    def run(env, **settings):
+        defaults = {"run_dir": tmp_path / f"run{next(numbers)}", "eval_episodes": 2, "quiet": True}
+        return mex_torch.train(env=env, **defaults | settings)
+
+    return run

@@ -1,0 +1,118 @@
+import io
+import re
+import shlex
+import signal
+import subprocess
+import sys
+import sysconfig
+import tomllib
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, assert_same_run
+
+from mex_torch.cli import main
+from mex_torch.settings import Settings
+
+ENTRY_POINTS = [
+    [sys.executable, str(ROOT / "train.py")],
+    [sys.executable, "-m", "mex_torch", "train"],
+    [str(Path(sysconfig.get_path("scripts"), "mex-torch")), "train"],
+]
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("FORCE_COLOR", "TTY_COMPATIBLE", "TTY_INTERACTIVE"):
+        monkeypatch.delenv(name, raising=False)
+
+
+def printed_command(output, label):
+    return shlex.split(re.search(rf"{label}: +(.*)", output)[1])
+
+
+@pytest.mark.parametrize("entry_point", ENTRY_POINTS)
+def test_help_lists_every_setting_without_importing_torch(entry_point, monkeypatch):
+    monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
+    result = subprocess.run([*entry_point, "--help"], capture_output=True, text=True, check=True)
+    assert all(f"--{name.replace('_', '-')} " in result.stdout for name in Settings.model_fields)
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "mex_torch.cli" in imported
+    assert "torch" not in imported
+
+
+def test_a_run_ends_with_commands_that_work(capsys):
+    assert main(["train", "--steps", "250", "--eval-episodes", "3"]) == 0
+    output = capsys.readouterr().out
+    (run_dir,) = Path("runs").iterdir()
+    assert re.search(r"step 250/250  return [\d.]+ .* 0:00:00 left\n", output)
+    assert "\x1b" not in output
+    watch = printed_command(output, "Watch")
+    assert Path(watch[0]).name == "tensorboard"
+    assert watch[1:] == ["--logdir", str(run_dir)]
+    evaluated = subprocess.run(
+        printed_command(output, "Evaluate"), capture_output=True, text=True, check=True
+    )
+    assert f"return is {evaluated.stdout.removeprefix('return ').strip()}." in output
+
+
+def test_a_terminal_gets_a_bar(monkeypatch):
+    terminal = io.StringIO()
+    terminal.isatty = lambda: True
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(sys, "stdout", terminal)
+    main(["train", "--steps", "50"])
+    assert re.search(r"━.*step 50/50  return [\d.]+ .* left", terminal.getvalue())
+
+
+def test_flags_win_over_a_config_saved_on_windows():
+    Path("my.toml").write_bytes(b'\xef\xbb\xbfsteps = 5\r\nseed = 8\r\nbatch-size = 9\r\neta = "inf"\r\n')
+    main(["train", "--config", "my.toml", "--seed", "0", "--hidden", "8", "4", "--run-dir", "run"])
+    saved = tomllib.loads(Path("run/config.toml").read_text())
+    assert saved.keys() == Settings.model_fields.keys()
+    chosen = {"steps": 5, "seed": 0, "batch_size": 9, "eta": float("inf"), "hidden": [8, 4]}
+    assert {name: saved[name] for name in chosen} == chosen
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("train --agent mex-fm", "Did you mean 'mex-mf'?"),
+        ("train --env CartPol-v1", "Did you mean: `CartPole`?"),
+        ("train --env nowhere:Env-v0", "No module named 'nowhere'"),
+        ("train --env-kwargs size=3", "expected a JSON object"),
+        ("""train --env-kwargs '{"size": 3}'""", "unexpected keyword argument 'size'"),
+        ("train --eta 0", "for eta: it should be greater than 0"),
+        ("train --eta nan", "for eta"),
+        ("train --steps many", "for steps: it should be a valid integer"),
+        ("train --hidden 64 0", "for hidden"),
+        ("train --value-term ucb", "'leverage', 'literal' or 'authors'"),
+        ("train --device cuda:99", "Device 'cuda:99' is not available"),
+        ("train --config absent.toml", "Cannot read absent.toml"),
+        ("train --config typo.toml", "Unknown setting 'stpes'. Did you mean 'steps'?"),
+        ("train --run-dir typo.toml", "Cannot create typo.toml"),
+        ("train --resume absent", "not a run folder"),
+        ("eval absent", "not a run folder"),
+    ],
+)
+def test_bad_input_gets_one_line_and_leaves_nothing_behind(arguments, message, capsys):
+    Path("typo.toml").write_text("stpes = 3")
+    assert main(shlex.split(arguments)) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+    assert list(Path().iterdir()) == [Path("typo.toml")]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_the_run_and_prints_how_to_resume(number, train, tmp_path):
+    command = [*ENTRY_POINTS[0], "--run-dir", "my run", "--steps", "1000000", "--eval-episodes", "1"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        assert process.stdout.readline().startswith("Training")
+        process.send_signal(number)
+        output = process.stdout.read()
+    assert process.returncode == 128 + number
+
+    steps = int(re.search(r"Stopped at step ([\d,]+)", output)[1].replace(",", "")) + 250
+    assert main([*printed_command(output, "Resume")[1:], "--steps", str(steps)]) == 0
+    assert_same_run(tmp_path / "my run", train("CartPole-v1", steps=steps).run_dir)

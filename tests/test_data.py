@@ -1,0 +1,92 @@
+"""The replay, leverage and scales, against brute force."""
+
+import numpy as np
+import pytest
+import torch
+from helpers import TWO_ACTIONS, transition
+
+from mex_torch.data.experience import Experience
+from mex_torch.data.leverage import action_bins
+from mex_torch.data.replay import Replay
+from mex_torch.data.scales import ObservationScale, ValueScale
+from mex_torch.envs.spaces import actions_of
+from mex_torch.settings import Settings
+
+
+def experience_of(observations, actions):
+    experience = Experience(
+        observations.shape[1], actions_of(TWO_ACTIONS), Settings(), np.random.default_rng(0)
+    )
+    for observation, action in zip(observations, actions, strict=True):
+        experience.add(transition(observation, action))
+    return experience
+
+
+def test_a_full_replay_keeps_the_latest_transitions_and_stops_growing():
+    rng = np.random.default_rng(0)
+    replay, added = Replay(50, 2, np.array(0)), []
+    for step in range(1000):
+        added.append(transition(rng.integers(20, size=2), step % 2, float(step), rng.integers(20, size=2)))
+        replay.add(added[-1])
+    rows = replay.observations.rows
+    assert len(rows) <= 100
+    for slot, expected in zip(replay.slots(np.arange(50)), reversed(added), strict=False):
+        assert rows[replay.state[slot]].tolist() == expected.observation.tolist()
+        assert rows[replay.next_state[slot]].tolist() == expected.next_observation.tolist()
+        assert (replay.action[slot], replay.reward[slot]) == (expected.action, expected.reward)
+
+
+@pytest.mark.parametrize("dense", [False, True])
+def test_leverage_of_recurring_states_is_the_matrix_formula(dense):
+    rng = np.random.default_rng(0)
+    states, actions = rng.geometric(0.1, 700).clip(max=40) - 1, rng.integers(2, size=700)
+    codes = rng.standard_normal((40, 5)) if dense else np.eye(40)
+    leverage = experience_of(codes[states], actions).leverage
+
+    features = np.eye(80)[2 * states + actions]
+    expected = np.linalg.inv(0.008 * np.eye(80) + features.T @ features).diagonal().reshape(40, 2)
+    np.testing.assert_allclose(leverage.of_all_actions(np.arange(700)), expected[states], rtol=1e-5)
+
+
+@pytest.mark.parametrize("dimensions", [2, 30])
+def test_leverage_of_continuous_states_fades_with_data(dimensions):
+    def mean_leverage(size):
+        rng = np.random.default_rng(0)
+        experience = experience_of(rng.standard_normal((size, dimensions)), rng.integers(2, size=size))
+        return experience.leverage.of_all_actions(np.arange(size)).mean()
+
+    assert mean_leverage(6000) < 0.3 * mean_leverage(400)
+
+
+def test_leverage_is_highest_far_from_the_data():
+    rng = np.random.default_rng(0)
+    observations = rng.standard_normal((3000, 2))
+    leverage = experience_of(observations, rng.integers(2, size=3000)).leverage.of_all_actions(
+        np.arange(3000)
+    )
+    distance = np.linalg.norm(observations, axis=1)
+    assert leverage[distance > 2.5].mean() > 5 * leverage[distance < 1].mean()
+
+
+def test_continuous_actions_are_binned_by_their_largest_component():
+    actions = torch.tensor([[0.2, -0.3], [0.9, -0.5], [0.1, 0.4], [-0.6, 0.5], [0.0, -1.0]])
+    assert action_bins(actions).tolist() == [0, 1, 2, 3, 4]
+
+
+def test_features_in_wild_units_are_scaled_and_binary_ones_left_alone():
+    observations = np.array([[5e5, 1e-3, 1, 7], [7e5, 3e-3, 0, 7], [6e5, 2e-3, 0, 7]], np.float32)
+    scale = ObservationScale(4)
+    for observation in observations:
+        scale.update(observation)
+    expected = [[-2, -2, 1, 0], [2, 2, 0, 0], [0, 0, 0, 0]]
+    np.testing.assert_allclose(scale.normalise(observations), expected, atol=1e-5)
+
+
+def test_value_scale_follows_the_discounted_sum_of_rewards():
+    scale = ValueScale(discount=0.75)
+    for reward, over in [(-4, False), (-5, True), (2, True)]:
+        scale.update(reward, over)
+    assert (scale.unit, scale.bound, scale.horizon) == (8, 2 / 8 + 2, 2)
+    for _ in range(10):
+        scale.update(0, False)
+    assert scale.horizon == 4

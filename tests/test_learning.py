@@ -1,0 +1,79 @@
+"""Whole runs on tasks small enough to know the answer."""
+
+import math
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium import spaces
+from gymnasium.wrappers import TransformReward
+from helpers import ONE_TORQUE, TWO_ACTIONS, OneStep, board, episodes, weights
+
+
+def treasures(run):
+    return sum(episode["return"] > 0.5 for episode in episodes(run.run_dir))
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_deep_sea_is_solved_by_optimism_and_not_without(train, seed):
+    task = {"env_kwargs": {"size": 14, "mapping_seed": seed}, "steps": 14 * 150, "seed": seed}
+    run = train("mex/DeepSea-v0", **task)
+    assert treasures(run) > 15
+    assert run.summary["eval_return"] == pytest.approx(0.99)
+
+    assert treasures(train("mex/DeepSea-v0", eta=math.inf, **task)) == 0
+
+
+@pytest.mark.parametrize("action_space", [TWO_ACTIONS, ONE_TORQUE])
+@pytest.mark.parametrize(
+    ("terminated", "truncated", "value"), [(True, False, 5.0), (False, True, 10.0), (True, True, 5.0)]
+)
+def test_only_a_truncated_episode_bootstraps(train, action_space, terminated, truncated, value):
+    env = OneStep(action_space, lambda action: 5.0, terminated, truncated)
+    run = train(env, steps=600, discount=0.5, eta=math.inf, dither=0.5)
+    predictions = [event.value for event in board(run.run_dir).Scalars("value/predicted")]
+    assert np.mean(predictions[-50:]) == pytest.approx(value, rel=0.05)
+
+
+def test_the_actor_finds_the_best_action_within_lopsided_bounds(train):
+    space = spaces.Box(np.array([0.0, -10.0]), np.array([1.0, 30.0]), dtype=np.float64)
+    best, extent = np.array([0.8, -2.0]), space.high - space.low
+    run = train(OneStep(space, lambda action: -np.square((action - best) / extent).sum()), steps=1200)
+    action, _ = run.policy.predict(0)
+    assert np.abs((action - best) / extent).max() < 0.1
+
+
+def test_the_saved_policy_has_shed_its_optimism(train):
+    env = OneStep(spaces.Discrete(3, start=-1), lambda action: {-1: 0.8, 0: 0.9, 1: 1.0}[action])
+    run = train(env, steps=800, eta=0.01)
+    assert np.mean([episode["return"] < 1 for episode in episodes(run.run_dir)[-300:]]) > 0.3
+    assert run.policy.predict(0)[0] == 1
+
+
+@pytest.mark.parametrize("env_id", ["CartPole-v1", "Pendulum-v1"])
+def test_the_scale_of_rewards_changes_nothing(train, env_id):
+    def trained(scale):
+        return train(
+            lambda: TransformReward(gymnasium.make(env_id), lambda reward: scale * reward), steps=300
+        )
+
+    # Powers of two, so that even the rounding is the same.
+    assert weights(trained(2.0**10).run_dir).equal(weights(trained(2.0**-10).run_dir))
+
+
+@pytest.mark.parametrize("env_id", ["CartPole-v1", "Pendulum-v1"])
+def test_value_terms_differ_and_eta_inf_turns_each_off(train, env_id):
+    def distinct_results(eta):
+        terms = ("leverage", "literal", "authors")
+        runs = [train(env_id, steps=230, eta=eta, value_term=term) for term in terms]
+        return len({weights(run.run_dir).numpy().tobytes() for run in runs})
+
+    assert distinct_results(1.0) == 3
+    assert distinct_results(math.inf) == 1
+
+
+@pytest.mark.parametrize(("dither", "share_of_worse"), [(0.0, 0.0), (0.4, 0.2)])
+def test_actions_are_dithered_only_on_request(train, dither, share_of_worse):
+    run = train(OneStep(reward=float), steps=700, eta=math.inf, dither=dither)
+    worse = [episode["return"] == 0 for episode in episodes(run.run_dir)[300:]]
+    assert np.mean(worse) == pytest.approx(share_of_worse, rel=0.3)

@@ -1,0 +1,107 @@
+"""The objective's maximiser, and each value term, against answers worked by hand."""
+
+import math
+
+import pytest
+import torch
+
+from mex_torch.data.experience import Batch
+from mex_torch.hypotheses import bellman
+from mex_torch.hypotheses.discrete_q import DiscreteQ
+from mex_torch.objective import Terms
+from mex_torch.optimiser import Adam
+from mex_torch.rules.maximize import Maximize
+from mex_torch.settings import Settings
+
+
+def bandit_batch(actions, rewards, leverage, **fields):
+    """All the data of a one-state problem whose episodes last one step."""
+    size = len(actions)
+    state = torch.ones(size, 1)
+    batch = Batch(
+        observation=state,
+        action=torch.tensor(actions),
+        reward=torch.tensor(rewards),
+        next_observation=state,
+        discount=torch.zeros(size),
+        leverage=torch.tensor(leverage).expand(size, -1),
+        starts=lambda: state[:1],
+        data_size=size,
+        horizon=1.0,
+        bound=3.0,
+        unit=1.0,
+    )
+    return batch._replace(**fields)
+
+
+def maximiser(batch, **settings):
+    """The Q-values that ascent ends at, as [optimistic, plain] × actions."""
+    actions = batch.leverage.shape[1]
+    hypothesis = DiscreteQ(1, actions, Settings(**settings), torch.Generator().manual_seed(0))
+    for learning_rate in (3e-3, 1e-4):
+        rule = Maximize(hypothesis.parameters(), Settings(**settings, learning_rate=learning_rate))
+        for _ in range(400):
+            rule.step(hypothesis.terms(batch))
+    return hypothesis.online(batch.observation[:1]).view(2, actions).tolist()
+
+
+@pytest.mark.parametrize("eta", [0.1, 1.0, math.inf])
+@pytest.mark.parametrize("copies", [1, 4])
+def test_optimism_about_a_mean_is_one_over_two_eta_n(eta, copies):
+    data = torch.tensor([0.0, 0.3, 0.9] * copies)
+    f = torch.nn.Parameter(torch.zeros(1))
+    rule = Maximize([f], Settings(eta=eta, learning_rate=0.01))
+    for _ in range(600):
+        rule.step(Terms(value=f, mean_loss=(f - data).square().mean(0, keepdim=True), data_size=len(data)))
+    assert f.item() == pytest.approx(0.4 + 1 / (2 * eta * len(data)), abs=2e-3)
+
+
+@pytest.mark.parametrize("eta", [0.25, 1.0, math.inf])
+def test_leverage_term_reaches_its_tabular_fixed_point(eta):
+    batch = bandit_batch([0, 0, 0, 1], [0.0, 0.3, 0.9, 0.5], [1 / 3, 1 / 1])
+    optimistic, plain = maximiser(batch, eta=eta)
+
+    def widened(values):
+        return [max(values) - (max(values) - value) / 0.7 for value in values]
+
+    # Q − target = n(s)·u(s,a) / (8·η·H·n(s,a)), and then gaps widen by 1 / (1 − 0.3).
+    assert optimistic == pytest.approx(widened([0.4 + 4 / (8 * eta * 9), 0.5 + 4 / (8 * eta)]), abs=0.01)
+    assert plain == pytest.approx(widened([0.4, 0.5]), abs=0.01)
+
+
+def test_only_the_leverage_term_raises_an_untried_action():
+    batch = bandit_batch([0, 0], [1.0, 1.0], [1 / 2, 100.0])
+    assert maximiser(batch)[0][1] >= batch.bound
+    assert maximiser(batch, eta=math.inf)[0][1] < 0.5
+
+    (tried, untried), _ = maximiser(batch, value_term="literal")
+    assert tried == pytest.approx(1 + 1 / (2 * 2), abs=0.01)
+    assert untried < 0.5
+
+
+def test_values_above_the_bound_get_no_gradient():
+    batch = bandit_batch([0], [0.0], [0.5, 2.0], data_size=40, horizon=5.0)
+    q = torch.tensor([[[1.0, 3.5]]], requires_grad=True)
+    value = bellman.leverage_value(q, batch.leverage, batch)
+    assert value.item() == pytest.approx(40 / (4 * 5) * (0.5 * 1.0 + 2.0 * 3.0))
+    assert torch.autograd.grad(value, q)[0].flatten().tolist() == pytest.approx([1.0, 0.0])
+
+
+def test_authors_term_is_theirs_in_the_envs_reward_units():
+    batch = bandit_batch([0], [0.0], [1.0, 1.0], data_size=7, unit=10.0)
+    q = torch.tensor([[[0.1, 0.3]]])
+    in_reward_units = 0.005 * (3 - math.log(math.exp(1) + math.exp(3)))
+    value = bellman.authors_value(q.amax(dim=-1), q, batch)
+    assert value.item() == pytest.approx(7 * in_reward_units / 10**2, rel=1e-5)
+
+
+def test_adam_matches_torch_even_on_strided_gradients():
+    start, goal = torch.randn(2, 5, 3, generator=torch.Generator().manual_seed(0))
+    ours, theirs = torch.nn.Parameter(start.clone()), torch.nn.Parameter(start.clone())
+    optimiser, reference = Adam([ours], 0.1), torch.optim.Adam([theirs], 0.1, betas=(0.9, 0.99))
+    for _ in range(20):
+        optimiser.ascend(-(ours.T.contiguous() - goal.T.contiguous()).square().sum())
+        reference.zero_grad()
+        (theirs - goal).square().sum().backward()
+        reference.step()
+    torch.testing.assert_close(ours, theirs)
