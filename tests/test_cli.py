@@ -83,6 +83,7 @@ def test_flags_win_over_a_config_saved_on_windows():
         ("train --env nowhere:Env-v0", "No module named 'nowhere'"),
         ("train --env-kwargs size=3", "expected a JSON object"),
         ("""train --env-kwargs '{"size": 3}'""", "unexpected keyword argument 'size'"),
+        ("""train --env mex/DeepSea-v0 --env-kwargs '{"size": 0}'""", "size must be a whole number"),
         ("train --eta 0", "for eta: it should be greater than 0"),
         ("train --eta nan", "for eta"),
         ("train --steps many", "for steps: it should be a valid integer"),

@@ -1,6 +1,7 @@
 """The recipes and worked examples in agents/ and envs/."""
 
 import json
+import re
 import subprocess
 import sys
 import tomllib
@@ -25,3 +26,11 @@ def test_the_example_env_is_solved(tmp_path):
 def test_the_example_hypothesis_class_learns(tmp_path):
     output = subprocess.check_output([sys.executable, ROOT / "agents/linear_q.py"], cwd=tmp_path, text=True)
     assert output.endswith("return 0.99\n")
+
+
+def test_the_python_sample_in_the_docs_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (sample,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/usage.md").read_text(encoding="utf-8"), re.S)
+    names = {}
+    exec(sample, names)
+    assert names["env"].action_space.contains(names["action"])

@@ -17,8 +17,8 @@ from mex_torch.run.folder import RunFolder
 ENVS = ["CartPole-v1", "Pendulum-v1", "FrozenLake-v1"]
 
 
-def resume(run_dir, **settings):
-    return mex_torch.train(resume=run_dir, quiet=True, **settings)
+def resume(folder, **settings):
+    return mex_torch.train(resume=folder, quiet=True, **settings)
 
 
 def cartpole_whose_reward(at_step, becomes):
@@ -129,7 +129,12 @@ def test_a_folder_with_a_run_or_in_use_is_left_alone(train):
         train("Pendulum-v1", steps=20, run_dir=run.run_dir)
     with RunFolder(run.run_dir).locked(), pytest.raises(MexError, match="in use"):
         resume(run.run_dir, steps=30)
-    assert resume(run.run_dir).summary["eval_returns"] == run.summary["eval_returns"]
+
+
+def test_resuming_a_finished_run_adds_nothing(train):
+    run = train("CartPole-v1", steps=20)
+    assert resume(run.run_dir).summary == run.summary
+    assert len(board(run.run_dir).Scalars("eval/return")) == 1
 
 
 def test_a_nan_reward_is_reported_with_its_step(train):

@@ -6,6 +6,8 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
+from mex_torch.errors import MexError
+
 _COST_OF_CROSSING = 0.01
 
 
@@ -23,7 +25,7 @@ class DeepSea(gymnasium.Env[np.ndarray, np.int64]):
 
     def __init__(self, size: int = 10, noisy: bool = False, mapping_seed: int = 0) -> None:
         if not isinstance(size, int | np.integer) or size < 1:
-            raise ValueError(f"DeepSea's size must be a whole number of at least 1, not {size!r}")
+            raise MexError(f"DeepSea's size must be a whole number of at least 1, not {size!r}")
         self.size = size
         self.noisy = noisy
         self.observation_space = spaces.Box(0.0, 1.0, (size, size), np.float32)

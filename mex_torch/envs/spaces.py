@@ -91,6 +91,13 @@ def _encode_part(values: np.ndarray, part: Layout) -> np.ndarray:
     return one_hot
 
 
+def checked_reward(reward: Any) -> float:
+    values = np.asarray(reward, np.float64)
+    if values.size != 1 or not math.isfinite(values.item()):
+        raise MexError(f"reward is {reward}, not one finite number")
+    return values.item()
+
+
 class DiscreteActions:
     """Actions 0 … size − 1."""
 

@@ -2,10 +2,11 @@
 
 import math
 from dataclasses import dataclass
+from statistics import fmean, stdev
 
 import gymnasium
-import numpy as np
 
+from mex_torch.envs.spaces import checked_reward
 from mex_torch.policy import Policy
 
 
@@ -16,14 +17,14 @@ class Evaluation:
 
     @property
     def mean(self) -> float:
-        return math.fsum(self.returns) / len(self.returns)
+        return fmean(self.returns)
 
     def __str__(self) -> str:
         count = len(self.returns)
         text = f"{self.mean:.4g} in 1 episode"
         if count > 1:
-            error = math.sqrt(float(np.var(self.returns, ddof=1)) / count)
-            text = f"{self.mean:.4g} ± {error:.2g} (mean and standard error of {count} episodes)"
+            error = stdev(self.returns) / math.sqrt(count)
+            text = f"{self.mean:.4g} ± {error:.3g} (mean and standard error of {count} episodes)"
         return text + (f"; {self.cut_short} cut short by --eval-max-steps" if self.cut_short else "")
 
 
@@ -37,7 +38,7 @@ def evaluate(policy: Policy, env: gymnasium.Env, episodes: int, seed: int, max_s
         for _ in range(limit):
             action, state = policy.predict(observation, state)
             observation, reward, terminated, truncated, _ = env.step(action)
-            total += np.asarray(reward, np.float64).item()
+            total += checked_reward(reward)
             if terminated or truncated:
                 break
         else:

@@ -79,6 +79,9 @@ class RunFolder:
         storage.write(self._checkpoint, "checkpoint", state)
         storage.write(self.path / POLICY_FILE, "policy", policy.state_dict())
 
+    def read_summary(self) -> dict[str, Any] | None:
+        return json.loads(self._summary.read_bytes()) if self._summary.exists() else None
+
     def write_summary(self, summary: dict[str, Any]) -> None:
         with storage.replacing(self._summary) as file:
             file.write(json.dumps(summary, indent=2).encode() + b"\n")

@@ -1,9 +1,8 @@
 """The one loop between an agent and an env. It yields what happened; others log, evaluate and save."""
 
-import math
 import warnings
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
 import gymnasium
 import numpy as np
@@ -11,10 +10,13 @@ import torch
 
 from mex_torch.agents.agent import Agent
 from mex_torch.data.replay import Transition
+from mex_torch.envs.spaces import checked_reward
 from mex_torch.errors import MexError
 from mex_torch.hypotheses.base import StartValues
 from mex_torch.objective import Terms
 from mex_torch.storage import State
+
+_T = TypeVar("_T")
 
 
 class Episode(NamedTuple):
@@ -64,7 +66,7 @@ class Loop:
         transition = Transition(
             self._observation,
             action,
-            self._check_reward(reward),
+            self._convert(checked_reward, reward),
             self._encode(observation),
             bool(terminated),
             bool(truncated),
@@ -84,16 +86,13 @@ class Loop:
         return episode
 
     def _encode(self, observation: Any) -> np.ndarray:
+        return self._convert(self.agent.observations.encode, observation)[0]
+
+    def _convert(self, converter: Callable[[Any], _T], env_output: Any) -> _T:
         try:
-            return self.agent.observations.encode(observation)[0]
+            return converter(env_output)
         except MexError as error:
             raise MexError(f"At step {self.steps}, the env's {error}. Fix the env.") from None
-
-    def _check_reward(self, reward: Any) -> float:
-        values = np.asarray(reward, np.float64)
-        if values.size != 1 or not math.isfinite(values.item()):
-            raise MexError(f"At step {self.steps}, the env's reward is {reward}, not one finite number.")
-        return values.item()
 
     def state_dict(self) -> State:
         return {

@@ -36,6 +36,9 @@ class Runner:
     def run(self, quiet: bool) -> dict[str, Any]:
         """Train up to `settings.steps`, and return the summary."""
         loop, folder, settings = self._loop, self._folder, self._settings
+        summary = folder.read_summary()
+        if summary and summary["steps"] == loop.steps == settings.steps:
+            return summary
         with deferred_signals() as signals:
             folder.write_settings(settings)
             if loop.steps == 0:
@@ -70,7 +73,7 @@ class Runner:
         # Saved first, so that an env which fails in evaluation cannot cost the training.
         board.flush()
         self._save()
-        evaluation = self._evaluate(self._eval_env or self._loop.env, board)
+        evaluation = self._evaluate(self._loop.env if self._eval_env is None else self._eval_env, board)
         summary = {
             "agent": self._settings.agent,
             "env": self._settings.env,
