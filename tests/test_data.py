@@ -13,9 +13,9 @@ from mex_torch.envs.spaces import actions_of
 from mex_torch.settings import Settings
 
 
-def experience_of(observations, actions):
+def experience_of(observations, actions, **settings):
     experience = Experience(
-        observations.shape[1], actions_of(TWO_ACTIONS), Settings(), np.random.default_rng(0)
+        observations.shape[1], actions_of(TWO_ACTIONS), Settings(**settings), np.random.default_rng(0)
     )
     for observation, action in zip(observations, actions, strict=True):
         experience.add(transition(observation, action))
@@ -46,6 +46,12 @@ def test_leverage_of_recurring_states_is_the_matrix_formula(dense):
     features = np.eye(80)[2 * states + actions]
     expected = np.linalg.inv(0.008 * np.eye(80) + features.T @ features).diagonal().reshape(40, 2)
     np.testing.assert_allclose(leverage.of_all_actions(np.arange(700)), expected[states], rtol=1e-5)
+
+
+def test_evicted_transitions_are_no_longer_counted():
+    states = np.array([0] * 110 + [1] * 15)
+    leverage = experience_of(np.eye(2)[states], np.zeros(125, int), replay_size=40).leverage
+    assert sorted(leverage.visits(np.arange(40))) == [15] * 15 + [25] * 25
 
 
 @pytest.mark.parametrize("dimensions", [2, 30])
@@ -84,9 +90,11 @@ def test_features_in_wild_units_are_scaled_and_binary_ones_left_alone():
 
 def test_value_scale_follows_the_discounted_sum_of_rewards():
     scale = ValueScale(discount=0.75)
-    for reward, over in [(-4, False), (-5, True), (2, True)]:
-        scale.update(reward, over)
+    for rewards in [(-4, -5), (2,)]:
+        for reward in rewards:
+            scale.update(reward)
+        scale.end_episode(bootstrapped=False)
     assert (scale.unit, scale.bound, scale.horizon) == (8, 2 / 8 + 2, 2)
     for _ in range(10):
-        scale.update(0, False)
+        scale.update(0)
     assert scale.horizon == 4

@@ -26,11 +26,11 @@ def test_deep_sea_is_solved_by_optimism_and_not_without(train, seed):
 
 @pytest.mark.parametrize("action_space", [TWO_ACTIONS, ONE_TORQUE])
 @pytest.mark.parametrize(
-    ("terminated", "truncated", "value"), [(True, False, 5.0), (False, True, 10.0), (True, True, 5.0)]
+    ("terminated", "truncated", "value"), [(True, False, 5.0), (False, True, 25.0), (True, True, 5.0)]
 )
 def test_only_a_truncated_episode_bootstraps(train, action_space, terminated, truncated, value):
     env = OneStep(action_space, lambda action: 5.0, terminated, truncated)
-    run = train(env, steps=600, discount=0.5, eta=math.inf, dither=0.5)
+    run = train(env, steps=800, discount=0.8, eta=math.inf, dither=0.5)
     predictions = [event.value for event in board(run.run_dir).Scalars("value/predicted")]
     assert np.mean(predictions[-50:]) == pytest.approx(value, rel=0.05)
 

@@ -137,6 +137,17 @@ def test_resuming_a_finished_run_adds_nothing(train):
     assert len(board(run.run_dir).Scalars("eval/return")) == 1
 
 
+def test_an_observation_with_an_extra_axis_is_refused(train):
+    env = gymnasium.make("CartPole-v1")
+    with pytest.raises(MexError, match="axis of length 3 that its space lacks"):
+        train(TransformObservation(env, lambda x: np.stack([x] * 3), env.observation_space))
+
+
+def test_a_time_limit_at_discount_one_gets_a_warning(train):
+    with pytest.warns(UserWarning, match="may never settle"):
+        train(OneStep(terminated=False, truncated=True), steps=2, discount=1)
+
+
 def test_a_nan_reward_is_reported_with_its_step(train):
     with pytest.raises(MexError, match="At step 17, the env's reward is nan"):
         train(cartpole_whose_reward(17, lambda: math.nan), steps=50)

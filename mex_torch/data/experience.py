@@ -55,9 +55,11 @@ class Experience:
     def add(self, transition: Transition) -> None:
         if self._episode_over:
             self._starts.append(transition.observation)
-        self._episode_over = transition.terminated or transition.truncated
+        self._episode_over = False
         self.observation_scale.update(transition.observation)
-        self.value_scale.update(transition.reward, self._episode_over)
+        self.value_scale.update(transition.reward)
+        if transition.terminated or transition.truncated:
+            self.end_episode(bootstrapped=not transition.terminated)
         slot = self.replay.add(transition)
         if self.replay.added < self._next_redraw:
             self.leverage.count(slot)
@@ -65,6 +67,10 @@ class Experience:
             self.leverage.redraw(self.observation_scale.factor, self._rng)
             # Each time the data grow by half, which spreads a redraw's cost evenly over the steps.
             self._next_redraw = self.replay.added + len(self.replay) // 2 + 1
+
+    def end_episode(self, bootstrapped: bool) -> None:
+        self._episode_over = True
+        self.value_scale.end_episode(bootstrapped)
 
     def inputs(self, observations: np.ndarray) -> Tensor:
         """Encoded observations → a network's inputs."""

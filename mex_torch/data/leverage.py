@@ -63,6 +63,8 @@ class Leverage:
     def count(self, slot: int) -> None:
         """Count the transition that has just been stored in `slot`."""
         replay = self._replay
+        if replay.added > replay.capacity:
+            self._counts[self._cell[slot], self._bin[slot]] -= 1  # the transition that it replaced
         position = replay.observations.rows[replay.state[slot]] @ self._projection + self._offset
         cell = self._cell_of.setdefault(_corner(position).tobytes(), self.cells)
         if cell == len(self._counts):

@@ -72,14 +72,19 @@ class ValueScale:
         self._running_sum = self._largest_size = self._best = 0.0
         self._length = self._longest = 0
 
-    def update(self, reward: float, episode_over: bool) -> None:
+    def update(self, reward: float) -> None:
         self._running_sum = self._discount * self._running_sum + reward
         self._length += 1
         self._largest_size = max(self._largest_size, abs(self._running_sum), abs(reward))
         self._best = max(self._best, self._running_sum)
         self._longest = max(self._longest, self._length)
-        if episode_over:
-            self._running_sum, self._length = 0.0, 0
+
+    def end_episode(self, bootstrapped: bool) -> None:
+        # Values run on past a time limit, so the bound must allow for such episodes end to end.
+        unplayed_share = self._discount**self._length
+        if bootstrapped and unplayed_share < 1:
+            self._best = max(self._best, self._running_sum / (1 - unplayed_share))
+        self._running_sum, self._length = 0.0, 0
 
     @property
     def unit(self) -> float:

@@ -37,6 +37,12 @@ class Observations:
         columns = [_encode_part(_pick(observation, part), part) for part in self._parts]
         return np.concatenate(columns, axis=1, dtype=np.float32)
 
+    def encode_one(self, observation: Any) -> np.ndarray:
+        rows = self.encode(observation)
+        if len(rows) != 1:
+            raise MexError(f"observation has an axis of length {len(rows)} that its space lacks")
+        return rows[0]
+
 
 def _observation_parts(space: spaces.Space, path: list[str | int]) -> Iterator[Layout]:
     if isinstance(space, spaces.Dict | spaces.Tuple):

@@ -47,6 +47,12 @@ class Loop:
             action = self.agent.act(self._observation)
             self.steps += 1
             transition = self._step_env(action)
+            if self._discount == 1 and transition.truncated and not transition.terminated:
+                warnings.warn(
+                    "Values run on past a time limit, so at discount 1 they may never settle. "
+                    "Lower --discount, or have the env terminate.",
+                    stacklevel=2,
+                )
             terms = self.agent.observe(transition)
             episode = self._end_episode() if transition.terminated or transition.truncated else None
             yield Step(self.steps, terms, episode)
@@ -86,7 +92,7 @@ class Loop:
         return episode
 
     def _encode(self, observation: Any) -> np.ndarray:
-        return self._convert(self.agent.observations.encode, observation)[0]
+        return self._convert(self.agent.observations.encode_one, observation)
 
     def _convert(self, converter: Callable[[Any], _T], env_output: Any) -> _T:
         try:
@@ -121,4 +127,5 @@ class Loop:
                 "The run goes on from a new episode, and will differ from an unbroken one.",
                 stacklevel=2,
             )
+            self.agent.experience.end_episode(bootstrapped=False)
             self._begin_episode()
