@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+import signal
 
 import gymnasium
 import numpy as np
@@ -146,6 +147,13 @@ def test_an_observation_with_an_extra_axis_is_refused(train):
 def test_a_time_limit_at_discount_one_gets_a_warning(train):
     with pytest.warns(UserWarning, match="may never settle"):
         train(OneStep(terminated=False, truncated=True), steps=2, discount=1)
+
+
+def test_ctrl_c_in_the_final_evaluation_is_not_swallowed(train, tmp_path):
+    env = cartpole_whose_reward(21, lambda: signal.raise_signal(signal.SIGINT) or 1.0)
+    with pytest.raises(KeyboardInterrupt, match="Stopped at step 20"):
+        train(env, steps=20, run_dir=tmp_path)
+    assert json.loads((tmp_path / "summary.json").read_text())["steps"] == 20
 
 
 def test_a_nan_reward_is_reported_with_its_step(train):

@@ -51,14 +51,18 @@ class Runner:
                 progress.say(f"Training {settings.agent} on {settings.env}, in {folder.path}")
                 for step in loop.run(settings.steps):
                     self._record(step, board, progress)
-                    if step.number == settings.steps:
+                    if signals or step.number == settings.steps:
                         break
-                    if signals or _is_due(step.number, settings.checkpoint_every):
+                    if _is_due(step.number, settings.checkpoint_every):
                         board.flush()
                         self._save()
-                    if signals:
-                        raise Interrupted(folder.path, step.number, signals[0])
-                return self._finish(board)
+                # Saved before the final evaluation, so that a failure there cannot cost the training.
+                board.flush()
+                self._save()
+                summary = None if signals else self._conclude(board)
+        if summary is None or signals:
+            raise Interrupted(folder.path, loop.steps, signals[0])
+        return summary
 
     def _record(self, step: Step, board: Board, progress: ProgressDisplay) -> None:
         if step.episode:
@@ -69,10 +73,7 @@ class Runner:
         if self._eval_env is not None and _is_due(step.number, self._settings.eval_every) and not is_last:
             progress.say(f"step {step.number:,}  evaluation {self._evaluate(self._eval_env, board)}")
 
-    def _finish(self, board: Board) -> dict[str, Any]:
-        # Saved first, so that an env which fails in evaluation cannot cost the training.
-        board.flush()
-        self._save()
+    def _conclude(self, board: Board) -> dict[str, Any]:
         evaluation = self._evaluate(self._loop.env if self._eval_env is None else self._eval_env, board)
         summary = {
             "agent": self._settings.agent,
