@@ -3,7 +3,8 @@
     python agents/linear_q.py
 
 A class says what V, L and the policy are. One row in the table then gives it a rule, a replay,
-checkpoints and TensorBoard. It builds on the package's internals, which may change between releases.
+a network for images, checkpoints and TensorBoard.
+It builds on the package's internals, which may change between releases.
 """
 
 from collections.abc import Iterator
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 import mex_torch
 from mex_torch.agents.table import CLASSES
 from mex_torch.data.experience import Batch
-from mex_torch.envs.spaces import Actions, DiscreteActions
+from mex_torch.envs.actions import Actions, DiscreteActions
 from mex_torch.hypotheses import bellman
 from mex_torch.hypotheses.base import Hypothesis, StartValues
 from mex_torch.networks import MLP
@@ -39,7 +40,8 @@ class LinearQ(Hypothesis):
     def terms(self, batch: Batch) -> Terms:
         q = self.q(batch.observation)
         with torch.no_grad():
-            target = bellman.bellman_target(self.q(batch.next_observation).amax(dim=-1, keepdim=True), batch)
+            next_value = self._allowed_q(batch.next_observation, batch.next_forbidden).amax(dim=-1)
+            target = bellman.bellman_target(next_value, batch)
         return Terms(
             value=bellman.leverage_value(q, batch.leverage, batch),
             mean_loss=bellman.squared_bellman_error(q.gather(-1, batch.action.view(1, -1, 1)), target),
@@ -49,15 +51,19 @@ class LinearQ(Hypothesis):
     def upkeep(self, batch: Batch) -> None:
         """There is no target network or actor to maintain."""
 
-    def act(self, observation: Tensor) -> Tensor:
-        return self.q(observation).argmax()
+    def act(self, observation: Tensor, forbidden: Tensor | None) -> Tensor:
+        return self._allowed_q(observation, forbidden).argmax()
 
-    def start_values(self, observation: Tensor) -> StartValues:
-        value = self.q(observation).max().item()
+    def start_values(self, observation: Tensor, forbidden: Tensor | None) -> StartValues:
+        value = self._allowed_q(observation, forbidden).max().item()
         return StartValues(optimistic=value, plain=value)
 
     def policy_network(self) -> MLP:
         return MLP.from_state_dict(self.q.state_dict())
+
+    def _allowed_q(self, observation: Tensor, forbidden: Tensor | None) -> Tensor:
+        """[1 member, batch, 1 head, actions]."""
+        return bellman.among_allowed(self.q(observation)[:, :, None], forbidden)
 
 
 CLASSES["linear"] = LinearQ

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
-from mex_torch.errors import MexError
-from mex_torch.settings import SECTIONS, Settings
+from mex_torch.errors import MexError, unknown_name
+from mex_torch.settings import IMAGE_DEFAULTS, SECTIONS, Settings
 
 _TRAIN_EXAMPLES = """\
 examples:
@@ -23,17 +23,28 @@ examples:
 """
 
 _MODULES = {"mex-torch": "mex_torch", "tensorboard": "tensorboard.main"}
-_METAVARS = {"agent": "NAME", "env": "ID", "env_kwargs": "JSON", "device": "NAME", "hidden": "WIDTH"}
+_METAVARS = {
+    "agent": "NAME",
+    "env": "ID",
+    "env_kwargs": "JSON",
+    "device": "NAME",
+    "hidden": "WIDTH",
+    "wrappers": "MODULE:NAME",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = vars(_parser().parse_args(argv))
+    parsed, unknown = _parser().parse_known_args(argv)
+    arguments = vars(parsed)
     # As with `python -m`, so that `--env module:Id-v0` finds a module in the current folder.
     sys.path.append(str(Path.cwd()))
     try:
+        flags = arguments.pop("flags")
+        if unknown:
+            raise unknown_name("option", unknown[0].partition("=")[0], flags)
         return arguments.pop("command")(**arguments)
     except MexError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print("error:", *str(error).splitlines(), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
@@ -47,10 +58,10 @@ def _train(**arguments: Any) -> int:
     try:
         run = train(**arguments)
     except Interrupted as stop:
-        print(f"\n{stop}\n  Resume:  {_command('mex-torch', 'train', '--resume', stop.run_dir)}")
+        _report(f"\n{stop}\n  Resume:  {_command('mex-torch', 'train', '--resume', stop.run_dir)}")
         return 128 + stop.signal_number
     summary = run.summary
-    print(
+    _report(
         f"\nTrained for {summary['steps']:,} steps and {summary['episodes']:,} episodes "
         f"in {summary['seconds']:,.0f} s.\n"
         f"The saved policy's return is {Evaluation(summary['eval_returns'], summary['eval_cut_short'])}.\n"
@@ -60,11 +71,22 @@ def _train(**arguments: Any) -> int:
     return 0
 
 
-def _eval(run_dir: Path, **changes: Any) -> int:
+def _eval(run_dir: Path, best: bool = False, gif: Path | None = None, **changes: Any) -> int:
     from mex_torch.run.saved_run import evaluate_run
 
-    print(f"return {evaluate_run(run_dir, changes)}")
+    print(f"return {evaluate_run(run_dir, best, gif, changes)}")
+    if gif is not None:
+        print(f"The first episode is in {gif}.")
     return 0
+
+
+def _report(text: str) -> None:
+    """The run is saved by now, so a closed terminal or pipe is no failure."""
+    try:
+        print(text, flush=True)
+    except OSError:
+        # Or Python would fail again, flushing at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _command(program: str, *arguments: str | Path) -> str:
@@ -105,20 +127,29 @@ def _parser() -> argparse.ArgumentParser:
     for section in SECTIONS:
         group = train.add_argument_group(section.__doc__)
         for name, field in section.model_fields.items():
-            default = " ".join(map(str, field.default)) if name == "hidden" else field.default
-            _add_setting(group, name, f"{field.description} (default: {default})")
+            _add_setting(group, name, f"{field.description} (default: {_default_text(name, field.default)})")
 
     evaluate = commands.add_parser(
         "eval",
         help="evaluate a run's policy",
-        description="Play a run's saved policy and print its return. Options default to the run's own.",
+        description="Play a run's saved policy and print its mean return, with a 95% interval. "
+        "Options default to the run's own.",
         **shared,
     )
     evaluate.set_defaults(command=_eval)
     evaluate.add_argument("run_dir", type=Path, metavar="RUN", help="a run folder")
-    for name in ("eval_episodes", "eval_max_steps", "seed", "env", "env_kwargs"):
+    evaluate.add_argument("--best", action="store_true", help="play the best policy, not the final one")
+    evaluate.add_argument("--gif", type=Path, metavar="FILE", help="write the first episode as a GIF")
+    for name in ("eval_episodes", "eval_max_steps", "seed", "env", "env_kwargs", "wrappers", "action_mask"):
         _add_setting(evaluate, name, Settings.model_fields[name].description)
+    for command in (train, evaluate):
+        command.set_defaults(flags=list(command._option_string_actions))
     return parser
+
+
+def _default_text(name: str, default: Any) -> str:
+    text = (" ".join(map(str, default)) or "none") if isinstance(default, tuple) else str(default)
+    return f"{text}, or {IMAGE_DEFAULTS[name]} with images" if name in IMAGE_DEFAULTS else text
 
 
 def _add_setting(parser: argparse._ActionsContainer, name: str, help_text: str | None) -> None:

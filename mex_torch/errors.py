@@ -8,6 +8,10 @@ class MexError(Exception):
     """Bad input, or a run that cannot go on. The message names the cause and the fix."""
 
 
+class BadData(MexError):
+    """An observation, reward or mask that cannot be used. Whoever got it from an env adds when."""
+
+
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> MexError:
     known = sorted(known)
     nearest = get_close_matches(name, known, n=1)

@@ -2,7 +2,8 @@
 
 import copy
 from collections.abc import Sequence
-from itertools import chain, pairwise
+from itertools import pairwise
+from typing import Generic, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -16,25 +17,40 @@ _AVERAGED_UPDATES = 1_000
 _AVERAGED_SHARE = 0.1
 
 
-def _uniform(shape: tuple[int, ...], limit: float, generator: torch.Generator) -> nn.Parameter:
+def uniform_parameter(shape: tuple[int, ...], limit: float, generator: torch.Generator) -> nn.Parameter:
     return nn.Parameter(torch.empty(shape).uniform_(-limit, limit, generator=generator))
 
 
-class MLP(nn.Module):
+class Network(nn.Module):
+    # The parameters as a plain list: walking a module for them costs as much as a small layer does.
+    weights: list[nn.Parameter]
+
+    def frozen_copy(self) -> Self:
+        return copy.deepcopy(self).requires_grad_(False)
+
+    @torch.no_grad()
+    def move_towards(self, other: Self, rate: float) -> None:
+        """One step of Polyak averaging."""
+        torch._foreach_lerp_(tuple(self.weights), tuple(other.weights), rate)
+
+
+class MLP(Network):
     """`members` stacked perceptrons, with layer norm and ReLU after each hidden layer."""
 
     def __init__(self, sizes: Sequence[int], members: int, generator: torch.Generator) -> None:
         super().__init__()
         self.members = members
-        # A plain list: indexing an nn.ParameterList costs as much as a small layer does.
         self.layers: list[tuple[nn.Parameter, nn.Parameter]] = []
         for index, (fan_in, fan_out) in enumerate(pairwise(sizes)):
             limit = fan_in**-0.5 * (_OUTPUT_INIT if index == len(sizes) - 2 else 1.0)
-            weight = _uniform((members, fan_in, fan_out), limit * (1.0 if index else _INPUT_INIT), generator)
-            bias = _uniform((members, 1, fan_out), limit, generator)
+            weight = uniform_parameter(
+                (members, fan_in, fan_out), limit * (1.0 if index else _INPUT_INIT), generator
+            )
+            bias = uniform_parameter((members, 1, fan_out), limit, generator)
             self.register_parameter(f"weight{index}", weight)
             self.register_parameter(f"bias{index}", bias)
             self.layers.append((weight, bias))
+        self.weights = list(self.parameters())
 
     def forward(self, inputs: Tensor) -> Tensor:
         """[batch, inputs] → [members, batch, outputs]."""
@@ -44,9 +60,6 @@ class MLP(nn.Module):
             hidden = torch.layer_norm(hidden, hidden.shape[-1:]).relu()
         weight, bias = self.layers[-1]
         return torch.baddbmm(bias, hidden, weight)
-
-    def frozen_copy(self) -> "MLP":
-        return copy.deepcopy(self).requires_grad_(False)
 
     def select_head(self, head: int, width: int) -> "MLP":
         """A frozen copy that computes only the `head`-th group of `width` outputs."""
@@ -64,21 +77,19 @@ class MLP(nn.Module):
         network.load_state_dict(weights)
         return network.requires_grad_(False)
 
-    @torch.no_grad()
-    def move_towards(self, other: "MLP", rate: float) -> None:
-        """One step of Polyak averaging."""
-        torch._foreach_lerp_(list(chain(*self.layers)), list(chain(*other.layers)), rate)
+
+_N = TypeVar("_N", bound=Network)
 
 
-class Average(nn.Module):
+class Average(nn.Module, Generic[_N]):
     """A network's weights, averaged over its latest updates. It is steadier than any one of them."""
 
-    def __init__(self, network: MLP) -> None:
+    def __init__(self, network: _N) -> None:
         super().__init__()
         self.network = network.frozen_copy()
         self._updates = 0
 
-    def update(self, network: MLP) -> None:
+    def update(self, network: _N) -> None:
         self._updates += 1
         # A short run gets a short window, or its average would lag far behind.
         window = min(_AVERAGED_UPDATES, 1 + _AVERAGED_SHARE * self._updates)

@@ -8,8 +8,11 @@ import numpy as np
 import torch
 
 from mex_torch import storage
-from mex_torch.data.scales import ObservationScale
-from mex_torch.envs.spaces import Actions, DiscreteActions, Observations, actions_from_layout
+from mex_torch.data.observation_scale import ObservationScale
+from mex_torch.encoder import Encoder
+from mex_torch.envs.actions import Actions, DiscreteActions, actions_from_layout
+from mex_torch.envs.observations import Observations
+from mex_torch.errors import BadData
 from mex_torch.networks import MLP
 
 POLICY_FILE = "policy.pt"
@@ -21,12 +24,20 @@ class Policy:
     """Greedy in a network of action values, or the tanh of an actor's output. It runs on the CPU."""
 
     def __init__(
-        self, observations: Observations, actions: Actions, scale: ObservationScale, network: MLP
+        self,
+        observations: Observations,
+        actions: Actions,
+        scale: ObservationScale,
+        encoder: Encoder,
+        network: MLP,
+        mask_network: MLP | None,
     ) -> None:
         self._observations = observations
         self._actions = actions
         self._scale = scale
+        self._encoder = encoder
         self._network = network
+        self._mask_network = mask_network
         self._rng = np.random.default_rng()
 
     def predict(
@@ -35,35 +46,72 @@ class Policy:
         state: Any = None,
         episode_start: np.ndarray | None = None,
         deterministic: bool = True,
+        action_masks: Any = None,
     ) -> tuple[Any, None]:
         """The action for one observation, or an array of them for a batch; and the recurrent state.
 
         This policy has no memory: it ignores `state` and `episode_start`, and its state is None.
-        With `deterministic=False`, actions are dithered as by `--dither 0.05`.
+        With `deterministic=False`, actions are dithered as by `--dither 0.05`. `action_masks` is the
+        env's `info["action_mask"]`, or a batch of them. Without it, a policy that was trained with
+        masks avoids the actions that it expects to be forbidden.
         """
-        inputs = self._scale.normalise(self._observations.encode(observation))
-        outputs = self._network(torch.from_numpy(inputs))[0].numpy()
-        chosen = outputs.argmax(axis=1) if isinstance(self._actions, DiscreteActions) else np.tanh(outputs)
+        is_batch = self._observations.is_batch(observation)
+        inputs = torch.from_numpy(self._scale.normalise(self._observations.encode(observation)))
+        features = self._encoder(inputs) if self._observations.images else inputs
+        outputs = self._network(features)[0].numpy()
+        if isinstance(self._actions, DiscreteActions):
+            masks = action_masks if is_batch or action_masks is None else [action_masks]
+            forbidden = self._forbidden(self._actions, features, masks)
+            chosen = np.where(forbidden, -np.inf, outputs).argmax(axis=1)
+        else:
+            forbidden, chosen = np.full(len(outputs), None), np.tanh(outputs)
         if not deterministic:
-            chosen = [self._actions.dither(action, _SAMPLING_NOISE, self._rng) for action in chosen]
-        actions = np.array([self._actions.decode(action) for action in chosen])
-        return (actions if self._observations.is_batch(observation) else actions[0]), None
+            pairs = zip(chosen, forbidden, strict=True)
+            chosen = [
+                self._actions.dither(action, _SAMPLING_NOISE, self._rng, each) for action, each in pairs
+            ]
+        actions = [self._actions.decode(action) for action in chosen]
+        return (np.array(actions) if is_batch else actions[0]), None
+
+    def _forbidden(self, actions: DiscreteActions, features: torch.Tensor, masks: Any) -> np.ndarray:
+        """[batch, actions]."""
+        if masks is not None:
+            if len(masks) != len(features):
+                raise BadData(f"action_masks has {len(masks)} rows for {len(features)} observations")
+            return np.array([actions.forbidden(mask) for mask in masks])
+        if self._mask_network is None:
+            return np.zeros((len(features), actions.size), np.bool_)
+        log_odds = self._mask_network(features)[0].numpy()
+        # The likeliest action to be allowed always is, so that there is one.
+        return log_odds > log_odds.min(axis=1, keepdims=True).clip(min=0)
 
     def state_dict(self) -> storage.State:
         return {
             "observations": self._observations.layout,
             "actions": self._actions.layout,
             "scale": self._scale.state_dict(),
+            "encoder": {"width": self._encoder.width, "weights": dict(self._encoder.state_dict())},
             "network": dict(self._network.state_dict()),
+            "mask_network": dict(self._mask_network.state_dict()) if self._mask_network else None,
         }
 
 
 def load(run_dir: str | PathLike[str]) -> Policy:
-    """The policy of a run, from its folder or its policy file. Builds no env and runs no stored code."""
+    """The policy of a run, from its folder or a policy file. Builds no env and runs no stored code."""
     path = Path(run_dir)
-    state = storage.read(path if path.is_file() else path / POLICY_FILE, "policy")
-    observations = Observations(state["observations"])
-    scale = ObservationScale(observations.size)
-    scale.load_state_dict(state["scale"])
-    actions = actions_from_layout(state["actions"])
-    return Policy(observations, actions, scale, MLP.from_state_dict(state["network"]))
+    with storage.reading(path / POLICY_FILE if path.is_dir() else path, "policy") as state:
+        observations = Observations(state["observations"])
+        scale = ObservationScale(observations)
+        scale.load_state_dict(state["scale"])
+        encoder = Encoder(
+            observations.features, observations.images, state["encoder"]["width"], torch.Generator()
+        )
+        encoder.load_state_dict(state["encoder"]["weights"])
+        return Policy(
+            observations,
+            actions_from_layout(state["actions"]),
+            scale,
+            encoder.requires_grad_(False),
+            MLP.from_state_dict(state["network"]),
+            MLP.from_state_dict(state["mask_network"]) if state["mask_network"] else None,
+        )

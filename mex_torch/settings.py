@@ -6,7 +6,15 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import tomli_w
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PositiveInt,
+    ValidationError,
+)
 
 from mex_torch.errors import MexError, unknown_name
 
@@ -18,10 +26,20 @@ def _parse_json(value: Any) -> Any:
         raise ValueError("""expected a JSON object, such as '{"size": 20}'""") from None
 
 
+def _check_import_path(value: str) -> str:
+    if value.count(":") != 1:
+        raise ValueError("expected MODULE:NAME")
+    return value
+
+
 class _Section(BaseModel):
     """Settings that `--help` lists together, under the subclass's docstring."""
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+
+# A convolution costs many times what the other layers do.
+IMAGE_DEFAULTS = {"batch_size": 32}
 
 
 class _Task(_Section):
@@ -31,6 +49,12 @@ class _Task(_Section):
     env: str = Field("CartPole-v1", description="a Gymnasium id, or module:Id-v0 to import its module first")
     env_kwargs: Annotated[dict[str, Any], BeforeValidator(_parse_json)] = Field(
         {}, description="""passed to gymnasium.make, such as '{"size": 20}'"""
+    )
+    wrappers: tuple[Annotated[str, AfterValidator(_check_import_path)], ...] = Field(
+        (), description="classes or functions to wrap the env in, such as minigrid.wrappers:ImgObsWrapper"
+    )
+    action_mask: Literal["honour", "ignore"] = Field(
+        "honour", description='whether to keep to info["action_mask"], where an env gives one'
     )
     steps: int = Field(50_000, ge=1, description="environment steps in all")
     seed: int = Field(0, ge=0, description="the one seed behind everything random")
@@ -89,6 +113,11 @@ class _Running(_Section):
 
 class Settings(_Running, _Learning, _Exploration, _Task):
     """The resolved settings of a run."""
+
+    def for_images(self) -> "Settings":
+        """These settings, with the defaults for images wherever none was given."""
+        unset = {name: value for name, value in IMAGE_DEFAULTS.items() if name not in self.model_fields_set}
+        return self.model_copy(update=unset)
 
     def to_toml(self) -> str:
         values = self.model_dump()

@@ -1,43 +1,20 @@
 import csv
+import json
+from collections import defaultdict
 from pathlib import Path
 
-import gymnasium
-import numpy as np
 import torch
-from gymnasium import spaces
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
-from mex_torch.data.replay import Transition
+import mex_torch
 
-ROOT = Path(__file__).parent.parent
-
-TWO_ACTIONS = spaces.Discrete(2)
-ONE_TORQUE = spaces.Box(-1, 1, (1,))
-
-
-class OneStep(gymnasium.Env):
-    """One state, and every step ends the episode."""
-
-    observation_space = spaces.Discrete(1)
-
-    def __init__(self, action_space=TWO_ACTIONS, reward=lambda action: 1.0, terminated=True, truncated=False):
-        self.action_space = action_space
-        self.reward = reward
-        self.ending = terminated, truncated
-
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        return 0, {}
-
-    def step(self, action):
-        assert self.action_space.contains(action)
-        return 0, self.reward(action), *self.ending, {}
+TESTS = Path(__file__).parent
+ROOT = TESTS.parent
 
 
-def transition(observation, action=0, reward=0.0, next_observation=None):
-    observation = np.asarray(observation, np.float32)
-    following = observation if next_observation is None else np.asarray(next_observation, np.float32)
-    return Transition(observation, np.asarray(action), reward, following, False, False)
+def resume(folder, **settings):
+    return mex_torch.train(resume=folder, quiet=True, **settings)
 
 
 def episodes(run_dir):
@@ -49,11 +26,47 @@ def board(run_dir):
     return EventAccumulator(str(run_dir), size_guidance={"scalars": 0}).Reload()
 
 
-def weights(run_dir):
-    network = torch.load(run_dir / "policy.pt")["state"]["network"]
-    return torch.cat([tensor.flatten() for tensor in network.values()])
+def raw_points(run_dir):
+    """Every scalar in the event files, as a reader that knows nothing of restarts would see them."""
+    points = defaultdict(list)
+    for path in sorted(run_dir.glob("events.*")):
+        for event in LegacyEventFileLoader(str(path)).Load():
+            for value in event.summary.value:
+                if value.HasField("simple_value"):
+                    points[value.tag].append((event.step, value.simple_value))
+    return points
+
+
+def tensors_in(state):
+    if isinstance(state, torch.Tensor):
+        yield state
+    elif isinstance(state, dict):
+        for value in state.values():
+            yield from tensors_in(value)
+
+
+def weights(run_dir, file="policy.pt"):
+    state = torch.load(run_dir / file)["state"]
+    networks = {name: part for name, part in state.items() if name != "scale"}
+    return torch.cat([tensor.flatten() for tensor in tensors_in(networks)])
 
 
 def assert_same_run(first_dir, second_dir):
     assert (first_dir / "episodes.csv").read_bytes() == (second_dir / "episodes.csv").read_bytes()
     assert torch.equal(weights(first_dir), weights(second_dir))
+
+
+def assert_same_story(first_dir, second_dir):
+    """The same run, and also the same summary, best policy and curves, timings aside."""
+    assert_same_run(first_dir, second_dir)
+    assert torch.equal(weights(first_dir, "best_policy.pt"), weights(second_dir, "best_policy.pt"))
+    summaries = [json.loads((folder / "summary.json").read_text()) for folder in (first_dir, second_dir)]
+    assert summaries[0] | {"seconds": 0} == summaries[1] | {"seconds": 0}
+    first, second = raw_points(first_dir), raw_points(second_dir)
+    assert first.keys() == second.keys()
+    for tag in first:
+        if tag.startswith("speed/"):
+            assert [step for step, _ in first[tag]] == [step for step, _ in second[tag]]
+        else:
+            assert first[tag] == second[tag], tag
+    assert [(e.step, e.value) for e in board(first_dir).Scalars("eval/return")] == second["eval/return"]

@@ -79,7 +79,16 @@ def test_flags_win_over_a_config_saved_on_windows():
     ("arguments", "message"),
     [
         ("train --agent mex-fm", "Did you mean 'mex-mf'?"),
-        ("train --env CartPol-v1", "Did you mean: `CartPole`?"),
+        ("train --env CartPol-v1", "Did you mean 'CartPole-v1'?"),
+        ("train --env Taxi-v3", "Please use `Taxi-v4`"),
+        ("train --env ALE/Pong-v5", "--env MODULE:ALE/Pong-v5"),
+        ("train --env envs/maze.py:Maze-v0", "not a module's name"),
+        ("train --env minigrid:MiniGrid-Empty-5x5-v0", "observation['mission'] is MissionSpace"),
+        ("train --wrappers ClipAction", "expected MODULE:NAME"),
+        ("train --wrappers gymnasium.wrappers:ClipActions", "Did you mean 'ClipAction'?"),
+        ("train --wrappers gymnasium.wrappers:TimeLimit", "takes the env alone"),
+        ("train --hidden 1000000 1000000", "do not fit in memory"),
+        ("train --stpes 3", "Did you mean '--steps'?"),
         ("train --env nowhere:Env-v0", "No module named 'nowhere'"),
         ("train --env-kwargs size=3", "expected a JSON object"),
         ("""train --env-kwargs '{"size": 3}'""", "unexpected keyword argument 'size'"),
@@ -117,3 +126,11 @@ def test_a_signal_saves_the_run_and_prints_how_to_resume(number, train, tmp_path
     steps = int(re.search(r"Stopped at step ([\d,]+)", output)[1].replace(",", "")) + 250
     assert main([*printed_command(output, "Resume")[1:], "--steps", str(steps)]) == 0
     assert_same_run(tmp_path / "my run", train("CartPole-v1", steps=steps).run_dir)
+
+
+def test_a_closed_pipe_does_not_end_the_run(tmp_path):
+    command = [*ENTRY_POINTS[0], "--run-dir", "run", "--steps", "100", "--eval-every", "50"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert process.stderr.read() == b""
+    assert (process.returncode, (tmp_path / "run/summary.json").exists()) == (0, True)

@@ -1,21 +1,43 @@
 """The replay, leverage and scales, against brute force."""
 
+import itertools
+import tracemalloc
+
 import numpy as np
 import pytest
 import torch
-from helpers import TWO_ACTIONS, transition
+from gymnasium import spaces
+from tasks import TWO_ACTIONS
 
 from mex_torch.data.experience import Experience
 from mex_torch.data.leverage import action_bins
-from mex_torch.data.replay import Replay
-from mex_torch.data.scales import ObservationScale, ValueScale
-from mex_torch.envs.spaces import actions_of
+from mex_torch.data.memory import replay_bytes
+from mex_torch.data.observation_scale import ObservationScale
+from mex_torch.data.replay import Replay, Transition
+from mex_torch.data.value_scale import ValueScale
+from mex_torch.envs.actions import actions_of
+from mex_torch.envs.observations import Observations
 from mex_torch.settings import Settings
+
+
+def vectors(size):
+    return Observations.of(spaces.Box(-np.inf, np.inf, (size,)))
+
+
+def transition(observation, action=0, reward=0.0, next_observation=None):
+    adapter = vectors(len(observation))
+    following = observation if next_observation is None else next_observation
+    return Transition(
+        adapter.encode(observation), np.asarray(action), reward, adapter.encode(following), False, False
+    )
 
 
 def experience_of(observations, actions, **settings):
     experience = Experience(
-        observations.shape[1], actions_of(TWO_ACTIONS), Settings(**settings), np.random.default_rng(0)
+        vectors(observations.shape[1]),
+        actions_of(TWO_ACTIONS),
+        Settings(**settings),
+        np.random.default_rng(0),
     )
     for observation, action in zip(observations, actions, strict=True):
         experience.add(transition(observation, action))
@@ -24,15 +46,14 @@ def experience_of(observations, actions, **settings):
 
 def test_a_full_replay_keeps_the_latest_transitions_and_stops_growing():
     rng = np.random.default_rng(0)
-    replay, added = Replay(50, 2, np.array(0)), []
+    replay, added = Replay(50, vectors(2), actions_of(TWO_ACTIONS)), []
     for step in range(1000):
         added.append(transition(rng.integers(20, size=2), step % 2, float(step), rng.integers(20, size=2)))
         replay.add(added[-1])
-    rows = replay.observations.rows
-    assert len(rows) <= 100
+    assert len(replay.observations) <= 100
     for slot, expected in zip(replay.slots(np.arange(50)), reversed(added), strict=False):
-        assert rows[replay.state[slot]].tolist() == expected.observation.tolist()
-        assert rows[replay.next_state[slot]].tolist() == expected.next_observation.tolist()
+        assert replay.observations.take(replay.state[[slot]]) == expected.observation
+        assert replay.observations.take(replay.next_state[[slot]]) == expected.next_observation
         assert (replay.action[slot], replay.reward[slot]) == (expected.action, expected.reward)
 
 
@@ -80,10 +101,10 @@ def test_continuous_actions_are_binned_by_their_largest_component():
 
 
 def test_features_in_wild_units_are_scaled_and_binary_ones_left_alone():
-    observations = np.array([[5e5, 1e-3, 1, 7], [7e5, 3e-3, 0, 7], [6e5, 2e-3, 0, 7]], np.float32)
-    scale = ObservationScale(4)
+    observations = vectors(4).encode([[5e5, 1e-3, 1, 7], [7e5, 3e-3, 0, 7], [6e5, 2e-3, 0, 7]])
+    scale = ObservationScale(vectors(4))
     for observation in observations:
-        scale.update(observation)
+        scale.update(observation[None])
     expected = [[-2, -2, 1, 0], [2, 2, 0, 0], [0, 0, 0, 0]]
     np.testing.assert_allclose(scale.normalise(observations), expected, atol=1e-5)
 
@@ -98,3 +119,28 @@ def test_value_scale_follows_the_discounted_sum_of_rewards():
     for _ in range(10):
         scale.update(0)
     assert scale.horizon == 4
+
+
+def test_images_lose_their_background_and_are_scaled_by_channel():
+    adapter = Observations.of(spaces.Box(0, 255, (2, 5, 5), np.uint8))
+    images = np.full((2, 2, 5, 5), 3, np.uint8)
+    images[0, 0, 1, 2], images[1, 1, 4, 0] = 4, 200
+    scale = ObservationScale(adapter)
+    for image in images:
+        scale.update(adapter.encode(image))
+    expected = np.zeros((5, 5, 2))
+    expected[1, 2, 0], expected[4, 0, 1] = (4 - 3.5) / 4, (3 - 101.5) / 200
+    np.testing.assert_allclose(scale.normalise(adapter.encode(images[0])).reshape(5, 5, 2), expected)
+
+
+def test_a_replay_stays_within_the_memory_that_was_foreseen_however_long_it_runs():
+    rng, capacity, adapter = np.random.default_rng(0), 2_000, vectors(4)
+    walk = [adapter.encode(point) for point in rng.standard_normal((4 * capacity + 1, 4))]
+    experience_of(np.eye(4), np.zeros(4, int))  # so that what NumPy imports on first use is not counted
+    tracemalloc.start()
+    experience = Experience(adapter, actions_of(TWO_ACTIONS), Settings(replay_size=capacity), rng)
+    for here, there in itertools.pairwise(walk):
+        experience.add(Transition(here, np.array(0), 0.0, there, False, False))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert 0.5 < peak / replay_bytes(capacity, adapter, actions_of(TWO_ACTIONS)) < 1

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from gymnasium.wrappers import TransformReward
-from helpers import ONE_TORQUE, TWO_ACTIONS, OneStep, board, episodes, weights
+from helpers import board, episodes, weights
+from tasks import ONE_TORQUE, TWO_ACTIONS, OneStep
 
 
 def treasures(run):
@@ -33,14 +34,6 @@ def test_only_a_truncated_episode_bootstraps(train, action_space, terminated, tr
     run = train(env, steps=800, discount=0.8, eta=math.inf, dither=0.5)
     predictions = [event.value for event in board(run.run_dir).Scalars("value/predicted")]
     assert np.mean(predictions[-50:]) == pytest.approx(value, rel=0.05)
-
-
-def test_the_actor_finds_the_best_action_within_lopsided_bounds(train):
-    space = spaces.Box(np.array([0.0, -10.0]), np.array([1.0, 30.0]), dtype=np.float64)
-    best, extent = np.array([0.8, -2.0]), space.high - space.low
-    run = train(OneStep(space, lambda action: -np.square((action - best) / extent).sum()), steps=1200)
-    action, _ = run.policy.predict(0)
-    assert np.abs((action - best) / extent).max() < 0.1
 
 
 def test_the_saved_policy_has_shed_its_optimism(train):

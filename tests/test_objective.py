@@ -25,7 +25,7 @@ def bandit_batch(actions, rewards, leverage, **fields):
         next_observation=state,
         discount=torch.zeros(size),
         leverage=torch.tensor(leverage).expand(size, -1),
-        starts=lambda: state[:1],
+        starts=lambda: (state[:1], None),
         data_size=size,
         horizon=1.0,
         bound=3.0,

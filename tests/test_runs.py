@@ -1,41 +1,17 @@
-"""The run folder: what it holds, and that a run can be repeated and resumed."""
+"""The run folder: what it holds, and what may not happen to it."""
 
-import itertools
 import json
 import math
-import signal
+import random
+import time
 
-import gymnasium
 import numpy as np
 import pytest
-from gymnasium.wrappers import TransformObservation, TransformReward
-from helpers import OneStep, assert_same_run, board, episodes, weights
+from helpers import assert_same_run, board, episodes, resume, weights
+from tasks import Faulty, OneStep, Walk, signal_at
 
-import mex_torch
 from mex_torch import MexError
 from mex_torch.run.folder import RunFolder
-
-ENVS = ["CartPole-v1", "Pendulum-v1", "FrozenLake-v1"]
-
-
-def resume(folder, **settings):
-    return mex_torch.train(resume=folder, quiet=True, **settings)
-
-
-def cartpole_whose_reward(at_step, becomes):
-    steps = itertools.count(1)
-    return TransformReward(
-        gymnasium.make("CartPole-v1"), lambda r: becomes() if next(steps) == at_step else r
-    )
-
-
-@pytest.mark.parametrize("env_id", ENVS)
-def test_the_seed_alone_decides_the_run(train, env_id):
-    run = train(env_id, steps=400, seed=3, eval_every=0)
-    assert_same_run(
-        run.run_dir, train(env_id, steps=400, seed=3, eval_every=150, checkpoint_every=70).run_dir
-    )
-    assert not weights(run.run_dir).equal(weights(train(env_id, steps=400, seed=4).run_dir))
 
 
 def test_the_saved_config_repeats_the_run(train):
@@ -58,7 +34,7 @@ def test_the_folder_tells_the_story_of_the_run(train):
     assert points["train/return"] == [(row["step"], row["return"]) for row in rows]
     assert [step for step, _ in points["eval/return"]] == [200, 400, 600]
     assert points["eval/return"][-1][1] == run.summary["eval_return"]
-    for tag in ("objective/value", "objective/loss", "speed/steps_per_second"):
+    for tag in ("objective/value", "objective/loss", "train/reward_per_step", "speed/steps_per_second"):
         assert [step for step, _ in points[tag]] == [250, 500, 600]
     achieved = [(1 - 0.9 ** row["length"]) / (1 - 0.9) for row in rows]
     assert [value for _, value in points["value/achieved"]] == pytest.approx(achieved)
@@ -74,37 +50,6 @@ def test_the_logged_optimism_vanishes_at_eta_inf(train):
 
     assert optimism(0.001) > 0.3
     assert optimism(math.inf) == pytest.approx(0, abs=0.02)
-
-
-@pytest.mark.parametrize("env_id", ENVS)
-def test_a_run_extended_in_mid_episode_equals_an_unbroken_one(train, env_id):
-    settings = {"replay_size": 300, "dither": 0.1, "updates_per_step": 0.7}
-    pieces = train(env_id, steps=7, **settings).run_dir
-    for steps in (333, 400, 555):
-        resume(pieces, steps=steps)
-    assert_same_run(pieces, train(env_id, steps=555, **settings).run_dir)
-
-
-def test_a_crashed_run_resumes_exactly_with_no_doubled_points(train, tmp_path):
-    with pytest.raises(ZeroDivisionError):
-        train(cartpole_whose_reward(480, lambda: 1 / 0), steps=600, checkpoint_every=300, run_dir=tmp_path)
-    assert episodes(tmp_path)[-1]["step"] > 300
-    resume(tmp_path, env=gymnasium.make("CartPole-v1"))
-    assert_same_run(tmp_path, train("CartPole-v1", steps=600).run_dir)
-    logged = [event.step for event in board(tmp_path).Scalars("train/return")]
-    assert logged == [row["step"] for row in episodes(tmp_path)]
-
-
-def test_resuming_an_env_with_hidden_randomness_warns_and_goes_on(train):
-    rng = np.random.default_rng(0)
-
-    def noisy():
-        env = gymnasium.make("CartPole-v1")
-        return TransformObservation(env, lambda x: x + np.float32(rng.normal()), env.observation_space)
-
-    run = train(noisy, steps=50)
-    with pytest.warns(UserWarning, match="did not retrace"):
-        assert resume(run.run_dir, env=noisy, steps=80).summary["steps"] == 80
 
 
 @pytest.mark.parametrize(
@@ -138,36 +83,85 @@ def test_resuming_a_finished_run_adds_nothing(train):
     assert len(board(run.run_dir).Scalars("eval/return")) == 1
 
 
-def test_an_observation_with_an_extra_axis_is_refused(train):
-    env = gymnasium.make("CartPole-v1")
-    with pytest.raises(MexError, match="axis of length 3 that its space lacks"):
-        train(TransformObservation(env, lambda x: np.stack([x] * 3), env.observation_space))
-
-
 def test_a_time_limit_at_discount_one_gets_a_warning(train):
     with pytest.warns(UserWarning, match="may never settle"):
         train(OneStep(terminated=False, truncated=True), steps=2, discount=1)
 
 
-def test_ctrl_c_in_the_final_evaluation_is_not_swallowed(train, tmp_path):
-    env = cartpole_whose_reward(21, lambda: signal.raise_signal(signal.SIGINT) or 1.0)
-    with pytest.raises(KeyboardInterrupt, match="Stopped at step 20"):
-        train(env, steps=20, run_dir=tmp_path)
-    assert json.loads((tmp_path / "summary.json").read_text())["steps"] == 20
+def test_the_best_policy_is_that_of_the_best_evaluation(train):
+    def envs():
+        # Evaluations are two one-step episodes each, and the third is paid most.
+        pay = iter(np.repeat([1.0, 2.0, 9.0, 3.0, 4.0], 2))
+        return [OneStep(reward=lambda action: next(pay)), OneStep(reward=float)]
+
+    made = envs()
+    run = train(made.pop, steps=300, eval_every=75)
+    resume(run.run_dir, env=[OneStep(reward=lambda action: 4.0), OneStep(reward=float)].pop, steps=375)
+    summary = json.loads((run.run_dir / "summary.json").read_text())
+    assert (summary["best_step"], summary["best_return"], summary["eval_return"]) == (225, 9, 4)
+    at_that_step = train(OneStep(reward=float), steps=225).run_dir
+    assert weights(run.run_dir, "best_policy.pt").equal(weights(at_that_step))
+    assert not weights(run.run_dir).equal(weights(at_that_step))
 
 
-def test_a_nan_reward_is_reported_with_its_step(train):
-    with pytest.raises(MexError, match="At step 17, the env's reward is nan"):
-        train(cartpole_whose_reward(17, lambda: math.nan), steps=50)
+def test_callbacks_see_every_step_and_can_stop_the_run(train):
+    events, snapshots = [], []
+
+    def stop_after_an_evaluation(event):
+        if event.eval_return is not None:
+            snapshots.append(event.policy())
+            event.stop()
+
+    run = train("CartPole-v1", steps=400, eval_every=260, callbacks=[stop_after_an_evaluation, events.append])
+    assert [event.step for event in events] == list(range(1, 261))
+    ended = [(event.episodes, event.episode_return) for event in events if event.episode_return is not None]
+    assert ended == [(row["episode"], row["return"]) for row in episodes(run.run_dir)]
+    assert (run.summary["steps"], run.summary["eval_return"]) == (260, events[-1].eval_return)
+    assert events[0].run_dir == run.run_dir
+    observations = np.random.default_rng(0).normal(0, 0.1, (50, 4))
+    assert np.array_equal(snapshots[0].predict(observations)[0], run.policy.predict(observations)[0])
+
+    resume(run.run_dir)
+    assert_same_run(run.run_dir, train("CartPole-v1", steps=400).run_dir)
+    assert [event.step for event in board(run.run_dir).Scalars("eval/return")] == [260, 400]
 
 
-@pytest.mark.parametrize("env_id", ["CartPole-v1", "Pendulum-v1"])
-def test_divergence_leaves_the_last_good_policy(train, tmp_path, env_id):
-    with pytest.raises(MexError, match="diverged"):
-        train(env_id, steps=300, learning_rate=1e30, checkpoint_every=100, run_dir=tmp_path)
-    assert weights(tmp_path).isfinite().all()
+def test_a_callback_gets_the_info_of_an_episodes_last_step(train):
+    infos = []
+    train(
+        "mex/DeepSea-v0", env_kwargs={"size": 1}, steps=20, callbacks=lambda event: infos.append(event.info)
+    )
+    assert {info["bad_episode"] for info in infos} == {False, True}
 
 
-def test_evaluation_of_an_endless_env_is_cut(train):
-    summary = train(OneStep(terminated=False), steps=220, eval_max_steps=30).summary
-    assert (summary["eval_returns"], summary["eval_cut_short"]) == ([30, 30], 2)
+def test_a_second_signal_stops_a_hung_env_but_an_echo_does_not(train):
+    with pytest.raises(KeyboardInterrupt, match="Stopped at step 9, and saved"):
+        train(signal_at(signal_at(Walk(), 9), 9), steps=20)
+
+    hung = Faulty(signal_at(Walk(), 9), 9, lambda *result: time.sleep(1.1) or result)
+    with pytest.raises(KeyboardInterrupt, match="Stopped at step 9, with a checkpoint from step 5"):
+        train(signal_at(hung, 9), steps=20, checkpoint_every=5)
+
+
+def test_the_callers_global_generators_are_left_as_they_were(train):
+    def draws(between):
+        np.random.seed(5)
+        random.seed(5)
+        between()
+        return np.random.random(), random.random()
+
+    assert draws(lambda: train(Walk(noise="numpy"), steps=9)) == draws(lambda: None)
+
+
+def test_a_generator_that_both_envs_share_is_not_moved_by_evaluation(train):
+    def run(eval_every):
+        rng = np.random.default_rng(0)
+
+        def make():
+            env = OneStep(reward=lambda action: rng.random())
+            env.rng = rng
+            return env
+
+        return train(make, steps=30, eval_every=eval_every).run_dir
+
+    assert_same_run(run(0), run(10))

@@ -2,13 +2,19 @@
 
 import copy
 import math
+from collections.abc import Callable, Iterable
+from itertools import chain
 
 import numpy as np
 import torch
+from torch import Tensor, nn
 
+from mex_torch.agents.mask_model import UPDATES_BETWEEN_FITS, MaskModel
+from mex_torch.agents.perception import Perception
 from mex_torch.data.experience import Experience
 from mex_torch.data.replay import Transition
-from mex_torch.envs.spaces import Actions, Observations
+from mex_torch.envs.actions import Actions
+from mex_torch.envs.observations import Observations
 from mex_torch.errors import MexError
 from mex_torch.hypotheses.base import Hypothesis, StartValues
 from mex_torch.objective import Terms
@@ -17,8 +23,15 @@ from mex_torch.rules.maximize import Maximize
 from mex_torch.settings import Settings
 from mex_torch.storage import State
 
+HypothesisClass = Callable[[int, Actions, Settings, torch.Generator], Hypothesis]
+Rule = Callable[[Iterable[nn.Parameter], Settings], Maximize]
+
 # Uniform actions and no updates, until the scales of observations and rewards mean something.
 WARM_UP_STEPS = 200
+
+# Values are of order 1 in their own units, so no healthy loss comes near this.
+_DIVERGED_LOSS = 1e8
+_UPDATES_BETWEEN_CHECKS = 100  # a check makes the CPU wait for the device
 
 
 class Agent:
@@ -26,82 +39,117 @@ class Agent:
         self,
         observations: Observations,
         actions: Actions,
-        hypothesis: Hypothesis,
-        rule: Maximize,
+        hypothesis_class: HypothesisClass,
+        rule: Rule,
         settings: Settings,
-        rng: np.random.Generator,
-        generator: torch.Generator,
+        seed: int,
     ) -> None:
         self.observations = observations
         self.actions = actions
-        self.hypothesis = hypothesis
-        self.experience = Experience(observations.size, actions, settings, rng)
-        self._rule = rule
-        self._settings = settings
-        self._rng = rng
-        self._generator = generator
+        self.settings = settings
+        self._rng = np.random.default_rng(seed)
+        self._generator = torch.Generator().manual_seed(seed)
+        self.experience = Experience(observations, actions, settings, self._rng)
+        self._perception = Perception(observations, settings, self._generator)
+        self.hypothesis = hypothesis_class(self._perception.encoder.size, actions, settings, self._generator)
+        self._weights = list(chain(self._perception.trained_parameters(), self.hypothesis.parameters()))
+        self._rule = rule(self._weights, settings)
+        self._mask_model: MaskModel | None = None
         self._updates = 0
+        self.terms: Terms | None = None  # of the latest update
 
     @torch.no_grad()
-    def act(self, observation: np.ndarray) -> np.ndarray:
+    def act(self, observation: np.ndarray, forbidden: np.ndarray | None) -> np.ndarray:
         if self.experience.replay.added < WARM_UP_STEPS:
-            return self.actions.sample(self._rng)
-        action = self.hypothesis.act(self.experience.inputs(observation[None])).cpu().numpy()
-        dither = self._settings.dither
-        return self.actions.dither(action, dither, self._rng) if dither else action
+            return self.actions.sample(self._rng, forbidden)
+        action = self.hypothesis.act(*self._view(observation, forbidden)).cpu().numpy()
+        if not np.isfinite(action).all():
+            raise self._diverged()
+        dither = self.settings.dither
+        return self.actions.dither(action, dither, self._rng, forbidden) if dither else action
 
-    def observe(self, transition: Transition) -> Terms | None:
-        """Remember `transition` and make the updates that are due. Returns the last one's terms."""
+    def observe(self, transition: Transition) -> None:
+        """Remember `transition`, and make the updates that are due."""
         self.experience.add(transition)
-        due = int((self.experience.replay.added - WARM_UP_STEPS) * self._settings.updates_per_step)
-        terms = None
+        due = int((self.experience.replay.added - WARM_UP_STEPS) * self.settings.updates_per_step)
         while self._updates < due:
-            terms = self.update()
-        return terms
+            self._update()
 
-    def update(self) -> Terms:
-        batch = self.experience.sample(self._settings.batch_size)
+    def _update(self) -> None:
+        batch = self._perception.encode_batch(self.experience.sample(self.settings.batch_size))
         terms = self.hypothesis.terms(batch)
         self._rule.step(terms)
+        batch = self._perception.upkeep(batch)
         self.hypothesis.upkeep(batch)
+        self.terms = Terms(terms.value.detach(), terms.mean_loss.detach(), terms.data_size)
         self._updates += 1
-        return terms
+        if batch.forbidden is not None and self._updates % UPDATES_BETWEEN_FITS == 0:
+            self._mask_model = self._mask_model or self._new_mask_model()
+            self._mask_model.fit(batch)
+        if self._updates % _UPDATES_BETWEEN_CHECKS == 0:
+            self.check_health()
 
     @torch.no_grad()
-    def start_values(self, observation: np.ndarray) -> StartValues:
+    def start_values(self, observation: np.ndarray, forbidden: np.ndarray | None) -> StartValues:
         """The discounted return predicted from `observation`, in the env's reward units."""
-        values = self.hypothesis.start_values(self.experience.inputs(observation[None]))
+        values = self.hypothesis.start_values(*self._view(observation, forbidden))
         return StartValues(*(value * self.experience.value_scale.unit for value in values))
 
-    def check_finite(self) -> None:
-        if not all(math.isfinite(weights.detach().sum()) for weights in self.hypothesis.parameters()):
-            raise MexError(
-                f"Training diverged by step {self.experience.replay.added}: the weights are no longer "
-                "finite. Lower --learning-rate, or raise --eta."
-            )
+    def check_health(self) -> None:
+        loss_is_sane = self.terms is None or self.terms.mean_loss.abs().max() < _DIVERGED_LOSS
+        if not (loss_is_sane and all(math.isfinite(weights.detach().sum()) for weights in self._weights)):
+            raise self._diverged()
 
     def policy(self) -> Policy:
         """A snapshot that later training does not change."""
-        scale = copy.deepcopy(self.experience.observation_scale)
-        return Policy(self.observations, self.actions, scale, self.hypothesis.policy_network())
+        return Policy(
+            self.observations,
+            self.actions,
+            copy.deepcopy(self.experience.observation_scale),
+            self._perception.average.network.frozen_copy().cpu(),
+            self.hypothesis.policy_network(),
+            self._mask_model.network.frozen_copy().cpu() if self._mask_model else None,
+        )
+
+    def _view(self, observation: np.ndarray, forbidden: np.ndarray | None) -> tuple[Tensor, Tensor | None]:
+        inputs = self._perception.encode(self.experience.inputs(observation))
+        return inputs, None if forbidden is None else torch.from_numpy(forbidden[None]).to(inputs.device)
+
+    def _new_mask_model(self) -> MaskModel:
+        return MaskModel(self._perception.encoder.size, self.actions.size, self.settings, self._generator)
+
+    def _diverged(self) -> MexError:
+        return MexError(
+            f"The loss diverged by step {self.experience.replay.added}. The last checkpoint is from before "
+            "that. Start again with a lower --learning-rate, or a higher --eta."
+        )
 
     def state_dict(self) -> State:
+        terms = self.terms
         return {
             "spaces": [self.observations.layout, self.actions.layout],
+            "perception": self._perception.state_dict(),
             "hypothesis": self.hypothesis.state_dict(),
             "rule": self._rule.state_dict(),
+            "mask_model": self._mask_model.state_dict() if self._mask_model else None,
             "experience": self.experience.state_dict(),
             "rng": self._rng.bit_generator.state,
             "generator": self._generator.get_state(),
             "updates": self._updates,
+            "terms": terms._asdict() if terms else None,
         }
 
     def load_state_dict(self, state: State) -> None:
         if state["spaces"] != [self.observations.layout, self.actions.layout]:
             raise MexError("The env's spaces differ from those this run was trained on. Use the same env.")
+        self._perception.load_state_dict(state["perception"])
         self.hypothesis.load_state_dict(state["hypothesis"])
         self._rule.load_state_dict(state["rule"])
+        if state["mask_model"]:
+            self._mask_model = self._new_mask_model()
+            self._mask_model.load_state_dict(state["mask_model"])
         self.experience.load_state_dict(state["experience"])
         self._rng.bit_generator.state = state["rng"]
-        self._generator.set_state(state["generator"])
+        self._generator.set_state(state["generator"].clone())
         self._updates = state["updates"]
+        self.terms = Terms(**copy.deepcopy(state["terms"])) if state["terms"] else None

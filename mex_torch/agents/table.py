@@ -1,13 +1,11 @@
 """Agents by name. `RULE-CLASS` pairs any rule with any hypothesis class."""
 
-from collections.abc import Callable
-
-import numpy as np
 import torch
 from gymnasium import Space
 
-from mex_torch.agents.agent import Agent
-from mex_torch.envs.spaces import Actions, DiscreteActions, Observations, actions_of
+from mex_torch.agents.agent import Agent, HypothesisClass, Rule
+from mex_torch.envs.actions import Actions, DiscreteActions, actions_of
+from mex_torch.envs.observations import Observations
 from mex_torch.errors import MexError, unknown_name
 from mex_torch.hypotheses.base import Hypothesis
 from mex_torch.hypotheses.continuous_q import ContinuousQ
@@ -23,21 +21,34 @@ def _model_free(
     return form(features, actions.size, settings, generator)
 
 
-RULES = {"mex": Maximize}
-CLASSES: dict[str, Callable[[int, Actions, Settings, torch.Generator], Hypothesis]] = {"mf": _model_free}
+RULES: dict[str, Rule] = {"mex": Maximize}
+CLASSES: dict[str, HypothesisClass] = {"mf": _model_free}
+
+
+def agent_names() -> list[str]:
+    return [f"{rule}-{hypothesis_class}" for rule in RULES for hypothesis_class in CLASSES]
 
 
 def build_agent(observation_space: Space, action_space: Space, settings: Settings, seed: int) -> Agent:
     """An agent is built from spaces, never from an env, so it has no route to the true model."""
-    rule_name, _, class_name = settings.agent.partition("-")
-    if rule_name not in RULES or class_name not in CLASSES:
-        raise unknown_name("agent", settings.agent, (f"{rule}-{name}" for rule in RULES for name in CLASSES))
+    if settings.agent not in agent_names():
+        raise unknown_name("agent", settings.agent, agent_names())
     _check_device(settings.device)
     observations, actions = Observations.of(observation_space), actions_of(action_space)
-    generator = torch.Generator().manual_seed(seed)
-    hypothesis = CLASSES[class_name](observations.size, actions, settings, generator)
-    rule = RULES[rule_name](hypothesis.parameters(), settings)
-    return Agent(observations, actions, hypothesis, rule, settings, np.random.default_rng(seed), generator)
+    if observations.images:
+        settings = settings.for_images()
+    rule, _, hypothesis_class = settings.agent.partition("-")
+    try:
+        return Agent(observations, actions, CLASSES[hypothesis_class], RULES[rule], settings, seed)
+    except (MemoryError, RuntimeError) as error:
+        # On the CPU, torch says that it is out of memory with a plain RuntimeError.
+        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "allocate memory" not in str(
+            error
+        ):
+            raise
+        raise MexError(
+            "The networks and replay do not fit in memory. Lower --hidden or --replay-size."
+        ) from error
 
 
 def _check_device(device: str) -> None:

@@ -9,11 +9,14 @@ import torch
 from torch import Tensor
 
 from mex_torch.data.leverage import Leverage
+from mex_torch.data.memory import check_replay_fits
+from mex_torch.data.observation_scale import ObservationScale
 from mex_torch.data.replay import Replay, Transition
-from mex_torch.data.scales import ObservationScale, ValueScale
-from mex_torch.envs.spaces import Actions, DiscreteActions
+from mex_torch.data.value_scale import ValueScale
+from mex_torch.envs.actions import Actions, DiscreteActions
+from mex_torch.envs.observations import Observations
 from mex_torch.settings import Settings
-from mex_torch.storage import State
+from mex_torch.storage import State, bytes_as_tensor
 
 _RECENT_STEPS = 1_000
 _RARITY_CANDIDATES = 8
@@ -28,33 +31,40 @@ class Batch(NamedTuple):
     reward: Tensor  # [batch]
     next_observation: Tensor  # [batch, features]
     discount: Tensor  # [batch]; zero where the episode terminated
-    leverage: Tensor  # [batch, action bins]: u(s, ·)
-    starts: Callable[[], Tensor]  # [episodes, features]: how recent episodes began
+    leverage: Tensor  # [batch, action bins]: u(s, ·), and zero for forbidden actions
+    starts: Callable[[], tuple[Tensor, Tensor | None]]  # recent first observations, and what they forbade
     data_size: int  # transitions in the replay
     horizon: float
     bound: float
     unit: float  # one value unit, in the env's rewards
+    forbidden: Tensor | None = None  # [batch, actions], if the env masks actions
+    next_forbidden: Tensor | None = None
 
 
 class Experience:
     def __init__(
-        self, observation_size: int, actions: Actions, settings: Settings, rng: np.random.Generator
+        self, observations: Observations, actions: Actions, settings: Settings, rng: np.random.Generator
     ) -> None:
         self._rng = rng
         self._discount = settings.discount
         self._device = torch.device(settings.device)
-        self.replay = Replay(settings.replay_size, observation_size, actions.sample(np.random.default_rng(0)))
+        self._observation_dtype = observations.dtype
+        self._nothing_forbidden = np.zeros(actions.size, np.bool_)
+        capacity = min(settings.replay_size, settings.steps)
+        check_replay_fits(capacity, observations, actions)
+        self.replay = Replay(capacity, observations, actions)
         bins = actions.size if isinstance(actions, DiscreteActions) else 2 * actions.size + 1
-        self.leverage = Leverage(self.replay, bins)
-        self.observation_scale = ObservationScale(observation_size)
+        self.leverage = Leverage(self.replay, observations, bins)
+        self.observation_scale = ObservationScale(observations)
         self.value_scale = ValueScale(settings.discount)
-        self._starts: deque[np.ndarray] = deque(maxlen=_REMEMBERED_STARTS)
+        self._starts: deque[tuple[bytes, np.ndarray]] = deque(maxlen=_REMEMBERED_STARTS)
         self._episode_over = True
         self._next_redraw = 1
 
     def add(self, transition: Transition) -> None:
         if self._episode_over:
-            self._starts.append(transition.observation)
+            forbidden = self._nothing_forbidden if transition.forbidden is None else transition.forbidden
+            self._starts.append((transition.observation.tobytes(), forbidden))
         self._episode_over = False
         self.observation_scale.update(transition.observation)
         self.value_scale.update(transition.reward)
@@ -64,7 +74,7 @@ class Experience:
         if self.replay.added < self._next_redraw:
             self.leverage.count(slot)
         else:
-            self.leverage.redraw(self.observation_scale.factor, self._rng)
+            self.leverage.redraw(self.observation_scale, self._rng)
             # Each time the data grow by half, which spreads a redraw's cost evenly over the steps.
             self._next_redraw = self.replay.added + len(self.replay) // 2 + 1
 
@@ -73,26 +83,36 @@ class Experience:
         self.value_scale.end_episode(bootstrapped)
 
     def inputs(self, observations: np.ndarray) -> Tensor:
-        """Encoded observations → a network's inputs."""
+        """Observation records → a network's inputs."""
         return self._tensor(self.observation_scale.normalise(observations))
 
     def sample(self, size: int) -> Batch:
         replay, values = self.replay, self.value_scale
         slots = self._choose_slots(size)
-        return Batch(
-            observation=self.inputs(replay.observations.rows.take(replay.state[slots], axis=0)),
+        batch = Batch(
+            observation=self.inputs(replay.observations.take(replay.state[slots])),
             action=self._tensor(replay.action[slots]),
             reward=self._tensor((replay.reward[slots] / values.unit).astype(np.float32)),
-            next_observation=self.inputs(replay.observations.rows.take(replay.next_state[slots], axis=0)),
+            next_observation=self.inputs(replay.observations.take(replay.next_state[slots])),
             # A truncated episode could have gone on, so only termination stops the bootstrap.
             discount=self._tensor(~replay.terminated[slots] * np.float32(self._discount)),
             leverage=self._tensor(self.leverage.of_all_actions(slots)),
-            starts=lambda: self.inputs(np.array(self._starts)),
+            starts=self._start_tensors,
             data_size=len(replay),
             horizon=values.horizon,
             bound=values.bound,
             unit=values.unit,
         )
+        if not replay.masked:
+            return batch
+        forbidden, next_forbidden = self._tensor(replay.forbidden(slots)).unbind(dim=1)
+        leverage = batch.leverage.masked_fill(forbidden, 0)
+        return batch._replace(leverage=leverage, forbidden=forbidden, next_forbidden=next_forbidden)
+
+    def _start_tensors(self) -> tuple[Tensor, Tensor | None]:
+        records, forbidden = zip(*self._starts, strict=True)
+        inputs = self.inputs(np.frombuffer(bytearray().join(records), self._observation_dtype))
+        return inputs, self._tensor(np.array(forbidden)) if self.replay.masked else None
 
     def _choose_slots(self, size: int) -> np.ndarray:
         """A quarter recent, a quarter rare and half uniform: uniform alone is slow to notice a discovery."""
@@ -111,7 +131,9 @@ class Experience:
             "leverage": self.leverage.state_dict(),
             "observation_scale": self.observation_scale.state_dict(),
             "value_scale": self.value_scale.state_dict(),
-            "starts": [torch.tensor(start) for start in self._starts],
+            "starts": [
+                [bytes_as_tensor(record), torch.tensor(forbidden)] for record, forbidden in self._starts
+            ],
             "episode_over": self._episode_over,
             "next_redraw": self._next_redraw,
         }
@@ -121,6 +143,9 @@ class Experience:
         self.leverage.load_state_dict(state["leverage"])
         self.observation_scale.load_state_dict(state["observation_scale"])
         self.value_scale.load_state_dict(state["value_scale"])
-        self._starts = deque((start.numpy() for start in state["starts"]), maxlen=_REMEMBERED_STARTS)
+        self._starts.clear()
+        self._starts.extend(
+            (record.numpy().tobytes(), mask.numpy().copy()) for record, mask in state["starts"]
+        )
         self._episode_over = state["episode_over"]
         self._next_redraw = state["next_redraw"]

@@ -4,13 +4,16 @@ It is `φᵀ(λI + Σφφᵀ)⁻¹φ` for features φ that mark the cell of the 
 docs/objective.md says how cells are drawn and why.
 """
 
+import copy
 import math
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from mex_torch.data.observation_scale import ObservationScale
 from mex_torch.data.replay import Replay
+from mex_torch.envs.observations import Observations
 from mex_torch.storage import State
 
 # λ. An untried action is wholly unknown where states are counted exactly. Where a cell pools many
@@ -21,6 +24,7 @@ _DIRECTIONS = 8  # enough that distant observations rarely share a cell
 _EXACT_WIDTH = 1e-6  # cells this narrow hold one distinct observation each
 _WIDENING = 1.25
 _MIN_CELL_BUDGET = 256
+_NUMBERS_PROJECTED_AT_ONCE = 2**20  # a whole replay of images would not fit in memory as floats
 
 
 def action_bins(actions: Tensor) -> Tensor:
@@ -38,14 +42,15 @@ def action_bins(actions: Tensor) -> Tensor:
 class Leverage:
     """Visit counts of a replay's transitions, over a random grid of cells."""
 
-    def __init__(self, replay: Replay, bins: int) -> None:
+    def __init__(self, replay: Replay, observations: Observations, bins: int) -> None:
         self._replay = replay
         self._cell = np.zeros(replay.capacity, np.int64)  # by slot
         self._bin = np.zeros(replay.capacity, np.int64)  # by slot
         self._counts = np.zeros((0, bins), np.float32)  # by cell and bin
         self._cell_of: dict[bytes, int] = {}
-        self._projection = np.zeros((replay.observations.rows.shape[1], _DIRECTIONS))
+        self._projection = np.zeros((observations.features + observations.pixels, _DIRECTIONS))
         self._offset = np.zeros(_DIRECTIONS)
+        self._scale = ObservationScale(observations)  # as it was at the last redraw
         self._ridge = _EXACT_RIDGE
 
     @property
@@ -65,7 +70,7 @@ class Leverage:
         replay = self._replay
         if replay.added > replay.capacity:
             self._counts[self._cell[slot], self._bin[slot]] -= 1  # the transition that it replaced
-        position = replay.observations.rows[replay.state[slot]] @ self._projection + self._offset
+        position = self._project(replay.state[slot : slot + 1], self._projection) + self._offset
         cell = self._cell_of.setdefault(_corner(position).tobytes(), self.cells)
         if cell == len(self._counts):
             self._counts = np.pad(self._counts, ((0, cell + 1), (0, 0)))
@@ -73,13 +78,17 @@ class Leverage:
         self._bin[slot] = action_bins(torch.from_numpy(replay.action[slot : slot + 1])).item()
         self._counts[cell, self._bin[slot]] += 1
 
-    def redraw(self, feature_scale: np.ndarray, rng: np.random.Generator) -> None:
+    def redraw(self, scale: ObservationScale, rng: np.random.Generator) -> None:
         """Lay a new grid that suits the data so far, and count the whole replay on it."""
         replay, size = self._replay, len(self._replay)
         rows, row_index = np.unique(replay.state[:size], return_inverse=True)
-        directions = rng.standard_normal(self._projection.shape) * feature_scale[:, None]
+        directions = rng.standard_normal(self._projection.shape)
         shift = rng.random(_DIRECTIONS)
-        positions = (replay.observations.rows @ directions)[rows]
+        self._scale = copy.deepcopy(scale)
+        chunks = np.array_split(
+            rows, min(len(rows), 1 + len(rows) * len(directions) // _NUMBERS_PROJECTED_AT_ONCE)
+        )
+        positions = np.concatenate([self._project(chunk, directions) for chunk in chunks])
         spread = math.sqrt(positions.var(axis=0).mean()) or 1.0
 
         # Observations that recur are counted exactly. Others share cells, few enough that counts
@@ -101,6 +110,9 @@ class Leverage:
         self._counts = np.zeros((len(corners), self._counts.shape[1]), np.float32)
         np.add.at(self._counts, (self._cell[:size], self._bin[:size]), 1)
 
+    def _project(self, rows: np.ndarray, directions: np.ndarray) -> np.ndarray:
+        return self._scale.normalise(self._replay.observations.take(rows)) @ directions
+
     def state_dict(self) -> State:
         size = len(self._replay)
         arrays = {
@@ -111,11 +123,13 @@ class Leverage:
             "projection": self._projection,
             "offset": self._offset,
         }
-        return {"ridge": self._ridge} | {name: torch.tensor(array) for name, array in arrays.items()}
+        tensors = {name: torch.tensor(array) for name, array in arrays.items()}
+        return {"ridge": self._ridge, "scale": self._scale.state_dict(), "arrays": tensors}
 
     def load_state_dict(self, state: State) -> None:
         self._ridge = state["ridge"]
-        arrays = {name: tensor.numpy().copy() for name, tensor in state.items() if name != "ridge"}
+        self._scale.load_state_dict(state["scale"])
+        arrays = {name: tensor.numpy().copy() for name, tensor in state["arrays"].items()}
         size = len(arrays["cell"])
         self._cell[:size], self._bin[:size], self._counts = arrays["cell"], arrays["bin"], arrays["counts"]
         self._cell_of = {corner.tobytes(): cell for cell, corner in enumerate(arrays["corners"])}
@@ -123,7 +137,7 @@ class Leverage:
 
 
 def _corner(position: np.ndarray) -> np.ndarray:
-    return np.floor(position).astype(np.int64)
+    return np.floor(position).clip(-(2.0**62), 2.0**62).astype(np.int64)
 
 
 def _distinct(corners: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -7,9 +7,11 @@ import torch
 
 from mex_torch.storage import State
 
+_GROWTH = 1.25
 
-def _digest(observation: np.ndarray) -> bytes:
-    return blake2b(observation.tobytes(), digest_size=12).digest()
+
+def _digest(raw: np.ndarray) -> bytes:
+    return blake2b(raw.data, digest_size=12).digest()
 
 
 class ObservationTable:
@@ -19,49 +21,57 @@ class ObservationTable:
     theirs endlessly, so a replay of row numbers is far smaller than a replay of arrays.
     """
 
-    def __init__(self, width: int) -> None:
-        self._storage = np.empty((64, width), np.float32)
+    def __init__(self, dtype: np.dtype, reserved_rows: int) -> None:
+        self._dtype = dtype
+        # Reserved rows cost no memory until they are written, whereas growing needs room for two copies.
+        self._bytes = np.empty((reserved_rows, dtype.itemsize), np.uint8)
         self._references: list[int] = []
         self._free_rows: list[int] = []
         self._row_of: dict[bytes, int] = {}
 
-    @property
-    def rows(self) -> np.ndarray:
-        return self._storage[: len(self._references)]
+    def __len__(self) -> int:
+        return len(self._references)
+
+    def take(self, rows: np.ndarray) -> np.ndarray:
+        return self._bytes.take(rows, axis=0).view(self._dtype)[:, 0]
 
     def hold(self, observation: np.ndarray) -> int:
-        key = _digest(observation)
+        raw = observation.view(np.uint8)
+        key = _digest(raw)
         row = self._row_of.get(key)
         if row is None:
             row = self._row_of[key] = self._free_rows.pop() if self._free_rows else self._append_row()
-            self._storage[row] = observation
+            self._bytes[row] = raw
         self._references[row] += 1
         return row
 
     def release(self, row: int) -> None:
         self._references[row] -= 1
         if not self._references[row]:
-            del self._row_of[_digest(self._storage[row])]
+            del self._row_of[_digest(self._bytes[row])]
             self._free_rows.append(row)
 
     def _append_row(self) -> int:
-        row = len(self._references)
-        if row == len(self._storage):
-            grown = np.empty((2 * row + 1, self._storage.shape[1]), np.float32)
-            grown[:row] = self._storage
-            self._storage = grown
+        self._make_room(len(self) + 1)
         self._references.append(0)
-        return row
+        return len(self) - 1
+
+    def _make_room(self, rows: int) -> None:
+        if rows > len(self._bytes):
+            grown = np.empty((int(_GROWTH * rows), self._dtype.itemsize), np.uint8)
+            grown[: len(self)] = self._bytes[: len(self)]
+            self._bytes = grown
 
     def state_dict(self) -> State:
         return {
-            "rows": torch.from_numpy(self.rows),
-            "references": torch.tensor(self._references),
+            "rows": torch.from_numpy(self._bytes[: len(self)]),
+            "references": torch.from_numpy(np.array(self._references, np.int64)),
             "free_rows": list(self._free_rows),
         }
 
     def load_state_dict(self, state: State) -> None:
-        self._storage = state["rows"].numpy().copy()
+        self._make_room(len(state["rows"]))
+        self._bytes[: len(state["rows"])] = state["rows"].numpy()
         self._references = state["references"].tolist()
         self._free_rows = list(state["free_rows"])
-        self._row_of = {_digest(self._storage[row]): row for row, held in enumerate(self._references) if held}
+        self._row_of = {_digest(self._bytes[row]): row for row, held in enumerate(self._references) if held}

@@ -6,7 +6,12 @@ import numpy as np
 import torch
 
 from mex_torch.data.observation_table import ObservationTable
+from mex_torch.envs.actions import Actions
+from mex_torch.envs.observations import Observations
 from mex_torch.storage import State
+
+# An episode has one more observation than it has steps.
+_SPARE_ROWS = 0.125
 
 
 class Transition(NamedTuple):
@@ -18,20 +23,26 @@ class Transition(NamedTuple):
     next_observation: np.ndarray
     terminated: bool
     truncated: bool
+    forbidden: np.ndarray | None = None  # by the env's action mask, if it gave one
+    next_forbidden: np.ndarray | None = None
 
 
 class Replay:
     """Columns indexed by slot. `state` and `next_state` hold rows of `observations`."""
 
-    def __init__(self, capacity: int, observation_size: int, example_action: np.ndarray) -> None:
+    def __init__(self, capacity: int, observations: Observations, actions: Actions) -> None:
         self.capacity = capacity
         self.added = 0
-        self.observations = ObservationTable(observation_size)
+        self.masked = False  # whether any action has ever been forbidden
+        reserved_rows = min(observations.distinct, capacity * (1 + _SPARE_ROWS) + 1)
+        self.observations = ObservationTable(observations.dtype, int(reserved_rows))
         self.state = np.zeros(capacity, np.int64)
-        self.action = np.zeros((capacity, *example_action.shape), example_action.dtype)
+        self.action = np.zeros(capacity, actions.dtype)
         self.reward = np.zeros(capacity, np.float64)
         self.next_state = np.zeros(capacity, np.int64)
         self.terminated = np.zeros(capacity, np.bool_)
+        self._actions = actions.size
+        self._forbidden_bits = np.zeros((capacity, 2, (actions.size + 7) // 8), np.uint8)
 
     def __len__(self) -> int:
         return min(self.added, self.capacity)
@@ -47,8 +58,16 @@ class Replay:
         self.reward[slot] = transition.reward
         self.next_state[slot] = self.observations.hold(transition.next_observation)
         self.terminated[slot] = transition.terminated
+        for side, forbidden in enumerate((transition.forbidden, transition.next_forbidden)):
+            self.masked |= forbidden is not None
+            if self.masked:
+                self._forbidden_bits[slot, side] = 0 if forbidden is None else np.packbits(forbidden)
         self.added += 1
         return slot
+
+    def forbidden(self, slots: np.ndarray) -> np.ndarray:
+        """[batch, 2, actions]: in the state, and in the next state."""
+        return np.unpackbits(self._forbidden_bits[slots], axis=-1, count=self._actions).view(np.bool_)
 
     def slots(self, steps_back: np.ndarray) -> np.ndarray:
         """Where the transitions are that came `steps_back` before the latest."""
@@ -56,14 +75,19 @@ class Replay:
 
     def _columns(self) -> dict[str, np.ndarray]:
         names = ("state", "action", "reward", "next_state", "terminated")
-        return {name: getattr(self, name)[: len(self)] for name in names}
+        columns = {name: getattr(self, name) for name in names} | {"forbidden_bits": self._forbidden_bits}
+        return {name: column[: len(self)] for name, column in columns.items()}
 
     def state_dict(self) -> State:
-        columns = {name: torch.from_numpy(column) for name, column in self._columns().items()}
-        return {"added": self.added, "observations": self.observations.state_dict(), **columns}
+        return {
+            "added": self.added,
+            "masked": self.masked,
+            "observations": self.observations.state_dict(),
+            **{name: torch.from_numpy(column) for name, column in self._columns().items()},
+        }
 
     def load_state_dict(self, state: State) -> None:
-        self.added = state["added"]
+        self.added, self.masked = state["added"], state["masked"]
         self.observations.load_state_dict(state["observations"])
         for name, column in self._columns().items():
             column[:] = state[name].numpy()

@@ -9,6 +9,7 @@ from gymnasium import spaces
 from mex_torch.errors import MexError
 
 _COST_OF_CROSSING = 0.01
+_WATER, _TREASURE, _DIVER = (12, 44, 84), (255, 196, 0), (255, 255, 255)
 
 
 class DeepSea(gymnasium.Env[np.ndarray, np.int64]):
@@ -23,11 +24,16 @@ class DeepSea(gymnasium.Env[np.ndarray, np.int64]):
     `info["bad_episode"]` turns true when the diver chooses left on the diagonal.
     """
 
-    def __init__(self, size: int = 10, noisy: bool = False, mapping_seed: int = 0) -> None:
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 8}  # noqa: RUF012
+
+    def __init__(
+        self, size: int = 10, noisy: bool = False, mapping_seed: int = 0, render_mode: str | None = None
+    ) -> None:
         if not isinstance(size, int | np.integer) or size < 1:
             raise MexError(f"DeepSea's size must be a whole number of at least 1, not {size!r}")
         self.size = size
         self.noisy = noisy
+        self.render_mode = render_mode
         self.observation_space = spaces.Box(0.0, 1.0, (size, size), np.float32)
         self.action_space = spaces.Discrete(2)
         # Not drawn from reset's seed: training and evaluation must dive in the same sea.
@@ -57,6 +63,12 @@ class DeepSea(gymnasium.Env[np.ndarray, np.int64]):
             self._column = max(self._column - 1, 0)
         self._row += 1
         return self._observe(), reward, bool(self._row > last), False, {"bad_episode": self._bad_episode}
+
+    def render(self) -> Any:
+        image = np.full((self.size, self.size, 3), _WATER, np.uint8)
+        image[-1, -1] = _TREASURE
+        image[self._observe() == 1] = _DIVER
+        return image if self.render_mode == "rgb_array" else None
 
     def _observe(self) -> np.ndarray:
         grid = np.zeros((self.size, self.size), np.float32)

@@ -1,30 +1,64 @@
 """Turning what the user gave as an env into a Gymnasium env."""
 
+import importlib
+import re
+import warnings
 from collections.abc import Callable
+from difflib import get_close_matches
 from typing import Any
 
 import gymnasium
 
-from mex_torch.errors import MexError
+from mex_torch.envs.api import OLD_API, raised_by_gymnasium
+from mex_torch.envs.randomness import seeded_globals
+from mex_torch.errors import MexError, unknown_name
+from mex_torch.settings import Settings
 
 EnvSource = str | gymnasium.Env | Callable[..., gymnasium.Env]
 
 # Stands in config.toml for an env that was passed from Python, and so has no id to rebuild it from.
 PYTHON_OBJECT = "<python object>"
 
+_VECTOR_ENV = "The env is a vector env. Pass a single env, or a function that makes one."
 
-def make_env(source: EnvSource, kwargs: dict[str, Any]) -> gymnasium.Env:
-    """An id or a factory gives a new env; an instance is handed back as it is."""
+# Gymnasium's extras, by the module whose absence shows that one is missing.
+_EXTRAS = {"mujoco": "mujoco", "imageio": "mujoco", "glfw": "mujoco", "Box2D": "box2d", "jax": "jax"}
+
+
+def make_env(source: EnvSource, settings: Settings, seed: int) -> gymnasium.Env:
+    """An id or a factory gives a new env; an instance is used as it is. Then the wrappers are applied.
+
+    With `seed`, an env that draws its task from a global generator is the same task each time it is made.
+    """
+    with seeded_globals(seed):
+        env = _from_source(source, settings)
+        for name in settings.wrappers:
+            env = _checked(_wrap(env, name))
+    return env
+
+
+def _from_source(source: EnvSource, settings: Settings) -> gymnasium.Env:
+    env: Any = source
     if isinstance(source, str):
-        env = _make_registered(source, kwargs)
-    elif callable(source):
-        env = source(**kwargs)
-    elif kwargs:
+        env = _make_registered(source, settings.env_kwargs)
+    elif callable(source) and not isinstance(source, gymnasium.Env):
+        env = source(**settings.env_kwargs)
+    elif settings.env_kwargs:
         raise MexError("env_kwargs cannot be applied to an env instance. Pass an id or a factory.")
-    else:
-        env = source
+    return _checked(env)
+
+
+def _checked(env: Any) -> gymnasium.Env:
     if not isinstance(env, gymnasium.Env):
-        raise MexError(f"Expected a single gymnasium.Env, but got {type(env).__name__}.")
+        if hasattr(env, "num_envs"):
+            raise MexError(_VECTOR_ENV)
+        if hasattr(env, "step"):
+            raise MexError(OLD_API)
+        raise MexError(f"Expected a gymnasium.Env, but got {type(env).__name__}.")
+    for name in ("observation_space", "action_space"):
+        space = getattr(env, name, None)
+        if not isinstance(space, gymnasium.Space):
+            raise MexError(f"The env's {name} is {type(space)}. Set it to one of gymnasium.spaces.")
     return env
 
 
@@ -34,12 +68,66 @@ def _make_registered(env_id: str, kwargs: dict[str, Any]) -> gymnasium.Env:
             "This run's env was a Python object, so it cannot be rebuilt from an id. "
             "Pass it again: mex_torch.train(env=..., resume=...), or give --env to eval."
         )
+    module, colon, name = env_id.rpartition(":")
+    if colon:
+        _import(module, f"Cannot make env {env_id!r}")
     try:
-        return gymnasium.make(env_id, **kwargs)
-    except (gymnasium.error.Error, ModuleNotFoundError) as error:
+        with warnings.catch_warnings():
+            # Where these matter, an error follows that says so.
+            warnings.filterwarnings("ignore", ".*(is out of date|not in the possible render_modes)")
+            # Gymnasium's checker would bury our own messages under its warnings and assertions.
+            return gymnasium.make(name, **{"disable_env_checker": True} | kwargs)
+    except gymnasium.error.UnregisteredEnv as error:
+        nearest = get_close_matches(name, gymnasium.registry, n=1)
+        hint = f"Did you mean {nearest[0]!r}? " if nearest else ""
+        raise MexError(
+            f"Unknown env {name!r}. {hint}If a module registers it, name that first: --env MODULE:{name}"
+        ) from error
+    except ImportError as error:
+        if not raised_by_gymnasium(error):
+            raise
+        extra = _EXTRAS.get(error.name or "")
+        fix = f'. Run: pip install "gymnasium[{extra}]"' if extra else ""
+        raise MexError(f"Cannot make env {env_id!r}: {error}{fix}") from error
+    except gymnasium.error.Error as error:
         raise MexError(f"Cannot make env {env_id!r}: {error}") from error
     except TypeError as error:
-        if any(f"unexpected keyword argument {name!r}" in str(error) for name in kwargs):
+        if re.search("Gym is incompatible|must inherit from the gymnasium.Env", str(error)):
+            raise MexError(
+                _VECTOR_ENV if re.search("Vec(tor)?Env|vector", str(error)) else OLD_API
+            ) from error
+        if "render_mode" in kwargs and "unexpected keyword argument 'render_mode'" in str(error):
+            raise MexError(f"Env {env_id!r} cannot be drawn: it takes no render_mode argument.") from error
+        if any(f"unexpected keyword argument {key!r}" in str(error) for key in kwargs):
             cause = str(error).partition(" was raised from")[0]
             raise MexError(f"Cannot make env {env_id!r}: {cause}. Check --env-kwargs.") from error
         raise
+
+
+def _wrap(env: gymnasium.Env, name: str) -> gymnasium.Env:
+    module_name, _, attribute = name.partition(":")
+    module = _import(module_name, f"Cannot find wrapper {name!r}")
+    if not callable(wrapper := getattr(module, attribute, None)):
+        raise unknown_name(
+            "wrapper", attribute, (known for known in dir(module) if not known.startswith("_"))
+        )
+    try:
+        return wrapper(env)
+    except TypeError as error:
+        if error.__traceback__ and error.__traceback__.tb_next:  # raised inside the wrapper, not by the call
+            raise
+        raise MexError(f"Cannot apply {name}: {error}. Name a function that takes the env alone.") from error
+
+
+def _import(module: str, purpose: str) -> Any:
+    if not all(part.isidentifier() for part in module.split(".")):
+        raise MexError(f"{purpose}: {module!r} is not a module's name. Write it as in `import envs.maze`.")
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        # Any other missing module was asked for by the user's own code, which keeps its traceback.
+        if not f"{module}.".startswith(f"{error.name}."):
+            raise
+        raise MexError(
+            f"{purpose}: {error}. Run from the folder that holds it, or pip install its package."
+        ) from error

@@ -19,7 +19,7 @@ class StartValues(NamedTuple):
 
 
 class Hypothesis(ABC):
-    """A trainable `f`. It works in normalised observations and value units, as `Batch` gives them."""
+    """A trainable `f`. It works in normalised features and value units, as `Batch` gives them."""
 
     @abstractmethod
     def parameters(self) -> Iterator[nn.Parameter]:
@@ -34,12 +34,12 @@ class Hypothesis(ABC):
         """Whatever follows a rule's step, such as moving a target network or training an actor."""
 
     @abstractmethod
-    def act(self, observation: Tensor) -> Tensor:
-        """π_f at one observation, given as [1, features]."""
+    def act(self, observation: Tensor, forbidden: Tensor | None) -> Tensor:
+        """π_f at one observation, [1, features], among the actions that are not `forbidden`, [1, actions]."""
 
     @abstractmethod
-    def start_values(self, observation: Tensor) -> StartValues:
-        """The return predicted from one observation, given as [1, features]."""
+    def start_values(self, observation: Tensor, forbidden: Tensor | None) -> StartValues:
+        """The return predicted from one observation; the arguments are those of `act`."""
 
     @abstractmethod
     def policy_network(self) -> MLP:

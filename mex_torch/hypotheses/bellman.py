@@ -4,6 +4,8 @@ Every Q-network here has two heads on one trunk. The optimistic head is the hypo
 trained on V and L, and it acts. The plain head is trained on L alone, and is the policy that is saved.
 """
 
+import math
+
 from torch import Tensor
 
 from mex_torch.data.experience import Batch
@@ -16,6 +18,11 @@ TARGET_RATE = 0.1
 # Sets the default η to 1; see "Units" in docs/objective.md.
 _LEVERAGE_WEIGHT = 0.25
 _AUTHORS_WEIGHT = 0.005
+
+
+def among_allowed(q: Tensor, forbidden: Tensor | None) -> Tensor:
+    """`q`, [..., batch, heads, actions], with −∞ for the `forbidden` actions, [batch, actions]."""
+    return q if forbidden is None else q.masked_fill(forbidden[:, None], -math.inf)
 
 
 def bellman_target(next_value: Tensor, batch: Batch) -> Tensor:

@@ -73,7 +73,7 @@ class ContinuousQ(Hypothesis):
                     q[:, size:, None], probed, batch
                 )
             case "literal":
-                return bellman.literal_value(self._greedy_value(batch.starts()), batch)
+                return bellman.literal_value(self._greedy_value(batch.starts()[0]), batch)
             case "authors":
                 probed = batch.observation[::2]
                 q_next_action = self._q(self.online, probed, next_action[::2])[..., OPTIMISTIC]
@@ -95,10 +95,10 @@ class ContinuousQ(Hypothesis):
         value = batch.horizon * q.mean()
         self.actor_optimiser.ascend(value - _SATURATION_PENALTY * unsquashed.square().sum(dim=-1).mean())
 
-    def act(self, observation: Tensor) -> Tensor:
+    def act(self, observation: Tensor, forbidden: Tensor | None) -> Tensor:
         return self._policies(observation)[0, OPTIMISTIC]
 
-    def start_values(self, observation: Tensor) -> StartValues:
+    def start_values(self, observation: Tensor, forbidden: Tensor | None) -> StartValues:
         q = self._q_by_head(self.online, observation, self._policies(observation))
         return StartValues(*q.amin(dim=0)[0].tolist())
 

@@ -32,11 +32,11 @@ class DiscreteQ(Hypothesis):
         q = self._q(self.online, batch.observation)
         q_taken = q.gather(-1, batch.action.view(1, -1, 1, 1).expand(-1, -1, HEADS, 1)).squeeze(-1)
         with torch.no_grad():
-            next_value = self._q(self.target, batch.next_observation).amax(dim=-1)
-            gap = q.amax(dim=-1) - q_taken
+            next_value = self._q(self.target, batch.next_observation, batch.next_forbidden).amax(dim=-1)
+            gap = bellman.among_allowed(q, batch.forbidden).amax(dim=-1) - q_taken
             target = bellman.bellman_target(next_value, batch) - _GAP_WIDENING * gap
         return Terms(
-            value=self._value(q[:, :, OPTIMISTIC], batch),
+            value=self._value(q, batch),
             mean_loss=bellman.squared_bellman_error(q_taken, target),
             data_size=batch.data_size,
         )
@@ -44,26 +44,28 @@ class DiscreteQ(Hypothesis):
     def _value(self, q: Tensor, batch: Batch) -> Tensor:
         match self._value_term:
             case "leverage":
-                return bellman.leverage_value(q, batch.leverage, batch)
+                return bellman.leverage_value(q[:, :, OPTIMISTIC], batch.leverage, batch)
             case "literal":
-                start_q = self._q(self.online, batch.starts())[:, :, OPTIMISTIC]
+                start_q = self._q(self.online, *batch.starts())[:, :, OPTIMISTIC]
                 return bellman.literal_value(start_q.amax(dim=-1), batch)
             case "authors":
-                return bellman.authors_value(q.amax(dim=-1), q, batch)
+                allowed_q = bellman.among_allowed(q, batch.forbidden)[:, :, OPTIMISTIC]
+                return bellman.authors_value(allowed_q.amax(dim=-1), allowed_q, batch)
 
     def upkeep(self, batch: Batch) -> None:
         self.target.move_towards(self.online, bellman.TARGET_RATE)
         self.average.update(self.online)
 
-    def act(self, observation: Tensor) -> Tensor:
-        return self._q(self.online, observation)[0, 0, OPTIMISTIC].argmax()
+    def act(self, observation: Tensor, forbidden: Tensor | None) -> Tensor:
+        return self._q(self.online, observation, forbidden)[0, 0, OPTIMISTIC].argmax()
 
-    def start_values(self, observation: Tensor) -> StartValues:
-        return StartValues(*self._q(self.online, observation)[0, 0].amax(dim=-1).tolist())
+    def start_values(self, observation: Tensor, forbidden: Tensor | None) -> StartValues:
+        return StartValues(*self._q(self.online, observation, forbidden)[0, 0].amax(dim=-1).tolist())
 
     def policy_network(self) -> MLP:
         return self.average.network.select_head(PLAIN, self._actions)
 
-    def _q(self, network: MLP, observation: Tensor) -> Tensor:
+    def _q(self, network: MLP, observation: Tensor, forbidden: Tensor | None = None) -> Tensor:
         """[members, batch, heads, actions]."""
-        return network(observation).view(network.members, -1, HEADS, self._actions)
+        q = network(observation).view(network.members, -1, HEADS, self._actions)
+        return bellman.among_allowed(q, forbidden)

@@ -1,47 +1,68 @@
 """Playing a policy for its return."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
 from statistics import fmean, stdev
+from typing import NamedTuple
 
 import gymnasium
+from scipy.special import stdtrit
 
-from mex_torch.envs.spaces import checked_reward
+from mex_torch.envs import api
+from mex_torch.envs.randomness import seeded_globals
+from mex_torch.errors import BadData
 from mex_torch.policy import Policy
+from mex_torch.settings import Settings
 
 
-@dataclass(frozen=True)
-class Evaluation:
+class Evaluation(NamedTuple):
     returns: list[float]
-    cut_short: int  # episodes that were stopped at `max_steps`
+    cut_short: int  # episodes that were stopped at `eval_max_steps`
 
     @property
     def mean(self) -> float:
         return fmean(self.returns)
 
-    def __str__(self) -> str:
+    @property
+    def interval(self) -> tuple[float, float]:
+        """Student's 95% interval for the mean. It needs two episodes or more."""
         count = len(self.returns)
-        text = f"{self.mean:.4g} in 1 episode"
-        if count > 1:
-            error = stdev(self.returns) / math.sqrt(count)
-            text = f"{self.mean:.4g} ± {error:.3g} (mean and standard error of {count} episodes)"
+        margin = float(stdtrit(count - 1, 0.975)) * stdev(self.returns) / math.sqrt(count)
+        return self.mean - margin, self.mean + margin
+
+    def __str__(self) -> str:
+        text = f"{self.mean:.5g} in 1 episode"
+        if (count := len(self.returns)) > 1:
+            low, high = self.interval
+            text = f"{self.mean:.5g} (mean of {count} episodes, 95% interval {low:.5g} to {high:.5g})"
         return text + (f"; {self.cut_short} cut short by --eval-max-steps" if self.cut_short else "")
 
 
-def evaluate(policy: Policy, env: gymnasium.Env, episodes: int, seed: int, max_steps: int) -> Evaluation:
-    """Undiscounted returns of the deterministic policy. An env's own time limit overrides `max_steps`."""
-    limit = (env.spec and env.spec.max_episode_steps) or max_steps
+def evaluate(
+    policy: Policy, env: gymnasium.Env, settings: Settings, seed: int, watch: Callable[[int], None]
+) -> Evaluation:
+    """Undiscounted returns of the deterministic policy.
+
+    `watch` is called with the episode's index after its reset and after each of its steps.
+    """
+    limit = (env.spec and env.spec.max_episode_steps) or settings.eval_max_steps
     returns, cut_short = [], 0
-    for episode in range(episodes):
-        observation, _ = env.reset(seed=None if episode else seed)
-        total, state = 0.0, None
-        for _ in range(limit):
-            action, state = policy.predict(observation, state)
-            observation, reward, terminated, truncated, _ = env.step(action)
-            total += checked_reward(reward)
-            if terminated or truncated:
-                break
-        else:
-            cut_short += 1
-        returns.append(total)
+    with seeded_globals(seed):
+        for episode in range(settings.eval_episodes):
+            total, steps, state, over = 0.0, 0, None, False
+            try:
+                observation, info = api.reset(env, None if episode else seed)
+                watch(episode)
+                while not over and steps < limit:
+                    action, state = policy.predict(
+                        observation, state, action_masks=api.action_mask(info, settings)
+                    )
+                    steps += 1
+                    observation, reward, terminated, truncated, info = api.step(env, action)
+                    total, over = total + reward, terminated or truncated
+                    watch(episode)
+            except BadData as error:
+                raise api.blame_env(error, f"At step {steps} of evaluation episode {episode + 1}") from None
+            returns.append(total)
+            cut_short += not over
     return Evaluation(returns, cut_short)

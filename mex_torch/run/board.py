@@ -3,31 +3,32 @@
 import math
 import time
 from pathlib import Path
+from statistics import fmean
 
-from torch.utils.tensorboard import SummaryWriter
+from tensorboard.compat.proto.summary_pb2 import Summary
+from torch.utils.tensorboard.summary import hparams, text
 
-from mex_torch.objective import Terms
+from mex_torch.run.event_log import EventLog
 from mex_torch.run.loop import Step
 from mex_torch.settings import Settings
 
 _LOG_EVERY = 250
-_FLUSH_SECONDS = 5
 
 
 class Board:
-    def __init__(self, path: Path, settings: Settings, first_step: int) -> None:
-        # The purge hides what a killed run logged after its checkpoint. Fresh runs purge too,
-        # because TensorBoard's reader ignores the first purge that it meets.
+    def __init__(
+        self, path: Path, settings: Settings, first_step: int, unlogged_rewards: list[float]
+    ) -> None:
         first_new_step = first_step + 1 if first_step else 0
-        self._writer = SummaryWriter(path, purge_step=first_new_step, flush_secs=_FLUSH_SECONDS)
+        self.events = EventLog(path, first_new_step)
         self._settings = settings
-        self._terms: Terms | None = None
+        self.unlogged_rewards = unlogged_rewards
         self._last_log = first_step, time.perf_counter()
         indented = "".join(f"    {line}\n" for line in settings.to_toml().splitlines())
-        self._writer.add_text("settings", indented, first_new_step)
+        self.events.add(first_new_step, text("settings", indented))
 
     def record(self, step: Step) -> None:
-        self._terms = step.terms or self._terms
+        self.unlogged_rewards.append(step.reward)
         if episode := step.episode:
             self._log(
                 step.number,
@@ -40,7 +41,7 @@ class Board:
                 },
             )
         if step.number % _LOG_EVERY == 0 or step.number == self._settings.steps:
-            self._log_training(step.number)
+            self._log_training(step)
 
     def record_evaluation(self, step: int, mean_return: float) -> None:
         self._log(step, {"eval/return": mean_return})
@@ -51,23 +52,26 @@ class Board:
             name: value if isinstance(value, int | float) and math.isfinite(value) else str(value)
             for name, value in self._settings.model_dump().items()
         }
-        self._writer.add_hparams(values, {"eval/final_return": mean_return}, run_name=".", global_step=step)
+        result = {"eval/final_return": mean_return}
+        for summary in hparams(values, result):
+            self.events.add(step, summary)
+        self._log(step, result)
 
-    def _log_training(self, step: int) -> None:
+    def _log_training(self, step: Step) -> None:
         (last_step, last_time), now = self._last_log, time.perf_counter()
-        self._last_log = step, now
-        scalars = {"speed/steps_per_second": (step - last_step) / (now - last_time)}
-        if terms := self._terms:
+        scalars = {
+            "speed/steps_per_second": (step.number - last_step) / (now - last_time),
+            "train/reward_per_step": fmean(self.unlogged_rewards),
+        }
+        self.unlogged_rewards, self._last_log = [], (step.number, now)
+        if terms := step.terms:
             scalars["objective/value"] = terms.value.mean().item() / terms.data_size
             scalars["objective/loss"] = terms.mean_loss.mean().item()
-        self._log(step, scalars)
+        self._log(step.number, scalars)
 
     def _log(self, step: int, scalars: dict[str, float]) -> None:
-        for tag, value in scalars.items():
-            self._writer.add_scalar(tag, value, step)
-
-    def flush(self) -> None:
-        self._writer.flush()
+        values = [Summary.Value(tag=tag, simple_value=value) for tag, value in scalars.items()]
+        self.events.add(step, Summary(value=values))
 
     def close(self) -> None:
-        self._writer.close()
+        self.events.close()

@@ -4,10 +4,10 @@ import itertools
 import json
 import re
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from filelock import FileLock, Timeout
 
@@ -17,8 +17,14 @@ from mex_torch.policy import POLICY_FILE, Policy
 from mex_torch.run.loop import Episode
 from mex_torch.settings import Settings, read_toml, resolve
 
+BEST_POLICY_FILE = "best_policy.pt"
 _LOCK_FILE = ".lock"
 _EPISODES_HEADER = b"episode,step,return,length\n"
+
+
+class Score(NamedTuple):
+    step: int
+    mean_return: float
 
 
 class RunFolder:
@@ -28,6 +34,8 @@ class RunFolder:
         self._checkpoint = path / "checkpoint.pt"
         self._episodes = path / "episodes.csv"
         self._summary = path / "summary.json"
+        self._policy = path / POLICY_FILE
+        self._best_policy = path / BEST_POLICY_FILE
 
     @staticmethod
     def create(path: Path | None, settings: Settings) -> "RunFolder":
@@ -47,13 +55,22 @@ class RunFolder:
             lock.acquire(blocking=False)
         except Timeout:
             raise MexError(f"{self.path} is in use by another run. Wait for it, or set --run-dir.") from None
+        except OSError as error:
+            raise MexError(f"Cannot write in {self.path}: {error.strerror}. Use another folder.") from error
         try:
             yield
         finally:
             lock.release()
 
     def require_unused(self) -> None:
-        ours = (self._config, self._checkpoint, self._episodes, self._summary, self.path / POLICY_FILE)
+        ours = (
+            self._config,
+            self._checkpoint,
+            self._episodes,
+            self._summary,
+            self._policy,
+            self._best_policy,
+        )
         if found := next((file for file in ours if file.exists()), None):
             raise MexError(
                 f"{self.path} already holds {found.name}. "
@@ -69,18 +86,35 @@ class RunFolder:
         with storage.replacing(self._config) as file:
             file.write(settings.to_toml().encode())
 
-    def read_checkpoint(self) -> storage.State | None:
-        """None if the run was stopped before its first checkpoint."""
-        if not self._checkpoint.exists() and not self._episodes.exists():
-            return None
-        return storage.read(self._checkpoint, "checkpoint")
+    def read_checkpoint(self, load: Callable[[storage.State], None]) -> None:
+        """Does nothing if the run was stopped before its first checkpoint."""
+        if any(file.exists() for file in (self._checkpoint, self._episodes, self._policy, self._summary)):
+            with storage.reading(self._checkpoint, "checkpoint") as state:
+                load(state)
 
     def write_checkpoint(self, state: storage.State, policy: Policy) -> None:
+        if self._episodes.exists():
+            with storage.writing(self._episodes), self._episodes.open("ab") as file:
+                storage.sync(file)
         storage.write(self._checkpoint, "checkpoint", state)
-        storage.write(self.path / POLICY_FILE, "policy", policy.state_dict())
+        storage.write(self._policy, "policy", policy.state_dict())
+
+    def read_best_score(self) -> Score | None:
+        """None if there is no best policy, or none that could be loaded."""
+        with suppress(MexError), storage.reading(self._best_policy, "policy") as state:
+            return Score(**state["score"])
+        return None
+
+    def write_best_policy(self, policy: Policy, score: Score) -> None:
+        storage.write(self._best_policy, "policy", policy.state_dict() | {"score": score._asdict()})
 
     def read_summary(self) -> dict[str, Any] | None:
-        return json.loads(self._summary.read_bytes()) if self._summary.exists() else None
+        """None if it is absent or damaged: it can be made again from the checkpoint."""
+        with suppress(OSError, ValueError):
+            summary = json.loads(self._summary.read_bytes())
+            if isinstance(summary, dict) and summary.keys() >= {"steps", "eval_returns", "eval_cut_short"}:
+                return summary
+        return None
 
     def write_summary(self, summary: dict[str, Any]) -> None:
         with storage.replacing(self._summary) as file:
@@ -93,7 +127,7 @@ class RunFolder:
             file.writelines([_EPISODES_HEADER, *rows[:count]])
 
     def append_episode(self, step: int, episode: Episode) -> None:
-        with self._episodes.open("ab") as file:
+        with storage.writing(self._episodes), self._episodes.open("ab") as file:
             file.write(f"{episode.number},{step},{episode.total_reward},{episode.length}\n".encode())
 
 

@@ -2,6 +2,7 @@
 
 import time
 from collections import deque
+from contextlib import suppress
 from datetime import timedelta
 from statistics import fmean
 
@@ -15,12 +16,21 @@ _SECONDS_BETWEEN_REDRAWS = 0.25
 _SECONDS_BETWEEN_LINES = 10.0
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """By default rich would exit."""
+        self.quiet = True
+
+
 class ProgressDisplay:
+    """Errors in writing are ignored: a closed terminal or pipe must not end a run."""
+
     def __init__(self, first_step: int, last_step: int, quiet: bool) -> None:
-        self._console = Console(quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._console = _Console(quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True)
         self._in_terminal = self._console.is_interactive and not quiet
         self._first_step, self._last_step = first_step, last_step
         self._returns: deque[float] = deque(maxlen=_AVERAGED_EPISODES)
+        self._total_reward = 0.0
         self._started = self._last_shown = time.monotonic()
         # Redrawn from here, since a refresh thread would contend with training for the interpreter.
         self._bar = Progress(
@@ -35,6 +45,7 @@ class ProgressDisplay:
             self._bar.start()
 
     def record(self, step: Step) -> None:
+        self._total_reward += step.reward
         if step.episode:
             self._returns.append(step.episode.total_reward)
         now = time.monotonic()
@@ -44,19 +55,25 @@ class ProgressDisplay:
         self._last_shown = now
         status = self._status(step.number, now - self._started)
         if self._in_terminal:
-            self._bar.update(self._task, completed=step.number, description=status, refresh=True)
+            with suppress(OSError):
+                self._bar.update(self._task, completed=step.number, description=status, refresh=True)
         else:
             self.say(status)
 
     def say(self, line: str) -> None:
-        self._console.print(line)
+        with suppress(OSError):
+            self._console.print(line)
 
     def close(self) -> None:
         if self._in_terminal:
-            self._bar.stop()
+            with suppress(OSError):
+                self._bar.stop()
 
     def _status(self, step: int, seconds: float) -> str:
         speed = (step - self._first_step) / max(seconds, 1e-9)
         left = timedelta(seconds=round((self._last_step - step) / speed))
-        recent = f"{fmean(self._returns):.4g}" if self._returns else "-"
-        return f"step {step:,}/{self._last_step:,}  return {recent}  {speed:,.0f} steps/s  {left} left"
+        if self._returns:
+            recent = f"return {fmean(self._returns):.4g}"
+        else:
+            recent = f"reward a step {self._total_reward / (step - self._first_step):.4g}"
+        return f"step {step:,}/{self._last_step:,}  {recent}  {speed:,.0f} steps/s  {left} left"

@@ -1,80 +1,146 @@
-"""Driving the loop: logging, evaluation and checkpoints, each on its schedule."""
+"""Driving the loop: logging, checkpoints, evaluation and callbacks, each on its schedule."""
 
+import signal
 import time
 from contextlib import closing
 from typing import Any
 
-import gymnasium
-
-from mex_torch.measure.evaluation import Evaluation, evaluate
+from mex_torch.errors import MexError
+from mex_torch.measure.evaluation import Evaluation
+from mex_torch.run import event_log
 from mex_torch.run.board import Board
+from mex_torch.run.callbacks import Callback, Event
+from mex_torch.run.evaluator import Evaluator
 from mex_torch.run.folder import RunFolder
-from mex_torch.run.interrupts import Interrupted, deferred_signals
+from mex_torch.run.interrupts import DeferredSignals, Interrupted, Signalled
 from mex_torch.run.loop import Loop, Step
 from mex_torch.run.progress import ProgressDisplay
-from mex_torch.run.seeds import split_seed
-from mex_torch.settings import Settings
 from mex_torch.storage import State
 
 
-def _is_due(step: int, every: int) -> bool:
-    return every > 0 and step % every == 0
-
-
 class Runner:
-    """`eval_env` is None where the training env is the only copy; it is then evaluated on at the end."""
+    """Files are written in an order that lets a run be killed at any moment.
+
+    Logs reach the disk before the checkpoint that counts them, and a resumed run cuts them back to it.
+    """
 
     def __init__(
-        self, loop: Loop, eval_env: gymnasium.Env | None, folder: RunFolder, settings: Settings
+        self, loop: Loop, evaluator: Evaluator, folder: RunFolder, callbacks: list[Callback]
     ) -> None:
         self._loop = loop
-        self._eval_env = eval_env
+        self._evaluator = evaluator
         self._folder = folder
-        self._settings = settings
+        self._callbacks = callbacks
+        self._settings = loop.agent.settings
+        self._signals = DeferredSignals()
         self._clock_zero = time.monotonic()
+        self._board: Board | None = None
+        self._event_sizes: dict[str, int] = {}
+        self._unlogged_rewards: list[float] = []
+        self._saved_step = 0
+        self._evaluation: Evaluation | None = None  # of the current step, if it has had one
+        self._stop_requested = False
 
     def run(self, quiet: bool) -> dict[str, Any]:
         """Train up to `settings.steps`, and return the summary."""
         loop, folder, settings = self._loop, self._folder, self._settings
-        summary = folder.read_summary()
-        if summary and summary["steps"] == loop.steps == settings.steps:
-            return summary
-        with deferred_signals() as signals:
-            folder.write_settings(settings)
-            if loop.steps == 0:
-                self._save()
-            folder.keep_episodes(loop.episodes)
-            with (
-                closing(Board(folder.path, settings, loop.steps)) as board,
-                closing(ProgressDisplay(loop.steps, settings.steps, quiet)) as progress,
-            ):
-                progress.say(f"Training {settings.agent} on {settings.env}, in {folder.path}")
-                for step in loop.run(settings.steps):
-                    self._record(step, board, progress)
-                    if signals or step.number == settings.steps:
-                        break
-                    if _is_due(step.number, settings.checkpoint_every):
-                        board.flush()
-                        self._save()
-                # Saved before the final evaluation, so that a failure there cannot cost the training.
-                board.flush()
-                self._save()
-                summary = None if signals else self._conclude(board)
-        if summary is None or signals:
-            raise Interrupted(folder.path, loop.steps, signals[0])
+        if (summary := folder.read_summary()) and summary["steps"] == loop.steps:
+            if loop.steps == settings.steps:
+                return summary
+            self._keep_conclusion(summary)
+        loop.retrace()
+        try:
+            with self._signals:
+                self._rewind_folder()
+                with (
+                    closing(Board(folder.path, settings, loop.steps, self._unlogged_rewards)) as self._board,
+                    closing(ProgressDisplay(loop.steps, settings.steps, quiet)) as progress,
+                ):
+                    return self._train(self._board, progress)
+        except (Signalled, KeyboardInterrupt):
+            number = self._signals.received or signal.SIGINT
+            raise Interrupted(folder.path, loop.steps, self._saved_step, number) from None
+
+    def _keep_conclusion(self, summary: dict[str, Any]) -> None:
+        """The run finished at its checkpoint, so what the same file logged after that is to stay."""
+        sizes = event_log.file_sizes(self._folder.path)
+        self._event_sizes = {name: size for name, size in sizes.items() if name in self._event_sizes}
+        self._evaluation = Evaluation(summary["eval_returns"], summary["eval_cut_short"])
+
+    def _rewind_folder(self) -> None:
+        self._folder.write_settings(self._settings)
+        event_log.cut_back(self._folder.path, self._event_sizes)
+        if self._loop.steps == 0:
+            self._save()
+        self._folder.keep_episodes(self._loop.episodes)
+
+    def _train(self, board: Board, progress: ProgressDisplay) -> dict[str, Any]:
+        loop, settings = self._loop, self._settings
+        progress.say(f"Training {settings.agent} on {settings.env}, in {self._folder.path}")
+        if not self._evaluator.has_own_env and 0 < settings.eval_every < settings.steps:
+            progress.say("There is one copy of the env, so it is evaluated on only at the end.")
+        try:
+            self._evaluate_if_due(board, progress)  # a checkpoint comes before its step's evaluation
+            for step in loop.run(settings.steps):
+                self._follow(step, board, progress)
+                self._signals.check()
+                if self._stop_requested:
+                    progress.say(f"step {step.number:,}  stopped by a callback")
+                    break
+            summary = self._conclude(board)
+        except Signalled:
+            self._save()
+            raise
+        self._signals.check()
         return summary
 
-    def _record(self, step: Step, board: Board, progress: ProgressDisplay) -> None:
+    def _follow(self, step: Step, board: Board, progress: ProgressDisplay) -> None:
+        self._evaluation = None
         if step.episode:
             self._folder.append_episode(step.number, step.episode)
         board.record(step)
         progress.record(step)
-        is_last = step.number == self._settings.steps
-        if self._eval_env is not None and _is_due(step.number, self._settings.eval_every) and not is_last:
-            progress.say(f"step {step.number:,}  evaluation {self._evaluate(self._eval_env, board)}")
+        if self._is_due(self._settings.checkpoint_every):
+            self._save()
+        self._evaluate_if_due(board, progress)
+        if self._callbacks:
+            event = self._event(step)
+            for callback in self._callbacks:
+                callback(event)
+
+    def _event(self, step: Step) -> Event:
+        return Event(
+            step=step.number,
+            episodes=self._loop.episodes,
+            info=step.info,
+            episode_return=step.episode.total_reward if step.episode else None,
+            eval_return=self._evaluation.mean if self._evaluation else None,
+            run_dir=self._folder.path,
+            policy=self._loop.agent.policy,
+            stop=self._request_stop,
+        )
+
+    def _request_stop(self) -> None:
+        self._stop_requested = True
+
+    def _is_due(self, every: int) -> bool:
+        """Never at the last step, which `_conclude` saves and evaluates."""
+        return every > 0 and self._loop.steps % every == 0 and 0 < self._loop.steps < self._settings.steps
+
+    def _evaluate_if_due(self, board: Board, progress: ProgressDisplay) -> None:
+        if self._evaluator.has_own_env and self._is_due(self._settings.eval_every):
+            progress.say(f"step {self._loop.steps:,}  evaluation {self._evaluate(board)}")
+
+    def _evaluate(self, board: Board) -> Evaluation:
+        if self._evaluation is None:
+            self._evaluation = self._evaluator.evaluate(between_steps=self._signals.check)
+            board.record_evaluation(self._loop.steps, self._evaluation.mean)
+        return self._evaluation
 
     def _conclude(self, board: Board) -> dict[str, Any]:
-        evaluation = self._evaluate(self._loop.env if self._eval_env is None else self._eval_env, board)
+        self._save()  # first, so that a failure in the evaluation cannot cost the training
+        evaluation = self._evaluate(board)
+        best_step, best_return = self._evaluator.best or (self._loop.steps, evaluation.mean)
         summary = {
             "agent": self._settings.agent,
             "env": self._settings.env,
@@ -85,26 +151,38 @@ class Runner:
             "eval_return": evaluation.mean,
             "eval_returns": evaluation.returns,
             "eval_cut_short": evaluation.cut_short,
+            "best_step": best_step,
+            "best_return": best_return,
         }
         board.record_result(self._loop.steps, evaluation.mean)
+        board.events.sync()
         self._folder.write_summary(summary)
         return summary
 
-    def _evaluate(self, env: gymnasium.Env, board: Board) -> Evaluation:
-        settings, agent = self._settings, self._loop.agent
-        agent.check_finite()
-        seed = split_seed(settings.seed).evaluation
-        evaluation = evaluate(agent.policy(), env, settings.eval_episodes, seed, settings.eval_max_steps)
-        board.record_evaluation(self._loop.steps, evaluation.mean)
-        return evaluation
-
     def _save(self) -> None:
-        self._loop.agent.check_finite()
+        self._loop.agent.check_health()
+        if self._board:
+            self._board.events.sync()
         self._folder.write_checkpoint(self.state_dict(), self._loop.agent.policy())
+        self._saved_step = self._loop.steps
 
     def state_dict(self) -> State:
-        return {"loop": self._loop.state_dict(), "seconds": time.monotonic() - self._clock_zero}
+        return {
+            "loop": self._loop.state_dict(),
+            "seconds": time.monotonic() - self._clock_zero,
+            "event_sizes": event_log.file_sizes(self._folder.path),
+            "unlogged_rewards": self._board.unlogged_rewards if self._board else [],
+            "evaluation": self._evaluation._asdict() if self._evaluation else None,
+        }
 
     def load_state_dict(self, state: State) -> None:
+        self._saved_step = state["loop"]["steps"]
+        if self._saved_step > self._settings.steps:
+            raise MexError(
+                f"This run has already taken {self._saved_step:,} steps. Give --steps at least that."
+            )
         self._loop.load_state_dict(state["loop"])
         self._clock_zero = time.monotonic() - state["seconds"]
+        self._event_sizes = dict(state["event_sizes"])
+        self._unlogged_rewards = list(state["unlogged_rewards"])
+        self._evaluation = Evaluation(**state["evaluation"]) if state["evaluation"] else None

@@ -9,6 +9,7 @@ class Seeds(NamedTuple):
     agent: int
     env: int
     evaluation: int
+    construction: int  # of envs
 
 
 def split_seed(seed: int) -> Seeds:

@@ -1,6 +1,6 @@
 """`mex_torch.train`: from what the user asked for to a finished run."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from os import PathLike
@@ -12,10 +12,14 @@ import torch
 
 from mex_torch.agents.table import build_agent
 from mex_torch.envs.make import PYTHON_OBJECT, EnvSource, make_env
+from mex_torch.envs.randomness import seeded_globals
 from mex_torch.errors import MexError
 from mex_torch.policy import Policy
+from mex_torch.run.callbacks import Callback, callback_list
+from mex_torch.run.evaluator import Evaluator
 from mex_torch.run.folder import RunFolder
 from mex_torch.run.loop import Loop
+from mex_torch.run.player import Player
 from mex_torch.run.runner import Runner
 from mex_torch.run.seeds import split_seed
 from mex_torch.settings import FREE_ON_RESUME, Settings, read_toml, resolve
@@ -38,13 +42,16 @@ def train(
     resume: AnyPath | None = None,
     config: AnyPath | None = None,
     quiet: bool = False,
+    callbacks: Callback | Iterable[Callback] = (),
     **settings: Any,
 ) -> Run:
     """Train `agent` (default "mex-mf") on `env`: a Gymnasium id, an instance, or a function that makes one.
 
+    Each callback is called with an event after every step, and may call its `stop()`.
     The other arguments are the command line's flags, such as `steps=30_000, seed=0, eta=2.0`.
     Raises `MexError` for bad input. On Ctrl-C it saves the run, and then raises `KeyboardInterrupt`.
     """
+    callbacks = callback_list(callbacks)
     given = (read_toml(Path(config)) if config is not None else {}) | settings
     if agent is not None:
         given["agent"] = agent
@@ -60,21 +67,22 @@ def train(
 
     with ExitStack() as stack:
         stack.enter_context(_torch_threads(resolved.threads))
-        train_env, eval_env = _open_envs(resolved.env if env is None else env, resolved, stack)
         seeds = split_seed(resolved.seed)
+        train_env, eval_env = _open_envs(
+            resolved.env if env is None else env, resolved, seeds.construction, stack
+        )
+        stack.enter_context(seeded_globals(seeds.env))
         learner = build_agent(train_env.observation_space, train_env.action_space, resolved, seeds.agent)
-        loop = Loop(learner, train_env, seeds.env, resolved.discount)
+        player = Player(train_env, learner.observations, learner.actions, resolved)
+        loop = Loop(learner, stack.enter_context(closing(player)), seeds.env)
 
         folder = resumed or RunFolder.create(None if run_dir is None else Path(run_dir), resolved)
         stack.enter_context(folder.locked())
-        runner = Runner(loop, eval_env, folder, resolved)
-        if not resumed:
+        runner = Runner(loop, Evaluator(loop, eval_env, folder), folder, callbacks)
+        if resumed:
+            folder.read_checkpoint(runner.load_state_dict)
+        else:
             folder.require_unused()
-        elif checkpoint := folder.read_checkpoint():
-            runner.load_state_dict(checkpoint)
-            del checkpoint  # as large as the replay
-        if loop.steps > resolved.steps:
-            raise MexError(f"This run has already taken {loop.steps:,} steps. Give --steps at least that.")
         summary = runner.run(quiet)
         return Run(folder.path, learner.policy(), summary)
 
@@ -91,14 +99,14 @@ def _resumed_settings(stored: Settings, given: dict[str, Any]) -> Settings:
 
 
 def _open_envs(
-    source: EnvSource, settings: Settings, stack: ExitStack
+    source: EnvSource, settings: Settings, seed: int, stack: ExitStack
 ) -> tuple[gymnasium.Env, gymnasium.Env | None]:
     """An env to train in, and one to evaluate in if a second can be made. An instance is left open."""
-    train_env = make_env(source, settings.env_kwargs)
-    if train_env is source:
+    train_env = make_env(source, settings, seed)
+    if isinstance(source, gymnasium.Env):
         return train_env, None
     stack.enter_context(closing(train_env))
-    eval_env = make_env(source, settings.env_kwargs)
+    eval_env = make_env(source, settings, seed)
     # A factory such as `lambda: env` hands out one env twice.
     if eval_env.unwrapped is train_env.unwrapped:
         return train_env, None

@@ -1,0 +1,37 @@
+"""A guess at the env's action mask, for callers of `predict` that pass none.
+
+Forbidden actions are never tried, so their values mean nothing, and a policy must not follow them.
+"""
+
+import torch
+from torch.nn.functional import binary_cross_entropy_with_logits
+
+from mex_torch.data.experience import Batch
+from mex_torch.networks import MLP
+from mex_torch.optimiser import Adam
+from mex_torch.settings import Settings
+from mex_torch.storage import State
+
+# Masks are far easier to fit than values.
+UPDATES_BETWEEN_FITS = 4
+_LEARNING_RATE = 3e-3
+
+
+class MaskModel:
+    """Its network gives the log-odds that each action is forbidden."""
+
+    def __init__(self, features: int, actions: int, settings: Settings, generator: torch.Generator) -> None:
+        self.network = MLP([features, *settings.hidden, actions], 1, generator).to(settings.device)
+        self._optimiser = Adam(self.network.parameters(), _LEARNING_RATE)
+
+    def fit(self, batch: Batch) -> None:
+        assert batch.forbidden is not None
+        log_odds = self.network(batch.observation)[0]
+        self._optimiser.ascend(-binary_cross_entropy_with_logits(log_odds, batch.forbidden.float()))
+
+    def state_dict(self) -> State:
+        return {"network": self.network.state_dict(), "optimiser": self._optimiser.state_dict()}
+
+    def load_state_dict(self, state: State) -> None:
+        self.network.load_state_dict(state["network"])
+        self._optimiser.load_state_dict(state["optimiser"])

@@ -1,0 +1,48 @@
+"""Whether a replay will fit in memory, known before it is filled."""
+
+import math
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from mex_torch.envs.actions import Actions
+from mex_torch.envs.observations import Observations
+from mex_torch.errors import MexError
+
+# Beside the data themselves: indices and counts, the table's dictionary, and the arrays of a recount.
+_BYTES_PER_TRANSITION = 100
+_BYTES_PER_OBSERVATION = 400
+
+_USABLE_SHARE = 0.85  # torch, the env and the system need the rest
+
+# Where a container's limit is, under cgroups 2 and 1.
+_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def replay_bytes(capacity: int, observations: Observations, actions: Actions) -> float:
+    """The size of a full replay, if no observation recurs that its space does not force to."""
+    per_transition = _BYTES_PER_TRANSITION + actions.dtype.itemsize + actions.size / 4
+    per_observation = _BYTES_PER_OBSERVATION + observations.dtype.itemsize
+    return capacity * per_transition + min(capacity, observations.distinct) * per_observation
+
+
+def memory_limit() -> int:
+    limits = [psutil.virtual_memory().total]
+    for path in _CGROUP_LIMITS:
+        with suppress(OSError, ValueError):  # absent, or "max"
+            limits.append(int(Path(path).read_text()))
+    return min(limits)
+
+
+def check_replay_fits(capacity: int, observations: Observations, actions: Actions) -> None:
+    needed, limit = replay_bytes(capacity, observations, actions), memory_limit()
+    if needed <= _USABLE_SHARE * limit:
+        return
+    fitting = int(_USABLE_SHARE * limit / replay_bytes(1, observations, actions))
+    rounded = fitting - fitting % 10 ** int(math.log10(fitting or 1))
+    fix = f"Use --replay-size {rounded}, or" if fitting else "Use"
+    raise MexError(
+        f"A replay of {capacity:,} transitions could take {needed / 2**30:,.1f} GiB, and this machine has "
+        f"{limit / 2**30:,.1f} GiB of memory in all. {fix} smaller observations."
+    )

@@ -1,0 +1,130 @@
+"""Units for observations, taken from the data so that one set of defaults fits any task."""
+
+import math
+
+import numpy as np
+import torch
+
+from mex_torch.envs.observations import Observations
+from mex_torch.storage import State
+
+# A feature's range is stretched to this length, which gives an even spread a deviation near 1.
+_NORMALISED_RANGE = 4.0
+_NEGLIGIBLE_RANGE = 1e-20
+
+
+class ObservationScale:
+    """Turns observation records into a network's inputs: the features, and then the pixels."""
+
+    def __init__(self, observations: Observations) -> None:
+        self._features = _FeatureScale(observations.features, observations.dtype["features"].base)
+        self._images = [_ImageScale(shape) for shape in observations.images]
+        self._image_starts = np.cumsum([math.prod(shape) for shape in observations.images])[:-1]
+
+    def update(self, observation: np.ndarray) -> None:
+        self._features.update(observation["features"][0])
+        for image, pixels in self._split(observation):
+            image.update(pixels[0])
+
+    def normalise(self, observations: np.ndarray) -> np.ndarray:
+        """[batch] records → [batch, features + pixels] in float32."""
+        features = self._features.normalise(observations["features"]).astype(np.float32, copy=False)
+        parts = [features, *(image.normalise(pixels) for image, pixels in self._split(observations))]
+        parts = [part for part in parts if part.shape[1]]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
+
+    def _split(self, observations: np.ndarray) -> list[tuple["_ImageScale", np.ndarray]]:
+        if not self._images:
+            return []
+        return list(
+            zip(self._images, np.split(observations["pixels"], self._image_starts, axis=1), strict=True)
+        )
+
+    def state_dict(self) -> State:
+        return {
+            "features": self._features.state_dict(),
+            "images": [each.state_dict() for each in self._images],
+        }
+
+    def load_state_dict(self, state: State) -> None:
+        self._features.load_state_dict(state["features"])
+        for image, stored in zip(self._images, state["images"], strict=True):
+            image.load_state_dict(stored)
+
+
+class _FeatureScale:
+    """Centres each feature and scales it by its range so far.
+
+    Features that have only ever been 0 or 1 are left alone, so one-hot inputs stay sparse.
+    """
+
+    def __init__(self, size: int, precision: np.dtype) -> None:
+        self._precision = precision
+        self._count = 0
+        self._mean = np.zeros(size)
+        self._low, self._high = np.full(size, np.inf), np.full(size, -np.inf)
+        self._binary = np.ones(size, np.bool_)
+        self._refresh()
+
+    def update(self, features: np.ndarray) -> None:
+        self._count += 1
+        self._mean += (features - self._mean) / self._count
+        np.minimum(self._low, features, out=self._low)
+        np.maximum(self._high, features, out=self._high)
+        self._binary &= (features == 0) | (features == 1)
+        self._refresh()
+
+    def normalise(self, features: np.ndarray) -> np.ndarray:
+        return features if self._all_binary else (features - self._centre) * self._factor
+
+    def _refresh(self) -> None:
+        self._all_binary = self._binary.all()
+        if not self._all_binary:
+            extent = self._high - self._low
+            extent[self._binary | (extent < _NEGLIGIBLE_RANGE)] = _NORMALISED_RANGE
+            self._factor = (_NORMALISED_RANGE / extent).astype(self._precision)
+            self._centre = np.where(self._binary, 0, self._mean).astype(self._precision)
+
+    def _statistics(self) -> dict[str, np.ndarray]:
+        return {"mean": self._mean, "low": self._low, "high": self._high, "binary": self._binary}
+
+    def state_dict(self) -> State:
+        return {"count": self._count} | {
+            name: torch.tensor(array) for name, array in self._statistics().items()
+        }
+
+    def load_state_dict(self, state: State) -> None:
+        self._count = state["count"]
+        for name, array in self._statistics().items():
+            array[:] = state[name].numpy()
+        self._refresh()
+
+
+class _ImageScale:
+    """Subtracts the mean image, which removes the background, and divides each channel by its peak.
+
+    Dividing by 255 would leave next to nothing of a grid of small codes, such as MiniGrid's.
+    """
+
+    def __init__(self, shape: tuple[int, int, int]) -> None:
+        self._count = 0
+        self._mean = np.zeros(math.prod(shape))
+        self._peaks = np.ones(shape[-1], np.uint8)
+
+    def update(self, pixels: np.ndarray) -> None:
+        self._count += 1
+        self._mean += (pixels - self._mean) / self._count
+        np.maximum(self._peaks, pixels.reshape(-1, len(self._peaks)).max(axis=0), out=self._peaks)
+
+    def normalise(self, pixels: np.ndarray) -> np.ndarray:
+        inputs = pixels.astype(np.float32)
+        inputs -= self._mean.astype(np.float32)
+        inputs *= np.tile(1 / self._peaks.astype(np.float32), len(self._mean) // len(self._peaks))
+        return inputs
+
+    def state_dict(self) -> State:
+        return {"count": self._count, "mean": torch.tensor(self._mean), "peaks": torch.tensor(self._peaks)}
+
+    def load_state_dict(self, state: State) -> None:
+        self._count = state["count"]
+        self._mean[:], self._peaks[:] = state["mean"].numpy(), state["peaks"].numpy()

@@ -1,0 +1,79 @@
+"""Calling an env, and checking that it answers as Gymnasium's API says."""
+
+import math
+import re
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from mex_torch.errors import BadData, MexError
+from mex_torch.settings import Settings
+
+OLD_API = (
+    "The env uses the old Gym API. Subclass gymnasium.Env, with reset(seed=None, options=None) returning "
+    "(observation, info) and step(action) returning (observation, reward, terminated, truncated, info)."
+)
+
+# How the old API fails on its way through Gymnasium's wrappers.
+_OLD_API_SYMPTOM = re.compile(r"values to unpack \(expected [25]|cannot unpack|argument '(seed|options)'")
+
+
+def reset(env: gymnasium.Env, seed: int | None = None) -> tuple[Any, dict[str, Any]]:
+    with _recognising_old_api():
+        result = env.reset(seed=seed)
+    if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], dict | None)):
+        raise MexError(OLD_API)
+    return result[0], result[1] or {}
+
+
+def step(env: gymnasium.Env, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+    with _recognising_old_api():
+        result = env.step(action)
+    if not (isinstance(result, tuple | list) and len(result) == 5):
+        raise MexError(OLD_API)
+    observation, reward, terminated, truncated, info = result
+    return observation, _checked_reward(reward), bool(terminated), bool(truncated), info or {}
+
+
+def action_mask(info: dict[str, Any], settings: Settings) -> Any:
+    return info.get("action_mask") if settings.action_mask == "honour" else None
+
+
+def blame_env(error: BadData, when: str) -> MexError:
+    way_out = ", or use --action-mask ignore" if str(error).startswith("action_mask") else ""
+    return MexError(f"{when}, the env's {error}. Fix the env{way_out}.")
+
+
+def raised_by_gymnasium(error: BaseException) -> bool:
+    """Whether the innermost frame is Gymnasium's or this module's, and so not the user's."""
+    modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    innermost = next(name for name in reversed(modules) if not name.startswith("importlib"))
+    return innermost == __name__ or innermost.partition(".")[0] == "gymnasium"
+
+
+@contextmanager
+def _recognising_old_api() -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        own_env = any(
+            frame.f_globals.get("__name__", "").startswith("gymnasium.envs")
+            for frame, _ in traceback.walk_tb(error.__traceback__)
+        )
+        if _OLD_API_SYMPTOM.search(str(error)) and raised_by_gymnasium(error) and not own_env:
+            raise MexError(OLD_API) from error
+        raise
+
+
+def _checked_reward(reward: Any) -> float:
+    try:
+        value = float(np.asarray(reward).item())
+    except (TypeError, ValueError):
+        value = math.nan
+    if not math.isfinite(value):
+        raise BadData(f"reward is {' '.join(str(reward).split())}, not one finite number")
+    return value

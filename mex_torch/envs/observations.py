@@ -1,0 +1,168 @@
+"""The adapter from Gymnasium's observation spaces to what agents see.
+
+An agent sees one record with two flat fields: `features`, and the `pixels` of any images as bytes.
+The adapter is defined by a `layout` of plain data, so a saved policy carries its own.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from mex_torch.errors import BadData, MexError
+
+Layout = dict[str, Any]
+
+_MIN_IMAGE_SIDE = 5  # anything smaller is a table of numbers, with nothing for a convolution to find
+
+
+class Observations:
+    """Numbers stay as they are, categories become one-hot, and images are laid out channels last."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+        self._parts = layout["parts"]
+        self.images: list[tuple[int, int, int]] = []  # height, width, channels
+        self._places: list[tuple[str, slice]] = []
+        sizes = {"features": 0, "pixels": 0}
+        for part in self._parts:
+            field = "pixels" if part["kind"] == "image" else "features"
+            size = sum(part["counts"]) if part["kind"] == "categories" else math.prod(part["shape"])
+            self._places.append((field, slice(sizes[field], sizes[field] + size)))
+            sizes[field] += size
+            if field == "pixels":
+                height, width = (part["shape"][axis] for axis in part["axes"][:2])
+                self.images.append((height, width, size // (height * width)))
+        self.features, self.pixels = sizes["features"], sizes["pixels"]
+        precision = "<f8" if any(part.get("double") for part in self._parts) else "<f4"
+        try:
+            fields = [("features", precision, (self.features,)), ("pixels", "u1", (self.pixels,))]
+            self.dtype = np.dtype(fields, align=True)
+        except ValueError:
+            raise MexError(
+                f"An observation would take {sum(sizes.values()):,} numbers, since categories become "
+                "one-hot. Describe large counts with a Box."
+            ) from None
+
+    @staticmethod
+    def of(space: spaces.Space) -> "Observations":
+        observations = Observations({"parts": list(_parts(space, []))})
+        if not observations.dtype.itemsize:
+            raise MexError(f"Observation space {space} is empty. If there is one state, use Discrete(1).")
+        return observations
+
+    @property
+    def distinct(self) -> float:
+        """How many different observations there can be."""
+        if any(part["kind"] != "categories" for part in self._parts):
+            return math.inf
+        return math.prod(count for part in self._parts for count in part["counts"])
+
+    def is_batch(self, observation: Any) -> bool:
+        first = self._parts[0]
+        return _pick(observation, first).ndim > len(first["shape"])
+
+    def encode(self, observation: Any) -> np.ndarray:
+        """One observation or a batch → new records, [batch]."""
+        columns = [_encode(_pick(observation, part), part) for part in self._parts]
+        records = np.zeros(len(columns[0]), self.dtype)
+        for part, (field, place), column in zip(self._parts, self._places, columns, strict=True):
+            if len(column) != len(records):
+                raise BadData(f"{_name(part['path'])} has a batch size that differs from the other fields'")
+            records[field][:, place] = column
+        return records
+
+    def encode_one(self, observation: Any) -> np.ndarray:
+        """Records of length 1."""
+        records = self.encode(observation)
+        if len(records) != 1:
+            raise BadData(f"observation has an axis of length {len(records)} that its space lacks")
+        return records
+
+
+def _parts(space: spaces.Space, path: list[str | int]) -> Iterator[Layout]:
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        for key, child in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
+            if type(key) not in (str, int):  # anything else could not be read back from a saved policy
+                raise MexError(f"The key {key!r} of {_name(path)} is not supported. Use a plain str.")
+            yield from _parts(child, [*path, key])
+    elif isinstance(space, spaces.Box) and (axes := _image_axes(space)):
+        yield {"kind": "image", "path": path, "shape": _ints(space.shape), "axes": axes}
+    elif isinstance(space, spaces.Box | spaces.MultiBinary):
+        double = not np.can_cast(np.dtype(space.dtype), np.float32)
+        yield {"kind": "numbers", "path": path, "shape": _ints(space.shape), "double": double}
+    elif isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        counts = space.n if isinstance(space, spaces.Discrete) else space.nvec
+        yield {
+            "kind": "categories",
+            "path": path,
+            "shape": _ints(np.shape(counts)),
+            "counts": _ints(counts),
+            "starts": _ints(space.start),
+        }
+    else:
+        raise MexError(
+            f"The space of {_name(path)} is {type(space).__name__}, which is not supported. Wrap the env "
+            "(see --wrappers) to give a Box, Discrete, MultiDiscrete or MultiBinary, or a Tuple or Dict "
+            "of those."
+        )
+
+
+def _image_axes(space: spaces.Box) -> list[int] | None:
+    """The axes of an image in the order height, width, channels; None if `space` is no image."""
+    shape = space.shape
+    if space.dtype not in (np.uint8, np.bool_) or not 2 <= len(shape) <= 4:
+        return None
+    height = len(shape) - 2
+    if len(shape) > 2:
+        first, middle, last = shape[-3:]
+        channels_last = first == middle or (middle != last and last <= first)
+        height -= channels_last
+    if min(shape[height : height + 2]) < _MIN_IMAGE_SIDE:
+        return None
+    return [height, height + 1, *(axis for axis in range(len(shape)) if axis not in (height, height + 1))]
+
+
+def _ints(values: Any) -> list[int]:
+    return [int(value) for value in np.ravel(values)]
+
+
+def _name(path: list[str | int]) -> str:
+    return "observation" + "".join(f"[{key!r}]" for key in path)
+
+
+def _pick(observation: Any, part: Layout) -> np.ndarray:
+    try:
+        for key in part["path"]:
+            observation = observation[key]
+        values = np.asarray(observation)
+        return values if values.dtype.kind in "biuf" else values.astype(np.float64)
+    except (LookupError, TypeError, ValueError) as error:
+        raise BadData(f"{_name(part['path'])} is missing or is not an array of numbers") from error
+
+
+def _encode(values: np.ndarray, part: Layout) -> np.ndarray:
+    """[batch, the part's size]."""
+    shape, name = tuple(part["shape"]), _name(part["path"])
+    if shape not in (values.shape, values.shape[1:]) and not values.size == math.prod(shape) == 1:
+        raise BadData(f"{name} has shape {values.shape}, but its space has {shape}")
+    if values.dtype.kind == "f" and not np.isfinite(values).all():
+        raise BadData(f"{name} holds NaN or infinity")
+    rows = values.reshape(-1, math.prod(shape))
+    if part["kind"] == "numbers":
+        if not part["double"] and rows.itemsize > 4 and (abs(rows) > np.finfo(np.float32).max).any():
+            raise BadData(f"{name} holds a number too large for its space's dtype")
+        return rows
+    if part["kind"] == "image":
+        if rows.dtype not in (np.uint8, np.bool_) and (rows != rows.clip(0, 255).round()).any():
+            raise BadData(f"{name} holds values other than the whole numbers 0 to 255 that its space allows")
+        return rows.reshape(-1, *shape).transpose(0, *(axis + 1 for axis in part["axes"])).reshape(rows.shape)
+    counts = np.array(part["counts"])
+    categories = rows.astype(np.int64) - part["starts"]
+    if (categories < 0).any() or (categories >= counts).any():
+        raise BadData(f"{name} is {values.astype(np.int64).tolist()}, outside its space")
+    one_hot = np.zeros((len(rows), counts.sum()), np.float32)
+    np.put_along_axis(one_hot, categories + counts.cumsum() - counts, 1.0, axis=1)
+    return one_hot

@@ -1,0 +1,111 @@
+"""However a run is stopped, resuming it gives the run that would have been."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium.wrappers import TransformReward
+from helpers import TESTS, assert_same_run, assert_same_story, resume, weights
+from tasks import Faulty, Walk, signal_at
+
+WALKS = [{"continuous": False}, {"continuous": True}]
+SMALL = {"hidden": [16], "batch_size": 16}
+
+
+@pytest.mark.parametrize("walk", WALKS, ids=str)
+def test_the_seed_alone_decides_the_run(train, walk):
+    task = {"env": "tasks:Walk-v0", "env_kwargs": walk, "steps": 300, **SMALL}
+    run = train(**task, seed=3, eval_every=0)
+    assert_same_run(run.run_dir, train(**task, seed=3, eval_every=110, checkpoint_every=70).run_dir)
+    assert not weights(run.run_dir).equal(weights(train(**task, seed=4).run_dir))
+
+
+@pytest.mark.parametrize(
+    ("env", "env_kwargs"),
+    [
+        ("CartPole-v1", {}),
+        ("Pendulum-v1", {}),
+        ("Taxi-v4", {}),
+        ("tasks:Walk-v0", {"continuous": True}),
+        ("tasks:Walk-v0", {"length": None}),
+        *(("tasks:Walk-v0", {"noise": noise}) for noise in ("generator", "legacy", "own", "numpy", "random")),
+    ],
+    ids=str,
+)
+def test_a_run_extended_in_mid_episode_equals_an_unbroken_one(train, env, env_kwargs):
+    settings = {"env_kwargs": env_kwargs, "replay_size": 250, "dither": 0.1, "updates_per_step": 0.7, **SMALL}
+    settings |= {"eval_episodes": 1, "eval_max_steps": 5}
+    pieces = train(env, steps=5, eval_every=40, **settings).run_dir
+    for steps in (233, 300, 400):
+        resume(pieces, steps=steps)
+    assert_same_run(pieces, train(env, steps=400, eval_every=0, **settings).run_dir)
+
+
+def test_an_env_that_cannot_be_restored_gets_a_warning_and_goes_on(train):
+    def noisy():
+        return TransformReward(Walk(length=20), lambda reward: reward + np.random.default_rng().random())
+
+    run = train(noisy, steps=50)
+    with pytest.warns(UserWarning, match="did not retrace"):
+        assert resume(run.run_dir, env=noisy, steps=80).summary["steps"] == 80
+
+
+def test_an_error_in_the_env_is_passed_on_and_costs_only_the_latest_steps(train, tmp_path):
+    settings = {"steps": 400, "checkpoint_every": 250, **SMALL}
+    with pytest.raises(ZeroDivisionError):
+        train(Faulty(Walk(), 330, lambda *result: 1 / 0), run_dir=tmp_path, **settings)
+    resume(tmp_path, env=Walk())
+    assert_same_story(tmp_path, train(Walk(), **settings).run_dir)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+@pytest.mark.parametrize(
+    ("training_step", "evaluation_step", "stopped_at"), [(222, 0, 222), (0, 3, 240), (0, 17, 300)]
+)
+def test_a_signal_saves_at_once_even_in_an_evaluation(
+    train, tmp_path, number, training_step, evaluation_step, stopped_at, default_sighup
+):
+    settings = {"steps": 300, "eval_every": 240, **SMALL}
+    envs = [signal_at(Walk(), evaluation_step or -1, number), signal_at(Walk(), training_step or -1, number)]
+    evaluation_env = envs[0]
+    with pytest.raises(KeyboardInterrupt, match=f"Stopped at step {stopped_at}, and saved"):
+        train(envs.pop, run_dir=tmp_path, **settings)
+    assert evaluation_env.steps == evaluation_step
+    resume(tmp_path, env=Walk)
+    assert_same_story(tmp_path, train(Walk, **settings).run_dir)
+
+
+@pytest.fixture
+def default_sighup():
+    """In case the tests run under nohup."""
+    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    yield
+    signal.signal(signal.SIGHUP, before)
+
+
+def test_a_run_killed_at_each_write_in_turn_resumes_exactly(train, agent, tmp_path):
+    settings = {"steps": 260, "checkpoint_every": 115, "eval_every": 115, "eval_episodes": 2, **SMALL}
+    unbroken = train("tasks:Walk-v0", **settings).run_dir
+    command = [sys.executable, TESTS / "kill_at_each_write.py", unbroken / "config.toml", tmp_path / "killed"]
+    subprocess.run(command, check=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
+
+    folders = sorted((tmp_path / "killed").iterdir())
+    assert len(folders) > 20
+    assert any(list(folder.glob("checkpoint.pt.partial")) for folder in folders)
+    for folder in folders:
+        if (folder / "config.toml").exists():
+            resume(folder)
+        else:
+            train(None, config=unbroken / "config.toml", run_dir=folder)
+        assert_same_story(folder, unbroken)
+
+
+def test_mujoco_resumes_exactly(train):
+    settings = {"env": lambda: gymnasium.make("Hopper-v5"), **SMALL}
+    pieces = train(steps=230, **settings).run_dir
+    resume(pieces, env=settings["env"], steps=300)
+    assert_same_run(pieces, train(steps=300, **settings).run_dir)

@@ -1,0 +1,168 @@
+"""Small envs whose best return is known. Importing this registers those that subprocesses need."""
+
+import os
+import random
+import signal
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+TWO_ACTIONS = spaces.Discrete(2)
+ONE_TORQUE = spaces.Box(-1, 1, (1,))
+THREE_CUES = spaces.Discrete(3)
+
+
+class OneStep(gymnasium.Env):
+    """One state, and every step ends the episode."""
+
+    observation_space = spaces.Discrete(1)
+
+    def __init__(self, action_space=TWO_ACTIONS, reward=lambda action: 1.0, terminated=True, truncated=False):
+        self.action_space = action_space
+        self.reward = reward
+        self.ending = terminated, truncated
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return 0, {}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        return 0, self.reward(action), *self.ending, {}
+
+
+class Cue(gymnasium.Env):
+    """Shows one of three cues, and pays 1 for the action that answers it. Ignoring the cue earns 1/3.
+
+    `show(cue, rng)` makes the observation. A continuous action must come within a fifth of the
+    space's range of the answer, and is paid a little for coming closer.
+    """
+
+    def __init__(
+        self,
+        observation_space=THREE_CUES,
+        show=lambda cue, rng: cue,
+        action_space=THREE_CUES,
+        answers=(0, 1, 2),
+        endless=False,
+    ):
+        self.observation_space, self.action_space = observation_space, action_space
+        self.show, self.answers, self.endless = show, answers, endless
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.next_cue(), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        reward = self.pay(action, np.asarray(self.answers[self.cue]))
+        return self.next_cue(), reward, not self.endless, False, {}
+
+    def next_cue(self):
+        self.cue = int(self.np_random.integers(3))
+        observation = self.show(self.cue, self.np_random)
+        assert self.observation_space.contains(observation)
+        return observation
+
+    def pay(self, action, answer):
+        if self.action_space.dtype.kind != "f":
+            return float(np.array_equal(action, answer))
+        miss = np.abs((action - answer) / (self.action_space.high - self.action_space.low)).max()
+        return 1.0 if miss < 0.2 else float(0.2 - miss)
+
+
+class Doors(gymnasium.Env):
+    """Two rooms in a row, with four doors each. Door k pays k, but only two are open in a room.
+
+    The open doors depend on the room, or with `shuffled` are drawn afresh and shown by the mask alone.
+    """
+
+    observation_space = spaces.Discrete(3)
+    action_space = spaces.Discrete(4, start=1)
+
+    def __init__(self, shuffled=False):
+        self.shuffled = shuffled
+        self.closed_doors_tried = 0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.room = 0
+        return self.room, self.open_doors()
+
+    def step(self, action):
+        self.closed_doors_tried += not self.mask[action - 1]
+        self.room += 1
+        return self.room, float(action) - 5, self.room == 2, False, self.open_doors()
+
+    def open_doors(self):
+        self.mask = np.array([[1, 1, 0, 0], [1, 0, 1, 0], [0, 0, 0, 0]][self.room], np.int8)
+        if self.shuffled:
+            self.np_random.shuffle(self.mask)
+        return {"action_mask": self.mask}
+
+
+class Walk(gymnasium.Env):
+    """A noisy walk along a strip, seen as an image and a position. It uses everything a checkpoint holds.
+
+    `noise` says where its randomness comes from.
+    """
+
+    observation_space = spaces.Dict(view=spaces.Box(0, 255, (5, 6), np.uint8), x=spaces.Box(0, 5, (1,)))
+
+    def __init__(self, continuous=False, noise="np_random", length=7):
+        self.action_space = ONE_TORQUE if continuous else spaces.Discrete(3, start=-1)
+        self.noise, self.length = noise, length
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        if seed is not None:
+            self.own = {"generator": np.random.default_rng, "legacy": np.random.RandomState}.get(
+                self.noise, random.Random
+            )(seed)
+        self.x, self.steps = 5 * self.draw(), 0
+        return self.observe()
+
+    def step(self, action):
+        self.x = float(np.clip(self.x + np.sum(action) + self.draw() - 0.5, 0, 5))
+        self.steps += 1
+        observation, info = self.observe()
+        return observation, self.x, False, self.steps == self.length, info
+
+    def draw(self):
+        shared = {"np_random": self.np_random, "numpy": np.random, "random": random}
+        return shared.get(self.noise, self.own).random()
+
+    def observe(self):
+        view = np.zeros((5, 6), np.uint8)
+        view[:, round(self.x)] = 200
+        mask = np.array([self.x > 1, True, self.x < 4])
+        return {"view": view, "x": np.array([self.x], np.float32)}, {"action_mask": mask}
+
+
+class Faulty(gymnasium.Wrapper):
+    """From its `at`-th step on, passes what `step` returns through `spoil`."""
+
+    def __init__(self, env, at, spoil):
+        super().__init__(env)
+        self.at, self.spoil, self.steps = at, spoil, 0
+
+    def step(self, action):
+        self.steps += 1
+        result = self.env.step(action)
+        return self.spoil(*result) if self.steps >= self.at else result
+
+
+def signal_at(env, step, number=signal.SIGINT):
+    """`env`, which sends the process a signal once, during its `step`-th step."""
+
+    def send(*result):
+        if faulty.steps == step:
+            os.kill(os.getpid(), number)
+        return result
+
+    faulty = Faulty(env, step, send)
+    return faulty
+
+
+gymnasium.register("Walk-v0", entry_point=Walk)

@@ -1,0 +1,95 @@
+"""An env that cannot be used gets one clear message. A bug in one keeps its traceback."""
+
+import subprocess
+import sys
+
+import gymnasium
+import numpy as np
+import pytest
+from helpers import ROOT
+from stable_baselines3.common.vec_env import DummyVecEnv
+from tasks import OneStep
+
+from mex_torch import MexError
+
+
+class NotAGymnasiumEnv:
+    def step(self, action):
+        return 0, 0.0, False, {}
+
+
+class ResetTakesNoSeed(OneStep):
+    def reset(self):
+        return 0
+
+
+class ResetGivesNoInfo(OneStep):
+    def reset(self, **kwargs):
+        return np.zeros(2)
+
+
+class StepGivesFour(OneStep):
+    def step(self, action):
+        return 0, 0.0, False, {}
+
+
+class NoActionSpace(OneStep):
+    def __init__(self):
+        pass
+
+
+class BugThatLooksLikeTheOldApi(OneStep):
+    def step(self, action):
+        _, _, _, _, _ = range(4)
+
+
+@pytest.fixture(params=["instance", "id"])
+def given_as(request, monkeypatch):
+    """An id also puts Gymnasium's wrappers between the env and the run."""
+
+    def source(factory):
+        spec = gymnasium.envs.registration.EnvSpec("Bad-v0", entry_point=factory, max_episode_steps=9)
+        monkeypatch.setitem(gymnasium.registry, spec.id, spec)
+        return spec.id if request.param == "id" else factory()
+
+    return source
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("factory", "message"),
+    [
+        (NotAGymnasiumEnv, "old Gym API"),
+        (ResetTakesNoSeed, "old Gym API"),
+        (ResetGivesNoInfo, "old Gym API"),
+        (StepGivesFour, "old Gym API"),
+        (NoActionSpace, "action_space is .* gymnasium.spaces"),
+        (lambda: gymnasium.make_vec("CartPole-v1", 2), "is a vector env"),
+        (lambda: DummyVecEnv([OneStep]), "is a vector env"),
+    ],
+)
+def test_an_env_with_the_wrong_interface_is_refused(train, given_as, factory, message):
+    with pytest.raises(MexError, match=message):
+        train(given_as(factory))
+
+
+def test_a_bug_in_an_env_is_passed_on(train, given_as):
+    with pytest.raises(ValueError, match="expected 5, got 4"):
+        train(given_as(BugThatLooksLikeTheOldApi))
+
+
+def test_a_missing_import_in_the_users_module_is_passed_on(train, tmp_path, monkeypatch):
+    (tmp_path / "my_maze.py").write_text("import my_physics")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(ModuleNotFoundError, match="my_physics"):
+        train("my_maze:Maze-v0")
+
+
+@pytest.mark.parametrize("absent", ["mujoco", "imageio"])
+def test_a_missing_extra_gets_its_install_command(tmp_path, absent):
+    program = f"import runpy, sys; sys.modules[{absent!r}] = None; runpy.run_path(sys.argv.pop(1), {{}}, '__main__')"
+    command = [sys.executable, "-c", program, ROOT / "train.py", "--env", "Hopper-v5"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    (line,) = result.stderr.splitlines()
+    assert result.returncode == 1
+    assert 'pip install "gymnasium[mujoco]"' in line

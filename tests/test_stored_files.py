@@ -1,0 +1,106 @@
+"""Files from strangers, damaged files, and the runs of earlier releases."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from helpers import TESTS, episodes, resume
+from tasks import OneStep, Walk
+
+import mex_torch
+from mex_torch import MexError
+from mex_torch.cli import main
+
+# Written by the release that introduced each format. Never regenerate one: add a migration instead.
+STORED_RUNS = sorted(path.parent for path in TESTS.glob("stored_runs/*/*/config.toml"))
+
+
+def name_of(path):
+    return f"{path.parent.name}-{path.name}"
+
+
+def test_the_current_format_has_stored_runs(train):
+    version = torch.load(train(OneStep(), steps=1).run_dir / "checkpoint.pt")["format"]
+    assert f"format{version}" in {path.parent.name for path in STORED_RUNS}
+
+
+@pytest.mark.parametrize("stored", STORED_RUNS, ids=name_of)
+def test_a_stored_runs_policies_earn_what_they_did(stored, capsys):
+    summary = json.loads((stored / "summary.json").read_text())
+    for flags, expected in [([], summary["eval_return"]), (["--best"], summary["best_return"])]:
+        assert main(["eval", str(stored), *flags]) == 0
+        assert float(capsys.readouterr().out.split()[1]) == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.filterwarnings("error:The env did not retrace")
+@pytest.mark.parametrize("stored", STORED_RUNS, ids=name_of)
+def test_a_stored_run_resumes_with_what_it_had_learned(stored, tmp_path):
+    folder = shutil.copytree(stored, tmp_path / "run")
+    before = json.loads((stored / "summary.json").read_text())
+    (folder / "summary.json").unlink()
+    # With no more steps, the policy that is evaluated comes from the checkpoint alone.
+    assert resume(folder).summary["eval_returns"] == pytest.approx(before["eval_returns"], rel=1e-3)
+
+    resume(folder, steps=before["steps"] + 50)
+    rows = episodes(folder)
+    assert rows[: before["episodes"]] == episodes(stored)
+    assert len(rows) > before["episodes"]
+    assert [row["step"] for row in rows] == np.cumsum([row["length"] for row in rows]).tolist()
+
+
+@pytest.mark.parametrize("name", ["policy", "checkpoint"])
+def test_a_stored_file_runs_no_code(train, tmp_path, name):
+    class Payload:
+        def __reduce__(self):
+            return (tmp_path / "ran").touch, ()
+
+    folder = train("CartPole-v1", steps=1).run_dir
+    torch.save({"format": 1, "kind": name, "state": Payload()}, folder / f"{name}.pt")
+    with pytest.raises(MexError, match=f"not a mex-torch {name}"):
+        mex_torch.load(folder) if name == "policy" else resume(folder, steps=2)
+    assert not (tmp_path / "ran").exists()
+
+
+def flip_a_weights_bit(path):
+    weights = next(t for t in torch.load(path.with_name("policy.pt"))["state"]["network"].values())
+    data = bytearray(path.read_bytes())
+    data[data.index(weights.numpy().tobytes())] ^= 1
+    path.write_bytes(data)
+
+
+def rewrite(**changes):
+    return lambda path: torch.save(torch.load(path) | changes, path)
+
+
+@pytest.mark.parametrize("name", ["policy", "checkpoint"])
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda path: path.unlink(), "There is no"),
+        (lambda path: path.write_bytes(b""), "damaged"),
+        (lambda path: path.write_bytes(path.read_bytes()[:-200]), "damaged"),
+        (flip_a_weights_bit, "damaged"),
+        (rewrite(state={}), "damaged"),
+        (rewrite(kind="recipe"), "is not a mex-torch"),
+        (rewrite(format=99, kind="renamed"), "has format 99.* Upgrade"),
+    ],
+)
+def test_a_missing_damaged_or_newer_file_is_named_and_nothing_is_touched(train, name, damage, message):
+    folder = train(Walk(), steps=10).run_dir
+    damage(folder / f"{name}.pt")
+    before = {path: path.read_bytes() for path in folder.iterdir()}
+    with pytest.raises(MexError, match=message) as raised:
+        mex_torch.load(folder) if name == "policy" else resume(folder, env=Walk(), steps=20)
+    assert f"{name}.pt" in str(raised.value)
+    assert {path: path.read_bytes() for path in folder.iterdir()} == before
+
+
+@pytest.mark.parametrize("name", ["summary.json", "policy.pt", "best_policy.pt"])
+def test_resuming_makes_good_what_the_checkpoint_can_replace(train, name):
+    run = train("CartPole-v1", steps=10)
+    (run.run_dir / name).write_bytes(b"{")
+    assert resume(run.run_dir, steps=11).summary == json.loads((run.run_dir / "summary.json").read_text())
+    mex_torch.load(run.run_dir)
+    mex_torch.load(run.run_dir / "best_policy.pt")
