@@ -10,7 +10,6 @@ import statistics
 import tempfile
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from dataclasses import dataclass, field
-from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
@@ -30,23 +29,19 @@ VARIANTS: dict[str, dict[str, Any]] = {
 }
 
 
-class Solved(Exception):
-    """Carries the number of episodes that it took."""
-
-
-class StopWhenSolved(gymnasium.Wrapper):
+class StopWhenSolved:
     """bsuite's rule: solved once under 90% of all episodes so far are bad."""
 
-    episodes = bad_episodes = 0
+    def __init__(self) -> None:
+        self.bad_episodes = 0
+        self.solved_at = math.inf
 
-    def step(self, action: Any) -> Any:
-        result = _, _, terminated, _, info = self.env.step(action)
-        if terminated:
-            self.episodes += 1
-            self.bad_episodes += info["bad_episode"]
-            if self.bad_episodes < 0.9 * self.episodes:
-                raise Solved(self.episodes)
-        return result
+    def __call__(self, event: Any) -> None:
+        if event.episode_return is not None:
+            self.bad_episodes += event.info["bad_episode"]
+            if self.bad_episodes < 0.9 * event.episodes:
+                self.solved_at = event.episodes
+                event.stop()
 
 
 @dataclass(frozen=True)
@@ -72,13 +67,9 @@ class DeepSeaTask:
 
     def score(self, seed: int, **settings: Any) -> float:
         steps = round(0.6 * self.size**2 * self.patience) * self.size
-        # Two envs from one factory would let the final evaluation count as training episodes.
-        envs = iter([StopWhenSolved(self.make(seed)), self.make(seed)])
-        try:
-            mex_torch.train(env=partial(next, envs), steps=steps, seed=seed, **settings)
-        except Solved as solved:
-            return solved.args[0]
-        return math.inf
+        rule = StopWhenSolved()
+        mex_torch.train(env=self.make(seed), steps=steps, seed=seed, callbacks=rule, **settings)
+        return rule.solved_at
 
 
 @dataclass(frozen=True)
@@ -88,9 +79,11 @@ class ReturnTask:
     env: str
     steps: int
     variants: list[str]
+    settings: dict[str, Any] = field(default_factory=dict)
 
     def score(self, seed: int, **settings: Any) -> float:
-        return mex_torch.train(env=self.env, steps=self.steps, seed=seed, **settings).summary["eval_return"]
+        run = mex_torch.train(env=self.env, steps=self.steps, seed=seed, **self.settings, **settings)
+        return run.summary["eval_return"]
 
 
 TASKS: dict[str, DeepSeaTask | ReturnTask] = {
@@ -106,6 +99,15 @@ TASKS: dict[str, DeepSeaTask | ReturnTask] = {
     "FrozenLake": ReturnTask("FrozenLake-v1", 50_000, ["default"]),
     "Pendulum": ReturnTask("Pendulum-v1", 20_000, ["default", "dithered"]),
     "MountainCarContinuous": ReturnTask("MountainCarContinuous-v0", 30_000, ["default", "eta-inf"]),
+    "Taxi": ReturnTask("Taxi-v4", 20_000, ["default"]),
+    "MiniGrid": ReturnTask(
+        "minigrid:MiniGrid-Empty-Random-6x6-v0",
+        20_000,
+        ["default"],
+        {"wrappers": ["minigrid.wrappers:ImgObsWrapper"]},
+    ),
+    "InvertedPendulum": ReturnTask("InvertedPendulum-v5", 10_000, ["default"]),
+    "HalfCheetah": ReturnTask("HalfCheetah-v5", 20_000, ["default", "dithered"]),
 }
 
 

@@ -6,7 +6,6 @@ import sys
 import gymnasium
 import numpy as np
 import pytest
-from helpers import ROOT
 from stable_baselines3.common.vec_env import DummyVecEnv
 from tasks import OneStep
 
@@ -87,8 +86,8 @@ def test_a_missing_import_in_the_users_module_is_passed_on(train, tmp_path, monk
 
 @pytest.mark.parametrize("absent", ["mujoco", "imageio"])
 def test_a_missing_extra_gets_its_install_command(tmp_path, absent):
-    program = f"import runpy, sys; sys.modules[{absent!r}] = None; runpy.run_path(sys.argv.pop(1), {{}}, '__main__')"
-    command = [sys.executable, "-c", program, ROOT / "train.py", "--env", "Hopper-v5"]
+    program = f"import sys; sys.modules[{absent!r}] = None; import mex_torch.__main__"
+    command = [sys.executable, "-c", program, "train", "--env", "Hopper-v5"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     (line,) = result.stderr.splitlines()
     assert result.returncode == 1

@@ -82,7 +82,7 @@ def test_leverage_of_continuous_states_fades_with_data(dimensions):
         experience = experience_of(rng.standard_normal((size, dimensions)), rng.integers(2, size=size))
         return experience.leverage.of_all_actions(np.arange(size)).mean()
 
-    assert mean_leverage(6000) < 0.3 * mean_leverage(400)
+    assert mean_leverage(25_000) < 0.3 * mean_leverage(2_500)
 
 
 def test_leverage_is_highest_far_from_the_data():
@@ -144,3 +144,14 @@ def test_a_replay_stays_within_the_memory_that_was_foreseen_however_long_it_runs
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert 0.5 < peak / replay_bytes(capacity, adapter, actions_of(TWO_ACTIONS)) < 1
+
+
+def test_cells_too_wide_to_be_neighbourhoods_count_for_little():
+    def resolution(dimensions):
+        rng = np.random.default_rng(0)
+        # The same number of features either way: what matters is how many directions the data fill.
+        observations = rng.random((3000, dimensions)) @ rng.standard_normal((dimensions, 30))
+        return experience_of(observations, rng.integers(2, size=3000)).leverage.resolution
+
+    assert resolution(1) == 1
+    assert resolution(30) < 0.1

@@ -115,12 +115,13 @@ class Experience:
         return inputs, self._tensor(np.array(forbidden)) if self.replay.masked else None
 
     def _choose_slots(self, size: int) -> np.ndarray:
-        """A quarter recent, a quarter rare and half uniform: uniform alone is slow to notice a discovery."""
+        """A quarter recent, up to a quarter rare, and the rest uniform, which alone is slow to notice news."""
         stored, quarter = len(self.replay), size // 4
         recent = self.replay.slots(self._rng.integers(min(stored, _RECENT_STEPS), size=quarter))
-        candidates = self._rng.integers(stored, size=(quarter, _RARITY_CANDIDATES))
-        rare = candidates[np.arange(quarter), self.leverage.visits(candidates).argmin(axis=1)]
-        return np.concatenate([recent, rare, self._rng.integers(stored, size=size - 2 * quarter)])
+        rare_count = int(quarter * self.leverage.resolution)
+        candidates = self._rng.integers(stored, size=(rare_count, _RARITY_CANDIDATES))
+        rare = candidates[np.arange(rare_count), self.leverage.visits(candidates).argmin(axis=1)]
+        return np.concatenate([recent, rare, self._rng.integers(stored, size=size - quarter - rare_count)])
 
     def _tensor(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self._device)

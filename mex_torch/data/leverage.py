@@ -1,7 +1,7 @@
-"""Leverage, `u(s,a) = 1 / (λ + n(s,a))`: how little the data say about an action in a state.
+"""Leverage, `u(s,a) = ρ / (λ + n(s,a))`: how little the data say about an action in a state.
 
-It is `φᵀ(λI + Σφφᵀ)⁻¹φ` for features φ that mark the cell of the state and the bin of the action.
-docs/objective.md says how cells are drawn and why.
+But for the resolution ρ, it is `φᵀ(λI + Σφφᵀ)⁻¹φ` for features φ that mark the cell of the state and
+the bin of the action. docs/objective.md says how cells are drawn and why.
 """
 
 import copy
@@ -24,6 +24,10 @@ _DIRECTIONS = 8  # enough that distant observations rarely share a cell
 _EXACT_WIDTH = 1e-6  # cells this narrow hold one distinct observation each
 _WIDENING = 1.25
 _MIN_CELL_BUDGET = 256
+_MIN_VISITS_PER_CELL = (
+    16  # on average; with fewer, V would pay the network for memorising single observations
+)
+_RESOLUTION_POWER = 3
 _NUMBERS_PROJECTED_AT_ONCE = 2**20  # a whole replay of images would not fit in memory as floats
 
 
@@ -52,6 +56,9 @@ class Leverage:
         self._offset = np.zeros(_DIRECTIONS)
         self._scale = ObservationScale(observations)  # as it was at the last redraw
         self._ridge = _EXACT_RIDGE
+        # 1, or less where cells had to be wider than the data's deviation. They are then no longer
+        # neighbourhoods, and a low count says little about what is unknown.
+        self.resolution = 1.0
 
     @property
     def cells(self) -> int:
@@ -59,7 +66,7 @@ class Leverage:
 
     def of_all_actions(self, slots: np.ndarray) -> np.ndarray:
         """[batch, bins]: u at the states in `slots`."""
-        return 1 / (self._ridge + self._counts[self._cell[slots]])
+        return self.resolution / (self._ridge + self._counts[self._cell[slots]])
 
     def visits(self, slots: np.ndarray) -> np.ndarray:
         """n(s,a) of the transitions in `slots`."""
@@ -94,13 +101,13 @@ class Leverage:
         # Observations that recur are counted exactly. Others share cells, few enough that counts
         # grow and optimism fades whatever the dimension.
         recurring = 2 * len(rows) <= size
-        budget = math.inf if recurring else max(_MIN_CELL_BUDGET, 2 * math.sqrt(size))
-        width = spread * (_EXACT_WIDTH if recurring else 1.0)
-        while True:
-            corners, cell_index = _distinct(_corner(positions / width + shift))
-            if len(corners) <= budget:
-                break
-            width *= _WIDENING
+        if recurring:
+            width, self.resolution = spread * _EXACT_WIDTH, 1.0
+        else:
+            width = _widen(positions, shift, spread, max(_MIN_CELL_BUDGET, 2 * math.sqrt(size)))
+            self.resolution = (spread / width) ** _RESOLUTION_POWER
+            width = _widen(positions, shift, width, max(1, size / _MIN_VISITS_PER_CELL))
+        corners, cell_index = _distinct(_corner(positions / width + shift))
 
         self._projection, self._offset = directions / width, shift
         self._ridge = _EXACT_RIDGE if recurring else _POOLED_RIDGE
@@ -124,16 +131,27 @@ class Leverage:
             "offset": self._offset,
         }
         tensors = {name: torch.tensor(array) for name, array in arrays.items()}
-        return {"ridge": self._ridge, "scale": self._scale.state_dict(), "arrays": tensors}
+        return {
+            "ridge": self._ridge,
+            "resolution": self.resolution,
+            "scale": self._scale.state_dict(),
+            "arrays": tensors,
+        }
 
     def load_state_dict(self, state: State) -> None:
-        self._ridge = state["ridge"]
+        self._ridge, self.resolution = state["ridge"], state["resolution"]
         self._scale.load_state_dict(state["scale"])
         arrays = {name: tensor.numpy().copy() for name, tensor in state["arrays"].items()}
         size = len(arrays["cell"])
         self._cell[:size], self._bin[:size], self._counts = arrays["cell"], arrays["bin"], arrays["counts"]
         self._cell_of = {corner.tobytes(): cell for cell, corner in enumerate(arrays["corners"])}
         self._projection, self._offset = arrays["projection"], arrays["offset"]
+
+
+def _widen(positions: np.ndarray, shift: np.ndarray, width: float, max_cells: float) -> float:
+    while len(_distinct(_corner(positions / width + shift))[0]) > max_cells:
+        width *= _WIDENING
+    return width
 
 
 def _corner(position: np.ndarray) -> np.ndarray:

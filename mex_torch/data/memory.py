@@ -12,7 +12,7 @@ from mex_torch.errors import MexError
 
 # Beside the data themselves: indices and counts, the table's dictionary, and the arrays of a recount.
 _BYTES_PER_TRANSITION = 100
-_BYTES_PER_OBSERVATION = 400
+_BYTES_PER_OBSERVATION = 550
 
 _USABLE_SHARE = 0.85  # torch, the env and the system need the rest
 
