@@ -19,7 +19,7 @@ class Corridor(gymnasium.Env[int, int]):
         self._position = 0
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[int, dict]:
-        # Seeds self.np_random. Draw all randomness from it, and a resumed run is exact.
+        # Seeds self.np_random. Draw randomness from it, and a resumed run is exact.
         super().reset(seed=seed)
         self._position = 0
         return self._position, {}

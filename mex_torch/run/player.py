@@ -1,5 +1,6 @@
 """The env's side of a run: the episode in progress, and enough about it to play it again."""
 
+import math
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -79,7 +80,7 @@ class Player:
             if transition.terminated or transition.truncated:
                 return False
         same_observation = self.observation.tobytes() == state["observation"].numpy().tobytes()
-        return same_observation and self.total_reward == state["total_reward"]
+        return same_observation and math.isclose(self.total_reward, state["total_reward"])
 
     def close(self) -> None:
         self._played.close()
