@@ -1,7 +1,9 @@
 """Every setting of a run. Flags, config files and `mex_torch.train` all fill in this one model."""
 
+import ast
 import json
 import tomllib
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -19,11 +21,13 @@ from pydantic import (
 from mex_torch.errors import MexError, unknown_name
 
 
-def _parse_json(value: Any) -> Any:
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except json.JSONDecodeError:
-        raise ValueError("""expected a JSON object, such as '{"size": 20}'""") from None
+def _parse_kwargs(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    for parse in (json.loads, ast.literal_eval):
+        with suppress(ValueError, TypeError, SyntaxError):
+            return parse(value)
+    raise ValueError("""expected a JSON object, such as '{"size": 20}'""")
 
 
 def _check_import_path(value: str) -> str:
@@ -47,7 +51,7 @@ class _Task(_Section):
 
     agent: str = Field("mex-mf", description="mex-mf learns a Q-network, for discrete or continuous actions")
     env: str = Field("CartPole-v1", description="a Gymnasium id, or module:Id-v0 to import its module first")
-    env_kwargs: Annotated[dict[str, Any], BeforeValidator(_parse_json)] = Field(
+    env_kwargs: Annotated[dict[str, Any], BeforeValidator(_parse_kwargs)] = Field(
         {}, description="""passed to gymnasium.make, such as '{"size": 20}'"""
     )
     wrappers: tuple[Annotated[str, AfterValidator(_check_import_path)], ...] = Field(
@@ -87,7 +91,7 @@ class _Learning(_Section):
     """learning"""
 
     hidden: tuple[PositiveInt, ...] = Field((64, 64), min_length=1, description="widths of the hidden layers")
-    batch_size: int = Field(128, ge=1, description="transitions in each update")
+    batch_size: int = Field(128, ge=1, le=2**20, description="transitions in each update")
     updates_per_step: float = Field(1.0, gt=0, description="gradient updates for each environment step")
     learning_rate: float = Field(1e-3, gt=0, description="Adam's step size")
     discount: float = Field(0.99, ge=0, le=1, description="the weight of the next step's value")
@@ -120,22 +124,21 @@ class Settings(_Running, _Learning, _Exploration, _Task):
         return self.model_copy(update=unset)
 
     def to_toml(self) -> str:
-        values = self.model_dump()
-        try:
-            return tomli_w.dumps(values)
-        except TypeError:
-            pass
-        # TOML has no null, which JSON has; the reader takes either form.
-        try:
-            return tomli_w.dumps(values | {"env_kwargs": json.dumps(self.env_kwargs)})
-        except TypeError as error:
-            raise MexError(f"env_kwargs cannot be saved ({error}). Pass the env as a factory.") from error
+        # TOML has no null, and neither it nor JSON has tuples or integer keys. An env must get back
+        # exactly what it was given, so take the plainest form that reads back the same.
+        for form in (dict, json.dumps, repr):
+            with suppress(TypeError, ValueError):
+                text = tomli_w.dumps(self.model_dump() | {"env_kwargs": form(self.env_kwargs)})
+                if _parse_kwargs(tomllib.loads(text)["env_kwargs"]) == self.env_kwargs:
+                    return text
+        raise MexError("env_kwargs can be saved only if they are plain data. Pass the env as a factory.")
 
 
 SECTIONS = (_Task, _Exploration, _Learning, _Running)
 
 # A resumed run may change these: none of them alters what has been learned so far, or how.
-FREE_ON_RESUME = frozenset({"steps", *_Running.model_fields})
+# The replay refuses a size that would have.
+FREE_ON_RESUME = frozenset({"steps", "replay_size", *_Running.model_fields})
 
 
 def resolve(values: dict[str, Any]) -> Settings:

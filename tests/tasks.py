@@ -6,6 +6,7 @@ import signal
 
 import gymnasium
 import numpy as np
+import torch
 from gymnasium import spaces
 
 TWO_ACTIONS = spaces.Discrete(2)
@@ -117,9 +118,7 @@ class Walk(gymnasium.Env):
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
         if seed is not None:
-            self.own = {"generator": np.random.default_rng, "legacy": np.random.RandomState}.get(
-                self.noise, random.Random
-            )(seed)
+            self.own = {"legacy": np.random.RandomState(seed), "in a list": [random.Random(seed)]}
         self.x, self.steps = 5 * self.draw(), 0
         return self.observe()
 
@@ -130,8 +129,14 @@ class Walk(gymnasium.Env):
         return observation, self.x, False, self.steps == self.length, info
 
     def draw(self):
-        shared = {"np_random": self.np_random, "numpy": np.random, "random": random}
-        return shared.get(self.noise, self.own).random()
+        return {
+            "np_random": self.np_random.random,
+            "own legacy": self.own["legacy"].random,
+            "own in a list": self.own["in a list"][0].random,
+            "numpy": np.random.random,
+            "random": random.random,
+            "torch": lambda: torch.rand(()).item(),
+        }[self.noise]()
 
     def observe(self):
         view = np.zeros((5, 6), np.uint8)

@@ -15,6 +15,7 @@ OBSERVATION_SPACES = [
     spaces.Discrete(4, start=-2),
     spaces.MultiDiscrete([[2, 3], [4, 5]], start=[[0, 1], [-1, 7]]),
     spaces.MultiBinary(3),
+    spaces.Dict(empty=spaces.Box(0, 1, (0,)), x=spaces.Box(0, 1, (1,))),
     spaces.Dict(a=spaces.Tuple([spaces.Discrete(3), spaces.Box(0, 1, (2,))]), b=spaces.MultiBinary(2)),
 ]
 
@@ -40,7 +41,7 @@ def test_observations_flatten_as_in_gymnasium_alone_or_in_a_batch(space):
         (spaces.Box(0, 1, (3,)), np.zeros(4), r"has shape \(4,\), but its space has \(3,\)"),
         (spaces.Dict(speed=spaces.Box(0, 1, ())), {"speed": np.nan}, r"\['speed'\] holds NaN"),
         (spaces.Dict(speed=spaces.Box(0, 1, ())), {}, r"\['speed'\] is missing"),
-        (spaces.Box(0, 1, (2,)), np.zeros((3, 2)), "axis of length 3 that its space lacks"),
+        (spaces.Box(0, 1, (2,)), np.zeros((1, 2)), r"has shape \(1, 2\), but its space has \(2,\)"),
         (spaces.Box(0, np.inf, (1,)), np.array([1e300]), "too large for its space's dtype"),
         (spaces.Box(0, 255, (5, 5), np.uint8), np.full((5, 5), 0.5), "other than the whole numbers"),
     ],

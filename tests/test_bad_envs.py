@@ -77,6 +77,11 @@ def test_a_bug_in_an_env_is_passed_on(train, given_as):
         train(given_as(BugThatLooksLikeTheOldApi))
 
 
+def test_a_bug_in_an_envs_constructor_is_passed_on_even_from_inside_gymnasium(train, given_as):
+    with pytest.raises(ValueError, match="low"):
+        train(given_as(lambda: OneStep(gymnasium.spaces.Box(1, 0, (1,)))))
+
+
 def test_a_missing_import_in_the_users_module_is_passed_on(train, tmp_path, monkeypatch):
     (tmp_path / "my_maze.py").write_text("import my_physics")
     monkeypatch.syspath_prepend(tmp_path)

@@ -81,7 +81,12 @@ def test_flags_win_over_a_config_saved_on_windows():
         ("train --agent mex-fm", "Did you mean 'mex-mf'?"),
         ("train --env CartPol-v1", "Did you mean 'CartPole-v1'?"),
         ("train --env Taxi-v3", "Please use `Taxi-v4`"),
-        ("train --env ALE/Pong-v5", "--env MODULE:ALE/Pong-v5"),
+        ("train --env ALE/Pong-v5", "pip install ale_py, and use --env ale_py:ALE/Pong-v5"),
+        ("train --env Mine/Maze-v0", "--env MODULE:Mine/Maze-v0"),
+        (
+            """train --env FrozenLake-v1 --env-kwargs '{"map_name": "9x9"}'""",
+            "KeyError: '9x9'. Check --env-kwargs",
+        ),
         ("train --env envs/maze.py:Maze-v0", "not a module's name"),
         ("train --env minigrid:MiniGrid-Empty-5x5-v0", "observation['mission'] is MissionSpace"),
         ("train --wrappers ClipAction", "expected MODULE:NAME"),

@@ -9,9 +9,9 @@ import torch
 from gymnasium import spaces
 from tasks import TWO_ACTIONS
 
+from mex_torch.data import memory
 from mex_torch.data.experience import Experience
 from mex_torch.data.leverage import action_bins
-from mex_torch.data.memory import replay_bytes
 from mex_torch.data.observation_scale import ObservationScale
 from mex_torch.data.replay import Replay, Transition
 from mex_torch.data.value_scale import ValueScale
@@ -107,6 +107,7 @@ def test_features_in_wild_units_are_scaled_and_binary_ones_left_alone():
         scale.update(observation[None])
     expected = [[-2, -2, 1, 0], [2, 2, 0, 0], [0, 0, 0, 0]]
     np.testing.assert_allclose(scale.normalise(observations), expected, atol=1e-5)
+    assert scale.normalise(vectors(4).encode([6e5, 3e38, 0, 7])).tolist() == [[0, 1e4, 0, 0]]
 
 
 def test_value_scale_follows_the_discounted_sum_of_rewards():
@@ -143,7 +144,7 @@ def test_a_replay_stays_within_the_memory_that_was_foreseen_however_long_it_runs
         experience.add(Transition(here, np.array(0), 0.0, there, False, False))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert 0.5 < peak / replay_bytes(capacity, adapter, actions_of(TWO_ACTIONS)) < 1
+    assert 0.5 < peak / memory.replay_bytes(capacity, adapter, actions_of(TWO_ACTIONS)) < 1
 
 
 def test_cells_too_wide_to_be_neighbourhoods_count_for_little():
@@ -155,3 +156,17 @@ def test_cells_too_wide_to_be_neighbourhoods_count_for_little():
 
     assert resolution(1) == 1
     assert resolution(30) < 0.1
+
+
+@pytest.mark.parametrize(
+    ("line", "file"),
+    [("0::/job/task", "job/memory.max"), ("4:memory:/job", "memory/job/memory.limit_in_bytes")],
+)
+def test_a_schedulers_memory_limit_counts(tmp_path, monkeypatch, line, file):
+    monkeypatch.setattr(memory, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(memory, "_CGROUP_ROOT", tmp_path)
+    assert memory.memory_limit() > 10**8
+    (tmp_path / file).parent.mkdir(parents=True)
+    for name, text in [("own", line), ("memory.max", "max"), (file, "12345")]:
+        (tmp_path / name).write_text(text + "\n")
+    assert memory.memory_limit() == 12345

@@ -3,6 +3,7 @@
 import json
 import math
 import random
+import sys
 import time
 
 import numpy as np
@@ -57,6 +58,7 @@ def test_the_logged_optimism_vanishes_at_eta_inf(train):
     [
         ({"eta": 5}, "cannot change eta from 1.0 to 5.0"),
         ({"steps": 10}, "already taken 20 steps"),
+        ({"replay_size": 10}, "Use --replay-size at least 20"),
         ({"env": OneStep()}, "spaces differ"),
         ({"run_dir": "elsewhere"}, "stays in its own folder"),
     ],
@@ -112,7 +114,9 @@ def test_callbacks_see_every_step_and_can_stop_the_run(train):
             snapshots.append(event.policy())
             event.stop()
 
-    run = train("CartPole-v1", steps=400, eval_every=260, callbacks=[stop_after_an_evaluation, events.append])
+    run = train(
+        "CartPole-v1", steps=sys.maxsize, eval_every=260, callbacks=[stop_after_an_evaluation, events.append]
+    )
     assert [event.step for event in events] == list(range(1, 261))
     ended = [(event.episodes, event.episode_return) for event in events if event.episode_return is not None]
     assert ended == [(row["episode"], row["return"]) for row in episodes(run.run_dir)]
@@ -121,7 +125,7 @@ def test_callbacks_see_every_step_and_can_stop_the_run(train):
     observations = np.random.default_rng(0).normal(0, 0.1, (50, 4))
     assert np.array_equal(snapshots[0].predict(observations)[0], run.policy.predict(observations)[0])
 
-    resume(run.run_dir)
+    resume(run.run_dir, steps=400)
     assert_same_run(run.run_dir, train("CartPole-v1", steps=400).run_dir)
     assert [event.step for event in board(run.run_dir).Scalars("eval/return")] == [260, 400]
 
@@ -139,7 +143,7 @@ def test_a_second_signal_stops_a_hung_env_but_an_echo_does_not(train):
         train(signal_at(signal_at(Walk(), 9), 9), steps=20)
 
     hung = Faulty(signal_at(Walk(), 9), 9, lambda *result: time.sleep(1.1) or result)
-    with pytest.raises(KeyboardInterrupt, match="Stopped at step 9, with a checkpoint from step 5"):
+    with pytest.raises(KeyboardInterrupt, match="Stopped at step 8, with a checkpoint from step 5"):
         train(signal_at(hung, 9), steps=20, checkpoint_every=5)
 
 
@@ -165,3 +169,30 @@ def test_a_generator_that_both_envs_share_is_not_moved_by_evaluation(train):
         return train(make, steps=30, eval_every=eval_every).run_dir
 
     assert_same_run(run(0), run(10))
+
+
+def test_the_replay_can_be_resized_until_it_has_dropped_something(train):
+    folder = train("CartPole-v1", steps=100).run_dir
+    resume(folder, steps=260, replay_size=150)
+    assert_same_run(folder, train("CartPole-v1", steps=260, replay_size=150).run_dir)
+    with pytest.raises(MexError, match="Use --replay-size 150"):
+        resume(folder, steps=300, replay_size=200)
+
+
+@pytest.mark.parametrize(
+    "kwargs", [{"goal": (3, 4)}, {"pay": {0: 1.0}}, {"a": None, "b": math.inf}, {"c": [{}]}]
+)
+def test_a_resumed_env_gets_exactly_the_kwargs_it_was_given(train, kwargs):
+    received = []
+
+    def factory(**given):
+        received.append(given)
+        return OneStep()
+
+    resume(train(factory, env_kwargs=kwargs, steps=1).run_dir, env=factory, steps=2)
+    assert received == [kwargs] * 4
+
+
+def test_kwargs_that_cannot_be_saved_are_refused(train):
+    with pytest.raises(MexError, match="Pass the env as a factory"):
+        train("FrozenLake-v1", env_kwargs={"desc": np.array(["SF", "FG"])})

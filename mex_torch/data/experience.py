@@ -115,7 +115,7 @@ class Experience:
         return inputs, self._tensor(np.array(forbidden)) if self.replay.masked else None
 
     def _choose_slots(self, size: int) -> np.ndarray:
-        """A quarter recent, up to a quarter rare, and the rest uniform, which alone is slow to notice news."""
+        """A quarter recent, up to a quarter rare, and the rest uniform, which is slow to notice news."""
         stored, quarter = len(self.replay), size // 4
         recent = self.replay.slots(self._rng.integers(min(stored, _RECENT_STEPS), size=quarter))
         rare_count = int(quarter * self.leverage.resolution)

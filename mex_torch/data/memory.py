@@ -1,6 +1,7 @@
 """Whether a replay will fit in memory, known before it is filled."""
 
 import math
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,8 +17,7 @@ _BYTES_PER_OBSERVATION = 550
 
 _USABLE_SHARE = 0.85  # torch, the env and the system need the rest
 
-# Where a container's limit is, under cgroups 2 and 1.
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_OWN_CGROUPS, _CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def replay_bytes(capacity: int, observations: Observations, actions: Actions) -> float:
@@ -28,11 +28,22 @@ def replay_bytes(capacity: int, observations: Observations, actions: Actions) ->
 
 
 def memory_limit() -> int:
+    """The machine's memory, or a container's or a scheduler's limit if that is lower."""
     limits = [psutil.virtual_memory().total]
-    for path in _CGROUP_LIMITS:
+    for file in _cgroup_limit_files():
         with suppress(OSError, ValueError):  # absent, or "max"
-            limits.append(int(Path(path).read_text()))
+            limits.append(int(file.read_text()))
     return min(limits)
+
+
+def _cgroup_limit_files() -> Iterator[Path]:
+    """Of this process's group and every group above it, under cgroups 2 and 1."""
+    with suppress(OSError):
+        for line in _OWN_CGROUPS.read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            if controllers in ("", "memory"):
+                own, name = Path(group.lstrip("/")), "memory.limit_in_bytes" if controllers else "memory.max"
+                yield from (_CGROUP_ROOT / controllers / folder / name for folder in (own, *own.parents))
 
 
 def check_replay_fits(capacity: int, observations: Observations, actions: Actions) -> None:

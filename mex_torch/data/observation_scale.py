@@ -11,6 +11,8 @@ from mex_torch.storage import State
 # A feature's range is stretched to this length, which gives an even spread a deviation near 1.
 _NORMALISED_RANGE = 4.0
 _NEGLIGIBLE_RANGE = 1e-20
+# An episode's last observation, or one that a saved policy meets, can lie far outside the range.
+_INPUT_LIMIT = 1e4
 
 
 class ObservationScale:
@@ -75,7 +77,12 @@ class _FeatureScale:
         self._refresh()
 
     def normalise(self, features: np.ndarray) -> np.ndarray:
-        return features if self._all_binary else (features - self._centre) * self._factor
+        if self._all_binary:
+            return features
+        with np.errstate(over="ignore"):
+            inputs = (features - self._centre) * self._factor
+        np.minimum(inputs, _INPUT_LIMIT, out=inputs)
+        return np.maximum(inputs, -_INPUT_LIMIT, out=inputs)
 
     def _refresh(self) -> None:
         self._all_binary = self._binary.all()

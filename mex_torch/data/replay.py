@@ -8,6 +8,7 @@ import torch
 from mex_torch.data.observation_table import ObservationTable
 from mex_torch.envs.actions import Actions
 from mex_torch.envs.observations import Observations
+from mex_torch.errors import MexError
 from mex_torch.storage import State
 
 # An episode has one more observation than it has steps.
@@ -87,6 +88,13 @@ class Replay:
         }
 
     def load_state_dict(self, state: State) -> None:
+        stored = len(state["state"])
+        has_dropped_some = state["added"] > stored
+        if self.capacity < stored or (has_dropped_some and self.capacity != stored):
+            limit = "" if has_dropped_some else "at least "
+            raise MexError(
+                f"This run's replay holds {stored:,} transitions. Use --replay-size {limit}{stored}."
+            )
         self.added, self.masked = state["added"], state["masked"]
         self.observations.load_state_dict(state["observations"])
         for name, column in self._columns().items():

@@ -48,11 +48,9 @@ def blame_env(error: BadData, when: str) -> MexError:
     return MexError(f"{when}, the env's {error}. Fix the env{way_out}.")
 
 
-def raised_by_gymnasium(error: BaseException) -> bool:
-    """Whether the innermost frame is Gymnasium's or this module's, and so not the user's."""
-    modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
-    innermost = next(name for name in reversed(modules) if not name.startswith("importlib"))
-    return innermost == __name__ or innermost.partition(".")[0] == "gymnasium"
+def traceback_modules(error: BaseException) -> list[str]:
+    """The modules that `error` passed through, outermost first."""
+    return [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
 
 
 @contextmanager
@@ -60,11 +58,11 @@ def _recognising_old_api() -> Iterator[None]:
     try:
         yield
     except (TypeError, ValueError) as error:
-        own_env = any(
-            frame.f_globals.get("__name__", "").startswith("gymnasium.envs")
-            for frame, _ in traceback.walk_tb(error.__traceback__)
+        # The same words from inside an env are that env's bug, and keep their traceback.
+        from_a_caller = traceback_modules(error)[-1].startswith(
+            (__name__, "gymnasium.core", "gymnasium.wrappers")
         )
-        if _OLD_API_SYMPTOM.search(str(error)) and raised_by_gymnasium(error) and not own_env:
+        if from_a_caller and _OLD_API_SYMPTOM.search(str(error)):
             raise MexError(OLD_API) from error
         raise
 

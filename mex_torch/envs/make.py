@@ -2,6 +2,7 @@
 
 import importlib
 import re
+import sys
 import warnings
 from collections.abc import Callable
 from difflib import get_close_matches
@@ -9,7 +10,7 @@ from typing import Any
 
 import gymnasium
 
-from mex_torch.envs.api import OLD_API, raised_by_gymnasium
+from mex_torch.envs.api import OLD_API, traceback_modules
 from mex_torch.envs.randomness import seeded_globals
 from mex_torch.errors import MexError, unknown_name
 from mex_torch.settings import Settings
@@ -23,6 +24,9 @@ _VECTOR_ENV = "The env is a vector env. Pass a single env, or a function that ma
 
 # Gymnasium's extras, by the module whose absence shows that one is missing.
 _EXTRAS = {"mujoco": "mujoco", "imageio": "mujoco", "glfw": "mujoco", "Box2D": "box2d", "jax": "jax"}
+_PACKAGES = {"ALE/": "ale_py", "MiniGrid-": "minigrid", "BabyAI-": "minigrid"}
+
+_NOT_THE_USERS = ("gymnasium", "importlib", "mex_torch")
 
 
 def make_env(source: EnvSource, settings: Settings, seed: int) -> gymnasium.Env:
@@ -78,30 +82,43 @@ def _make_registered(env_id: str, kwargs: dict[str, Any]) -> gymnasium.Env:
             # Gymnasium's checker would bury our own messages under its warnings and assertions.
             return gymnasium.make(name, **{"disable_env_checker": True} | kwargs)
     except gymnasium.error.UnregisteredEnv as error:
-        nearest = get_close_matches(name, gymnasium.registry, n=1)
-        hint = f"Did you mean {nearest[0]!r}? " if nearest else ""
-        raise MexError(
-            f"Unknown env {name!r}. {hint}If a module registers it, name that first: --env MODULE:{name}"
-        ) from error
-    except ImportError as error:
-        if not raised_by_gymnasium(error):
-            raise
-        extra = _EXTRAS.get(error.name or "")
-        fix = f'. Run: pip install "gymnasium[{extra}]"' if extra else ""
-        raise MexError(f"Cannot make env {env_id!r}: {error}{fix}") from error
+        raise _unknown_env(name) from error
+    except MexError:
+        raise
     except gymnasium.error.Error as error:
         raise MexError(f"Cannot make env {env_id!r}: {error}") from error
-    except TypeError as error:
-        if re.search("Gym is incompatible|must inherit from the gymnasium.Env", str(error)):
-            raise MexError(
-                _VECTOR_ENV if re.search("Vec(tor)?Env|vector", str(error)) else OLD_API
-            ) from error
-        if "render_mode" in kwargs and "unexpected keyword argument 'render_mode'" in str(error):
-            raise MexError(f"Env {env_id!r} cannot be drawn: it takes no render_mode argument.") from error
-        if any(f"unexpected keyword argument {key!r}" in str(error) for key in kwargs):
-            cause = str(error).partition(" was raised from")[0]
-            raise MexError(f"Cannot make env {env_id!r}: {cause}. Check --env-kwargs.") from error
+    except Exception as error:
+        # Gymnasium raises a constructor's TypeError again, with a longer message.
+        cause = error.__cause__ or error
+        if all(module.partition(".")[0] in _NOT_THE_USERS for module in traceback_modules(cause)):
+            raise _explain(cause, env_id) from error
         raise
+
+
+def _unknown_env(name: str) -> MexError:
+    for prefix, package in _PACKAGES.items():
+        if name.startswith(prefix) and package not in sys.modules:
+            return MexError(
+                f"Unknown env {name!r}. Run: pip install {package}, and use --env {package}:{name}"
+            )
+    nearest = get_close_matches(name, gymnasium.registry, n=1)
+    hint = f"Did you mean {nearest[0]!r}? " if nearest else ""
+    return MexError(
+        f"Unknown env {name!r}. {hint}If a module registers it, name that first: --env MODULE:{name}"
+    )
+
+
+def _explain(error: BaseException, env_id: str) -> MexError:
+    text = str(error)
+    if re.search("Gym is incompatible|must inherit from the gymnasium.Env", text):
+        return MexError(_VECTOR_ENV if re.search("Vec(tor)?Env|vector", text) else OLD_API)
+    if "unexpected keyword argument 'render_mode'" in text:
+        return MexError(f"Env {env_id!r} cannot be drawn: it takes no render_mode argument.")
+    extra = _EXTRAS.get(error.name or "") if isinstance(error, ImportError) else None
+    fix = (
+        f'Run: pip install "gymnasium[{extra}]"' if extra else "Check --env-kwargs, and how it is registered."
+    )
+    return MexError(f"Cannot make env {env_id!r}: {type(error).__name__}: {text.rstrip('.')}. {fix}")
 
 
 def _wrap(env: gymnasium.Env, name: str) -> gymnasium.Env:

@@ -48,7 +48,7 @@ class Observations:
 
     @staticmethod
     def of(space: spaces.Space) -> "Observations":
-        observations = Observations({"parts": list(_parts(space, []))})
+        observations = Observations({"parts": [part for part in _parts(space, []) if all(part["shape"])]})
         if not observations.dtype.itemsize:
             raise MexError(f"Observation space {space} is empty. If there is one state, use Discrete(1).")
         return observations
@@ -76,10 +76,10 @@ class Observations:
 
     def encode_one(self, observation: Any) -> np.ndarray:
         """Records of length 1."""
-        records = self.encode(observation)
-        if len(records) != 1:
-            raise BadData(f"observation has an axis of length {len(records)} that its space lacks")
-        return records
+        if self.is_batch(observation):
+            first = self._parts[0]
+            raise _wrong_shape(_pick(observation, first), first)
+        return self.encode(observation)
 
 
 def _parts(space: spaces.Space, path: list[str | int]) -> Iterator[Layout]:
@@ -143,11 +143,17 @@ def _pick(observation: Any, part: Layout) -> np.ndarray:
         raise BadData(f"{_name(part['path'])} is missing or is not an array of numbers") from error
 
 
+def _wrong_shape(values: np.ndarray, part: Layout) -> BadData:
+    return BadData(
+        f"{_name(part['path'])} has shape {values.shape}, but its space has {tuple(part['shape'])}"
+    )
+
+
 def _encode(values: np.ndarray, part: Layout) -> np.ndarray:
     """[batch, the part's size]."""
     shape, name = tuple(part["shape"]), _name(part["path"])
     if shape not in (values.shape, values.shape[1:]) and not values.size == math.prod(shape) == 1:
-        raise BadData(f"{name} has shape {values.shape}, but its space has {shape}")
+        raise _wrong_shape(values, part)
     if values.dtype.kind == "f" and not np.isfinite(values).all():
         raise BadData(f"{name} holds NaN or infinity")
     rows = values.reshape(-1, math.prod(shape))

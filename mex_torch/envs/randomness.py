@@ -1,23 +1,27 @@
-"""The random generators that an env may draw from: those it holds, and Python's and NumPy's global ones.
+"""The random generators that an env may draw from: those it holds, and the global ones.
 
 An env cannot be pickled reliably. But their states at a reset, and the actions since, rebuild it.
 """
 
 import json
 import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from types import ModuleType
+from types import FunctionType, ModuleType, NoneType
 from typing import Any
 
 import gymnasium
 import numpy as np
+import torch
 
 States = dict[str, Any]
 
-_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
-_GLOBALS = {"numpy": np.random, "random": random}
+_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
+_GLOBALS = {"numpy": np.random, "random": random, "torch": torch.default_generator}
 _SEARCH_DEPTH = 3  # as far as `env.game.physics.rng`
+# The search runs at every reset, so it skips what cannot hold a generator, and bulk data.
+_LEAVES = {NoneType, bool, int, float, str, np.ndarray, FunctionType, property}
+_LARGEST_SEARCHED_CONTAINER = 16
 
 
 @contextmanager
@@ -26,6 +30,7 @@ def seeded_globals(seed: int) -> Iterator[None]:
     before = {name: _state(generator) for name, generator in _GLOBALS.items()}
     np.random.seed(seed)
     random.seed(seed)
+    torch.default_generator.manual_seed(seed)
     try:
         yield
     finally:
@@ -57,33 +62,42 @@ def _generators(env: gymnasium.Env) -> dict[str, Any]:
     seen = {id(layer) for layer in layers}
     # Numbered from the inside, so that a name does not depend on the wrappers further out.
     holders: list[tuple[str, Any]] = [(str(index), layer) for index, layer in enumerate(reversed(layers))]
+    holders += [(f"{path}.class", type(layer)) for path, layer in holders]
     for _ in range(_SEARCH_DEPTH):
         parents, holders = holders, []
         for path, parent in parents:
-            for name, value in vars(parent).items():
+            for name, value in _contents(parent):
+                if type(value) in _LEAVES or id(value) in seen:
+                    continue
+                seen.add(id(value))
                 if isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom):
                     found[f"{path}.{name}"] = value
-                elif type(value).__dictoffset__ and _is_new_object(value, seen):
+                elif not isinstance(value, type | ModuleType):
                     holders.append((f"{path}.{name}", value))
     return found
 
 
-def _is_new_object(value: Any, seen: set[int]) -> bool:
-    if id(value) in seen or isinstance(value, type | ModuleType):
-        return False
-    seen.add(id(value))
-    return True
+def _contents(holder: Any) -> Iterable[tuple[Any, Any]]:
+    if not isinstance(holder, list | tuple | dict):
+        return vars(holder).items() if type(holder).__dictoffset__ else ()
+    if len(holder) > _LARGEST_SEARCHED_CONTAINER:
+        return ()
+    return holder.items() if isinstance(holder, dict) else enumerate(holder)
 
 
 def _state(generator: Any) -> Any:
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
+    if isinstance(generator, torch.Generator):
+        return generator.get_state().numpy()
     return generator.get_state(legacy=False) if hasattr(generator, "get_state") else generator.getstate()
 
 
 def _set_state(generator: Any, state: Any) -> None:
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state
+    elif isinstance(generator, torch.Generator):
+        generator.set_state(torch.as_tensor(state, dtype=torch.uint8))
     elif hasattr(generator, "set_state"):
         generator.set_state(state)
     else:

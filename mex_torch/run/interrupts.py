@@ -22,7 +22,7 @@ class Interrupted(KeyboardInterrupt):
 
 
 class Signalled(BaseException):
-    """Raised only by `DeferredSignals.check`, and so only where the run is whole."""
+    """Carries a deferred signal out of the loop. `DeferredSignals.check` raises it."""
 
 
 class DeferredSignals:

@@ -5,6 +5,9 @@ import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
+import torch
+
 from mex_torch.agents.agent import Agent
 from mex_torch.envs.api import blame_env
 from mex_torch.errors import BadData
@@ -36,18 +39,22 @@ class Loop:
         self.player = player
         self.steps = 0
         self.episodes = 0
+        self.is_whole = True  # false while a step is half done, and the loop may not be saved
+        self._unplayed_action: np.ndarray | None = None  # chosen, but the env did not answer it
         self._to_retrace: State | None = None
         self._begin_episode(seed)
 
     def run(self, until: int) -> Iterator[Step]:
         agent, player = self.agent, self.player
         while self.steps < until:
-            action = agent.act(player.observation, player.forbidden)
-            self.steps += 1
+            if self._unplayed_action is None:
+                self._unplayed_action = agent.act(player.observation, player.forbidden)
             try:
-                transition = player.step(action)
+                transition = player.step(self._unplayed_action)
             except BadData as error:
-                raise blame_env(error, f"At step {self.steps}") from None
+                raise blame_env(error, f"At step {self.steps + 1}") from None
+            self.is_whole, self._unplayed_action = False, None
+            self.steps += 1
             if agent.settings.discount == 1 and transition.truncated and not transition.terminated:
                 warnings.warn(
                     "Values run on past a time limit, so at discount 1 they may never settle. "
@@ -57,6 +64,7 @@ class Loop:
             agent.observe(transition)
             info = dict(player.info)  # an env may reuse it in the reset below
             episode = self._end_episode() if transition.terminated or transition.truncated else None
+            self.is_whole = True
             yield Step(self.steps, transition.reward, info, agent.terms, episode)
 
     def _begin_episode(self, seed: int | None = None) -> None:
@@ -81,6 +89,7 @@ class Loop:
             "player": self.player.state_dict(),
             "steps": self.steps,
             "episodes": self.episodes,
+            "unplayed_action": None if self._unplayed_action is None else torch.tensor(self._unplayed_action),
             "predicted": list(self._predicted),
         }
 
@@ -89,6 +98,8 @@ class Loop:
         self.agent.load_state_dict(state["agent"])
         self.steps, self.episodes = state["steps"], state["episodes"]
         self._predicted = StartValues(*state["predicted"])
+        if state["unplayed_action"] is not None:
+            self._unplayed_action = state["unplayed_action"].numpy().copy()
         self._to_retrace = copy.deepcopy(state["player"])
 
     def retrace(self) -> None:
@@ -104,5 +115,6 @@ class Loop:
             "The run goes on from a new episode, and will differ from an unbroken one.",
             stacklevel=2,
         )
+        self._unplayed_action = None
         self.agent.experience.end_episode(bootstrapped=False)
         self._begin_episode()

@@ -2,6 +2,7 @@
 
 import math
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from mex_torch.settings import Settings
 
 # Beyond this an episode's actions go to a temporary file, so that an endless one keeps memory flat.
 _ACTION_BYTES_IN_MEMORY = 2**18
+_TEMPORARY_FILE = Path("a temporary file")
 
 
 class Player:
@@ -44,7 +46,7 @@ class Player:
         self.total_reward += reward
         self.discounted_return += self._settings.discount**self.length * reward
         self.length += 1
-        with storage.writing(Path("a temporary file")):
+        with storage.writing(_TEMPORARY_FILE):
             self._played.write(action.astype(self._actions.dtype.base).tobytes())
         return Transition(
             observation, action, reward, self.observation, terminated, truncated, forbidden, self.forbidden
@@ -59,7 +61,8 @@ class Player:
             self.forbidden = self._actions.forbidden(mask, may_forbid_all=episode_over)
 
     def state_dict(self) -> storage.State:
-        self._played.seek(0)
+        with storage.writing(_TEMPORARY_FILE):
+            self._played.seek(0)
         at_reset = self._randomness_at_reset
         return {
             "randomness_at_reset": at_reset and randomness.as_plain_data(at_reset),
@@ -83,4 +86,5 @@ class Player:
         return same_observation and math.isclose(self.total_reward, state["total_reward"])
 
     def close(self) -> None:
-        self._played.close()
+        with suppress(OSError):  # a write that failed has been reported, and would fail again here
+            self._played.close()

@@ -14,6 +14,7 @@ from mex_torch.run.loop import Step
 _AVERAGED_EPISODES = 20
 _SECONDS_BETWEEN_REDRAWS = 0.25
 _SECONDS_BETWEEN_LINES = 10.0
+_LONGEST_ESTIMATE = 999 * 86_400  # a run that a callback is to stop may be given any number of steps
 
 
 class _Console(Console):
@@ -71,7 +72,7 @@ class ProgressDisplay:
 
     def _status(self, step: int, seconds: float) -> str:
         speed = (step - self._first_step) / max(seconds, 1e-9)
-        left = timedelta(seconds=round((self._last_step - step) / speed))
+        left = timedelta(seconds=round(min((self._last_step - step) / speed, _LONGEST_ESTIMATE)))
         if self._returns:
             recent = f"return {fmean(self._returns):.4g}"
         else:

@@ -91,6 +91,13 @@ class Runner:
         except Signalled:
             self._save()
             raise
+        except Exception as error:
+            # Ctrl-C reaches the env's own subprocesses too, and the env fails when they die.
+            if not self._signals.received or isinstance(error, MexError):
+                raise
+            if loop.is_whole:
+                self._save()
+            raise Signalled from error
         self._signals.check()
         return summary
 

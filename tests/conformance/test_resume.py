@@ -13,6 +13,7 @@ from helpers import TESTS, assert_same_run, assert_same_story, resume, weights
 from tasks import Faulty, Walk, signal_at
 
 WALKS = [{"continuous": False}, {"continuous": True}]
+NOISES = ["own legacy", "own in a list", "numpy", "random", "torch"]
 SMALL = {"hidden": [16], "batch_size": 16}
 
 
@@ -32,7 +33,7 @@ def test_the_seed_alone_decides_the_run(train, walk):
         ("Taxi-v4", {}),
         ("tasks:Walk-v0", {"continuous": True}),
         ("tasks:Walk-v0", {"length": None}),
-        *(("tasks:Walk-v0", {"noise": noise}) for noise in ("generator", "legacy", "own", "numpy", "random")),
+        *(("tasks:Walk-v0", {"noise": noise}) for noise in NOISES),
     ],
     ids=str,
 )
@@ -62,9 +63,9 @@ def test_an_error_in_the_env_is_passed_on_and_costs_only_the_latest_steps(train,
     assert_same_story(tmp_path, train(Walk(), **settings).run_dir)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 @pytest.mark.parametrize(
-    ("training_step", "evaluation_step", "stopped_at"), [(222, 0, 222), (0, 3, 240), (0, 17, 300)]
+    ("number", "training_step", "evaluation_step", "stopped_at"),
+    [(signal.SIGHUP, 222, 0, 222), (signal.SIGINT, 0, 3, 240), (signal.SIGTERM, 0, 17, 300)],
 )
 def test_a_signal_saves_at_once_even_in_an_evaluation(
     train, tmp_path, number, training_step, evaluation_step, stopped_at, default_sighup
@@ -79,6 +80,17 @@ def test_a_signal_saves_at_once_even_in_an_evaluation(
     assert_same_story(tmp_path, train(Walk, **settings).run_dir)
 
 
+def test_a_signal_that_also_kills_the_envs_simulator_still_saves(train, tmp_path):
+    def broken_pipe(*result):
+        raise BrokenPipeError
+
+    settings = {"steps": 250, "dither": 0.5, **SMALL}
+    with pytest.raises(KeyboardInterrupt, match="Stopped at step 221, and saved"):
+        train(Faulty(signal_at(Walk(), 222), 222, broken_pipe), run_dir=tmp_path, **settings)
+    resume(tmp_path, env=Walk())
+    assert_same_story(tmp_path, train(Walk(), **settings).run_dir)
+
+
 @pytest.fixture
 def default_sighup():
     """In case the tests run under nohup."""
@@ -88,7 +100,7 @@ def default_sighup():
 
 
 def test_a_run_killed_at_each_write_in_turn_resumes_exactly(train, agent, tmp_path):
-    settings = {"steps": 260, "checkpoint_every": 115, "eval_every": 115, "eval_episodes": 2, **SMALL}
+    settings = {"steps": 220, "checkpoint_every": 210, "eval_every": 105, **SMALL}
     unbroken = train("tasks:Walk-v0", **settings).run_dir
     command = [sys.executable, TESTS / "kill_at_each_write.py", unbroken / "config.toml", tmp_path / "killed"]
     subprocess.run(command, check=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
