@@ -138,7 +138,7 @@ SECTIONS = (_Task, _Exploration, _Learning, _Running)
 
 # A resumed run may change these: none of them alters what has been learned so far, or how.
 # The replay refuses a size that would have.
-FREE_ON_RESUME = frozenset({"steps", "replay_size", *_Running.model_fields})
+_FREE_ON_RESUME = frozenset({"steps", "replay_size", *_Running.model_fields})
 
 
 def resolve(values: dict[str, Any]) -> Settings:
@@ -152,6 +152,14 @@ def resolve(values: dict[str, Any]) -> Settings:
         first = error.errors()[0]
         reason = first["msg"].removeprefix("Value error, ").replace("Input should", "it should")
         raise MexError(f"Bad value {first['input']!r} for {first['loc'][0]}: {reason}.") from None
+
+
+def check_same_run(stored: Settings, settings: Settings, fix: str) -> None:
+    for name, value in settings:
+        if name not in _FREE_ON_RESUME and value != getattr(stored, name):
+            raise MexError(
+                f"A resumed run cannot change {name} from {getattr(stored, name)!r} to {value!r}. {fix}"
+            )
 
 
 def read_toml(path: Path) -> dict[str, Any]:

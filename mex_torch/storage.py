@@ -73,7 +73,7 @@ def reading(path: Path, kind: str) -> Iterator[State]:
         raise MexError(f"There is no {kind} at {path}. Give the folder of a run that has saved one.")
     try:
         yield _read(path, kind)
-    except (MexError, MemoryError):
+    except (MexError, MemoryError, torch.OutOfMemoryError):
         raise
     except PermissionError as error:
         raise MexError(f"Cannot read {path}: {error.strerror}.") from error

@@ -196,3 +196,10 @@ def test_a_resumed_env_gets_exactly_the_kwargs_it_was_given(train, kwargs):
 def test_kwargs_that_cannot_be_saved_are_refused(train):
     with pytest.raises(MexError, match="Pass the env as a factory"):
         train("FrozenLake-v1", env_kwargs={"desc": np.array(["SF", "FG"])})
+
+
+def test_an_edited_config_is_not_mistaken_for_the_run(train):
+    config = train("CartPole-v1", steps=5).run_dir / "config.toml"
+    config.write_text(config.read_text().replace("discount = 0.99", "discount = 0.5"))
+    with pytest.raises(MexError, match=r"discount from 0.99 to 0.5. Undo that change in config.toml"):
+        resume(config.parent, steps=9)

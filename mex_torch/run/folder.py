@@ -63,19 +63,15 @@ class RunFolder:
             lock.release()
 
     def require_unused(self) -> None:
-        ours = (
-            self._config,
-            self._checkpoint,
-            self._episodes,
-            self._summary,
-            self._policy,
-            self._best_policy,
-        )
-        if found := next((file for file in ours if file.exists()), None):
+        if found := self._config if self._config.exists() else self._any_result():
             raise MexError(
                 f"{self.path} already holds {found.name}. "
                 "Continue that run with --resume, or choose another --run-dir."
             )
+
+    def _any_result(self) -> Path | None:
+        results = (self._checkpoint, self._episodes, self._summary, self._policy, self._best_policy)
+        return next((file for file in results if file.exists()), None)
 
     def read_settings(self) -> Settings:
         if not self._config.is_file():
@@ -88,7 +84,7 @@ class RunFolder:
 
     def read_checkpoint(self, load: Callable[[storage.State], None]) -> None:
         """Does nothing if the run was stopped before its first checkpoint."""
-        if any(file.exists() for file in (self._checkpoint, self._episodes, self._policy, self._summary)):
+        if self._any_result():
             with storage.reading(self._checkpoint, "checkpoint") as state:
                 load(state)
 

@@ -2,6 +2,7 @@
 
 import signal
 import time
+import tomllib
 from contextlib import closing
 from typing import Any
 
@@ -15,6 +16,7 @@ from mex_torch.run.folder import RunFolder
 from mex_torch.run.interrupts import DeferredSignals, Interrupted, Signalled
 from mex_torch.run.loop import Loop, Step
 from mex_torch.run.progress import ProgressDisplay
+from mex_torch.settings import check_same_run, resolve
 from mex_torch.storage import State
 
 
@@ -175,6 +177,7 @@ class Runner:
 
     def state_dict(self) -> State:
         return {
+            "settings": self._settings.to_toml(),
             "loop": self._loop.state_dict(),
             "seconds": time.monotonic() - self._clock_zero,
             "event_sizes": event_log.file_sizes(self._folder.path),
@@ -183,6 +186,8 @@ class Runner:
         }
 
     def load_state_dict(self, state: State) -> None:
+        stored = resolve(tomllib.loads(state["settings"]))
+        check_same_run(stored, self._settings, "Undo that change in config.toml.")
         self._saved_step = state["loop"]["steps"]
         if self._saved_step > self._settings.steps:
             raise MexError(

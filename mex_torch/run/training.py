@@ -22,7 +22,7 @@ from mex_torch.run.loop import Loop
 from mex_torch.run.player import Player
 from mex_torch.run.runner import Runner
 from mex_torch.run.seeds import split_seed
-from mex_torch.settings import FREE_ON_RESUME, Settings, read_toml, resolve
+from mex_torch.settings import Settings, check_same_run, read_toml, resolve
 
 AnyPath = str | PathLike[str]
 
@@ -62,7 +62,12 @@ def train(
     if resume is not None and run_dir is not None and Path(resume).resolve() != Path(run_dir).resolve():
         raise MexError("A resumed run stays in its own folder. Drop --run-dir.")
     resumed = None if resume is None else RunFolder(Path(resume))
-    resolved = _resumed_settings(resumed.read_settings(), given) if resumed else resolve(given)
+    if resumed:
+        stored = resumed.read_settings()
+        resolved = resolve(stored.model_dump() | given)
+        check_same_run(stored, resolved, "Drop that setting, or start a new run.")
+    else:
+        resolved = resolve(given)
     resolved.to_toml()  # fails here, before anything is written, if the settings cannot be saved
 
     with ExitStack() as stack:
@@ -85,17 +90,6 @@ def train(
             folder.require_unused()
         summary = runner.run(quiet)
         return Run(folder.path, learner.policy(), summary)
-
-
-def _resumed_settings(stored: Settings, given: dict[str, Any]) -> Settings:
-    settings = resolve(stored.model_dump() | given)
-    for name, value in settings:
-        if name not in FREE_ON_RESUME and value != getattr(stored, name):
-            raise MexError(
-                f"A resumed run cannot change {name} from {getattr(stored, name)!r} to {value!r}. "
-                "Drop that setting, or start a new run."
-            )
-    return settings
 
 
 def _open_envs(
