@@ -106,7 +106,6 @@ TASKS: dict[str, DeepSeaTask | ReturnTask] = {
         ["default"],
         {"wrappers": ["minigrid.wrappers:ImgObsWrapper"]},
     ),
-    "InvertedPendulum": ReturnTask("InvertedPendulum-v5", 10_000, ["default"]),
     "HalfCheetah": ReturnTask("HalfCheetah-v5", 20_000, ["default", "dithered"]),
 }
 

@@ -24,9 +24,8 @@ _DIRECTIONS = 8  # enough that distant observations rarely share a cell
 _EXACT_WIDTH = 1e-6  # cells this narrow hold one distinct observation each
 _WIDENING = 1.25
 _MIN_CELL_BUDGET = 256
-_MIN_VISITS_PER_CELL = (
-    16  # on average; with fewer, V would pay the network for memorising single observations
-)
+# On average. With fewer, V would pay the network for memorising single observations.
+_MIN_VISITS_PER_CELL = 16
 _RESOLUTION_POWER = 3
 _NUMBERS_PROJECTED_AT_ONCE = 2**20  # a whole replay of images would not fit in memory as floats
 
