@@ -28,6 +28,8 @@ class Encoder(Network):
 
     def forward(self, inputs: Tensor) -> Tensor:
         """[batch, features + pixels] → [batch, size]."""
+        if not self.images:
+            return inputs
         features, *images = inputs.split(self._input_sizes, dim=1)
         return torch.cat([features, *(net(image) for net, image in zip(self.images, images, strict=True))], 1)
 

@@ -57,7 +57,7 @@ class Policy:
         """
         is_batch = self._observations.is_batch(observation)
         inputs = torch.from_numpy(self._scale.normalise(self._observations.encode(observation)))
-        features = self._encoder(inputs) if self._observations.images else inputs
+        features = self._encoder(inputs)
         outputs = self._network(features)[0].numpy()
         if isinstance(self._actions, DiscreteActions):
             masks = action_masks if is_batch or action_masks is None else [action_masks]

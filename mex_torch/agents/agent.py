@@ -3,7 +3,6 @@
 import copy
 import math
 from collections.abc import Callable, Iterable
-from itertools import chain
 
 import numpy as np
 import torch
@@ -52,7 +51,7 @@ class Agent:
         self.experience = Experience(observations, actions, settings, self._rng)
         self._perception = Perception(observations, settings, self._generator)
         self.hypothesis = hypothesis_class(self._perception.encoder.size, actions, settings, self._generator)
-        self._weights = list(chain(self._perception.trained_parameters(), self.hypothesis.parameters()))
+        self._weights = [*self._perception.encoder.parameters(), *self.hypothesis.parameters()]
         self._rule = rule(self._weights, settings)
         self._mask_model: MaskModel | None = None
         self._updates = 0
@@ -112,7 +111,7 @@ class Agent:
         )
 
     def _view(self, observation: np.ndarray, forbidden: np.ndarray | None) -> tuple[Tensor, Tensor | None]:
-        inputs = self._perception.encode(self.experience.inputs(observation))
+        inputs = self._perception.encoder(self.experience.inputs(observation))
         return inputs, None if forbidden is None else torch.from_numpy(forbidden[None]).to(inputs.device)
 
     def _new_mask_model(self) -> MaskModel:

@@ -1,7 +1,5 @@
 """What lies between an observation and a hypothesis, so that no hypothesis class need know of images."""
 
-from collections.abc import Iterator
-
 import torch
 from torch import Tensor, nn
 
@@ -17,18 +15,11 @@ class Perception(nn.Module):
 
     def __init__(self, observations: Observations, settings: Settings, generator: torch.Generator) -> None:
         super().__init__()
-        self._has_images = bool(observations.images)
         self.encoder = Encoder(observations.features, observations.images, settings.hidden[0], generator)
         self.average = Average(self.encoder.to(settings.device))
 
-    def trained_parameters(self) -> Iterator[nn.Parameter]:
-        return self.encoder.parameters()
-
-    def encode(self, inputs: Tensor) -> Tensor:
-        return self.encoder(inputs) if self._has_images else inputs
-
     def encode_batch(self, batch: Batch) -> Batch:
-        if not self._has_images:
+        if not self.encoder.images:
             return batch
 
         def starts() -> tuple[Tensor, Tensor | None]:
@@ -43,7 +34,7 @@ class Perception(nn.Module):
 
     def upkeep(self, batch: Batch) -> Batch:
         """Follows a rule's step. Returns `batch` cut off from the encoder, which only the rule trains."""
-        if not self._has_images:
+        if not self.encoder.images:
             return batch
         self.average.update(self.encoder)
         return batch._replace(observation=batch.observation.detach())
