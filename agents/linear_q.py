@@ -15,9 +15,9 @@ from torch import Tensor, nn
 import mex_torch
 from mex_torch.agents.table import CLASSES
 from mex_torch.data.experience import Batch
-from mex_torch.envs.actions import Actions, DiscreteActions
+from mex_torch.envs.actions import DiscreteActions
 from mex_torch.hypotheses import bellman
-from mex_torch.hypotheses.base import Hypothesis, StartValues
+from mex_torch.hypotheses.base import Hypothesis, Spaces, StartValues, View
 from mex_torch.networks import MLP
 from mex_torch.objective import Terms
 from mex_torch.settings import Settings
@@ -26,13 +26,11 @@ from mex_torch.settings import Settings
 class LinearQ(Hypothesis):
     """One head and no target network, so the policy that is saved keeps its optimism."""
 
-    def __init__(
-        self, features: int, actions: Actions, settings: Settings, generator: torch.Generator
-    ) -> None:
-        if not isinstance(actions, DiscreteActions):
+    def __init__(self, spaces: Spaces, settings: Settings, generator: torch.Generator) -> None:
+        if not isinstance(spaces.actions, DiscreteActions):
             raise mex_torch.MexError("mex-linear needs a Discrete action space.")
         # Modules that are attributes are saved in checkpoints.
-        self.q = MLP([features, actions.size], 1, generator).to(settings.device)
+        self.q = MLP([spaces.features, spaces.actions.size], 1, generator).to(settings.device)
 
     def parameters(self) -> Iterator[nn.Parameter]:
         return self.q.parameters()
@@ -51,11 +49,11 @@ class LinearQ(Hypothesis):
     def upkeep(self, batch: Batch) -> None:
         """There is no target network or actor to maintain."""
 
-    def act(self, observation: Tensor, forbidden: Tensor | None) -> Tensor:
-        return self._allowed_q(observation, forbidden).argmax()
+    def act(self, view: View) -> Tensor:
+        return self._allowed_q(view.features, view.forbidden).argmax()
 
-    def start_values(self, observation: Tensor, forbidden: Tensor | None) -> StartValues:
-        value = self._allowed_q(observation, forbidden).max().item()
+    def start_values(self, view: View) -> StartValues:
+        value = self._allowed_q(view.features, view.forbidden).max().item()
         return StartValues(optimistic=value, plain=value)
 
     def policy_network(self) -> MLP:

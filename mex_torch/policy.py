@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from mex_torch import storage
+from mex_torch.action_table import ActionTable
 from mex_torch.data.observation_scale import ObservationScale
 from mex_torch.encoder import Encoder
 from mex_torch.envs.actions import Actions, DiscreteActions, actions_from_layout
@@ -21,7 +22,7 @@ _SAMPLING_NOISE = 0.05
 
 
 class Policy:
-    """Greedy in a network of action values, or the tanh of an actor's output. It runs on the CPU."""
+    """Greedy in a network or table of action values, or the tanh of an actor's output. Runs on the CPU."""
 
     def __init__(
         self,
@@ -29,7 +30,7 @@ class Policy:
         actions: Actions,
         scale: ObservationScale,
         encoder: Encoder,
-        network: MLP,
+        network: MLP | ActionTable,
         mask_network: MLP | None,
     ) -> None:
         self._observations = observations
@@ -56,9 +57,12 @@ class Policy:
         masks avoids the actions that it expects to be forbidden.
         """
         is_batch = self._observations.is_batch(observation)
-        inputs = torch.from_numpy(self._scale.normalise(self._observations.encode(observation)))
-        features = self._encoder(inputs)
-        outputs = self._network(features)[0].numpy()
+        records = self._observations.encode(observation)
+        features = self._encoder(torch.from_numpy(self._scale.normalise(records)))
+        if isinstance(self._network, ActionTable):
+            outputs = self._network.look_up(records)
+        else:
+            outputs = self._network(features)[0].numpy()
         if isinstance(self._actions, DiscreteActions):
             masks = action_masks if is_batch or action_masks is None else [action_masks]
             forbidden = self._forbidden(self._actions, features, masks)
@@ -91,7 +95,9 @@ class Policy:
             "actions": self._actions.layout,
             "scale": self._scale.state_dict(),
             "encoder": {"width": self._encoder.width, "weights": dict(self._encoder.state_dict())},
-            "network": dict(self._network.state_dict()),
+            "table" if isinstance(self._network, ActionTable) else "network": dict(
+                self._network.state_dict()
+            ),
             "mask_network": dict(self._mask_network.state_dict()) if self._mask_network else None,
         }
 
@@ -112,6 +118,8 @@ def load(run_dir: str | PathLike[str]) -> Policy:
             actions_from_layout(state["actions"]),
             scale,
             encoder.requires_grad_(False),
-            MLP.from_state_dict(state["network"]),
+            ActionTable.from_state_dict(state["table"])
+            if "table" in state
+            else MLP.from_state_dict(state["network"]),
             MLP.from_state_dict(state["mask_network"]) if state["mask_network"] else None,
         )

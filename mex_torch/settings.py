@@ -49,7 +49,9 @@ IMAGE_DEFAULTS = {"batch_size": 32}
 class _Task(_Section):
     """what to train"""
 
-    agent: str = Field("mex-mf", description="mex-mf learns a Q-network, for discrete or continuous actions")
+    agent: str = Field(
+        "mex-mf", description="mex-mf learns a Q-network; mex-mb learns a model, and plans in it"
+    )
     env: str = Field("CartPole-v1", description="a Gymnasium id, or module:Id-v0 to import its module first")
     env_kwargs: Annotated[dict[str, Any], BeforeValidator(_parse_kwargs)] = Field(
         {}, description="""passed to gymnasium.make, such as '{"size": 20}'"""
@@ -76,7 +78,7 @@ class _Exploration(_Section):
     value_term: Literal["leverage", "literal", "authors"] = Field(
         "leverage",
         description="the V that is ascended: leverage raises rarely tried actions, and explores; literal is "
-        "the value of the first state; authors is the form in the MEX authors' code",
+        "the value of the first state; authors is the form in the MEX authors' model-free code",
     )
     dither: float = Field(
         0.0,
@@ -93,6 +95,11 @@ class _Learning(_Section):
     hidden: tuple[PositiveInt, ...] = Field((64, 64), min_length=1, description="widths of the hidden layers")
     batch_size: int = Field(128, ge=1, le=2**20, description="transitions in each update")
     updates_per_step: float = Field(1.0, gt=0, description="gradient updates for each environment step")
+    planning_steps: PositiveInt | Literal["auto"] = Field(
+        "auto",
+        description="for mex-mb's networks: the planner's updates for each of the model's. auto is 8 at "
+        "first, and falls to 2",
+    )
     learning_rate: float = Field(1e-3, gt=0, description="Adam's step size")
     discount: float = Field(0.99, ge=0, le=1, description="the weight of the next step's value")
     replay_size: int = Field(1_000_000, ge=1, description="how many of the latest transitions are kept")

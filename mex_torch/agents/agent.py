@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from mex_torch.agents.mask_model import UPDATES_BETWEEN_FITS, MaskModel
 from mex_torch.agents.perception import Perception
@@ -15,14 +15,14 @@ from mex_torch.data.replay import Transition
 from mex_torch.envs.actions import Actions
 from mex_torch.envs.observations import Observations
 from mex_torch.errors import MexError
-from mex_torch.hypotheses.base import Hypothesis, StartValues
+from mex_torch.hypotheses.base import Hypothesis, Spaces, StartValues, View
 from mex_torch.objective import Terms
 from mex_torch.policy import Policy
 from mex_torch.rules.maximize import Maximize
 from mex_torch.settings import Settings
 from mex_torch.storage import State
 
-HypothesisClass = Callable[[int, Actions, Settings, torch.Generator], Hypothesis]
+HypothesisClass = Callable[[Spaces, Settings, torch.Generator], Hypothesis]
 Rule = Callable[[Iterable[nn.Parameter], Settings], Maximize]
 
 # Uniform actions and no updates, until the scales of observations and rewards mean something.
@@ -50,18 +50,24 @@ class Agent:
         self._generator = torch.Generator().manual_seed(seed)
         self.experience = Experience(observations, actions, settings, self._rng)
         self._perception = Perception(observations, settings, self._generator)
-        self.hypothesis = hypothesis_class(self._perception.encoder.size, actions, settings, self._generator)
-        self._weights = [*self._perception.encoder.parameters(), *self.hypothesis.parameters()]
-        self._rule = rule(self._weights, settings)
+        self._new_rule = rule
+        spaces = Spaces(observations, self._perception.encoder.size, actions)
+        self._adopt(hypothesis_class(spaces, settings, self._generator))
+        self._successions = 0
         self._mask_model: MaskModel | None = None
         self._updates = 0
         self.terms: Terms | None = None  # of the latest update
+
+    def _adopt(self, hypothesis: Hypothesis) -> None:
+        self.hypothesis = hypothesis
+        self._weights = [*self._perception.encoder.parameters(), *hypothesis.parameters()]
+        self._rule = self._new_rule(self._weights, self.settings)
 
     @torch.no_grad()
     def act(self, observation: np.ndarray, forbidden: np.ndarray | None) -> np.ndarray:
         if self.experience.replay.added < WARM_UP_STEPS:
             return self.actions.sample(self._rng, forbidden)
-        action = self.hypothesis.act(*self._view(observation, forbidden)).cpu().numpy()
+        action = self.hypothesis.act(self._view(observation, forbidden)).cpu().numpy()
         if not np.isfinite(action).all():
             raise self._diverged()
         dither = self.settings.dither
@@ -70,6 +76,14 @@ class Agent:
     def observe(self, transition: Transition) -> None:
         """Remember `transition`, and make the updates that are due."""
         self.experience.add(transition)
+        with torch.no_grad():
+            self.hypothesis.observe(
+                transition, lambda: self._perception.encode_batch(self.experience.latest())
+            )
+        # A form is judged on the warm-up's data at the least.
+        if self.experience.replay.added >= WARM_UP_STEPS and not self.hypothesis.suits_data():
+            self._adopt(self.hypothesis.successor())
+            self._successions += 1
         due = int((self.experience.replay.added - WARM_UP_STEPS) * self.settings.updates_per_step)
         while self._updates < due:
             self._update()
@@ -91,7 +105,7 @@ class Agent:
     @torch.no_grad()
     def start_values(self, observation: np.ndarray, forbidden: np.ndarray | None) -> StartValues:
         """The discounted return predicted from `observation`, in the env's reward units."""
-        values = self.hypothesis.start_values(*self._view(observation, forbidden))
+        values = self.hypothesis.start_values(self._view(observation, forbidden))
         return StartValues(*(value * self.experience.value_scale.unit for value in values))
 
     def check_health(self) -> None:
@@ -110,9 +124,10 @@ class Agent:
             self._mask_model.network.frozen_copy().cpu() if self._mask_model else None,
         )
 
-    def _view(self, observation: np.ndarray, forbidden: np.ndarray | None) -> tuple[Tensor, Tensor | None]:
-        inputs = self._perception.encoder(self.experience.inputs(observation))
-        return inputs, None if forbidden is None else torch.from_numpy(forbidden[None]).to(inputs.device)
+    def _view(self, observation: np.ndarray, forbidden: np.ndarray | None) -> View:
+        features = self._perception.encoder(self.experience.inputs(observation))
+        mask = None if forbidden is None else torch.from_numpy(forbidden[None]).to(features.device)
+        return View(observation, features, mask)
 
     def _new_mask_model(self) -> MaskModel:
         return MaskModel(self._perception.encoder.size, self.actions.size, self.settings, self._generator)
@@ -128,6 +143,7 @@ class Agent:
         return {
             "spaces": [self.observations.layout, self.actions.layout],
             "perception": self._perception.state_dict(),
+            "successions": self._successions,
             "hypothesis": self.hypothesis.state_dict(),
             "rule": self._rule.state_dict(),
             "mask_model": self._mask_model.state_dict() if self._mask_model else None,
@@ -142,6 +158,9 @@ class Agent:
         if state["spaces"] != [self.observations.layout, self.actions.layout]:
             raise MexError("The env's spaces differ from those this run was trained on. Use the same env.")
         self._perception.load_state_dict(state["perception"])
+        self._successions = state.get("successions", 0)
+        for _ in range(self._successions):
+            self._adopt(self.hypothesis.successor())
         self.hypothesis.load_state_dict(state["hypothesis"])
         self._rule.load_state_dict(state["rule"])
         if state["mask_model"]:

@@ -15,6 +15,7 @@ class Perception(nn.Module):
 
     def __init__(self, observations: Observations, settings: Settings, generator: torch.Generator) -> None:
         super().__init__()
+        self._features = observations.features
         self.encoder = Encoder(observations.features, observations.images, settings.hidden[0], generator)
         self.average = Average(self.encoder.to(settings.device))
 
@@ -29,7 +30,10 @@ class Perception(nn.Module):
         with torch.no_grad():
             following = self.encoder(batch.next_observation)
         return batch._replace(
-            observation=self.encoder(batch.observation), next_observation=following, starts=starts
+            observation=self.encoder(batch.observation),
+            next_observation=following,
+            starts=starts,
+            pixels=batch.observation[:, self._features :],
         )
 
     def upkeep(self, batch: Batch) -> Batch:

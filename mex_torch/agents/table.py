@@ -4,25 +4,38 @@ import torch
 from gymnasium import Space
 
 from mex_torch.agents.agent import Agent, HypothesisClass, Rule
-from mex_torch.envs.actions import Actions, DiscreteActions, actions_of
+from mex_torch.envs.actions import DiscreteActions, actions_of
 from mex_torch.envs.observations import Observations
 from mex_torch.errors import MexError, unknown_name
-from mex_torch.hypotheses.base import Hypothesis
+from mex_torch.hypotheses.base import Hypothesis, Spaces
 from mex_torch.hypotheses.continuous_q import ContinuousQ
 from mex_torch.hypotheses.discrete_q import DiscreteQ
+from mex_torch.hypotheses.neural_model import NeuralModel
+from mex_torch.hypotheses.q_function import QFunction
+from mex_torch.hypotheses.tabular_model import TabularModel
 from mex_torch.rules.maximize import Maximize
 from mex_torch.settings import Settings
 
 
-def _model_free(
-    features: int, actions: Actions, settings: Settings, generator: torch.Generator
-) -> Hypothesis:
-    form = DiscreteQ if isinstance(actions, DiscreteActions) else ContinuousQ
-    return form(features, actions.size, settings, generator)
+def _model_free(spaces: Spaces, settings: Settings, generator: torch.Generator) -> QFunction:
+    form = DiscreteQ if isinstance(spaces.actions, DiscreteActions) else ContinuousQ
+    return form(spaces.features, spaces.actions.size, settings, generator)
+
+
+def _model_based(spaces: Spaces, settings: Settings, generator: torch.Generator) -> Hypothesis:
+    if settings.value_term == "authors":
+        raise MexError("The authors' value term is for Q-networks. Use --agent mex-mf, or drop --value-term.")
+
+    def neural() -> Hypothesis:
+        return NeuralModel(spaces, settings, generator, planner=_model_free(spaces, settings, generator))
+
+    if isinstance(spaces.actions, DiscreteActions) and not spaces.observations.images:
+        return TabularModel(spaces, settings, generator, successor=neural)
+    return neural()
 
 
 RULES: dict[str, Rule] = {"mex": Maximize}
-CLASSES: dict[str, HypothesisClass] = {"mf": _model_free}
+CLASSES: dict[str, HypothesisClass] = {"mf": _model_free, "mb": _model_based}
 
 
 def agent_names() -> list[str]:

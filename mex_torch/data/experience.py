@@ -24,7 +24,10 @@ _REMEMBERED_STARTS = 16
 
 
 class Batch(NamedTuple):
-    """Observations are normalised, and rewards and `bound` are in value units."""
+    """Observations are normalised, and rewards and `bound` are in value units.
+
+    In an imagined batch, `reward`, `next_observation` and `discount` have an axis for heads after the first.
+    """
 
     observation: Tensor  # [batch, features]
     action: Tensor  # [batch] indices, or [batch, action size] in [−1, 1]
@@ -39,6 +42,7 @@ class Batch(NamedTuple):
     unit: float  # one value unit, in the env's rewards
     forbidden: Tensor | None = None  # [batch, actions], if the env masks actions
     next_forbidden: Tensor | None = None
+    pixels: Tensor | None = None  # [batch, pixels]: the images behind `observation`, once it is encoded
 
 
 class Experience:
@@ -87,8 +91,14 @@ class Experience:
         return self._tensor(self.observation_scale.normalise(observations))
 
     def sample(self, size: int) -> Batch:
+        return self._batch(self._choose_slots(size))
+
+    def latest(self) -> Batch:
+        """The newest transition alone."""
+        return self._batch(self.replay.slots(np.zeros(1, np.int64)))
+
+    def _batch(self, slots: np.ndarray) -> Batch:
         replay, values = self.replay, self.value_scale
-        slots = self._choose_slots(size)
         batch = Batch(
             observation=self.inputs(replay.observations.take(replay.state[slots])),
             action=self._tensor(replay.action[slots]),

@@ -1,16 +1,37 @@
 """What a hypothesis class must provide."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+import numpy as np
 from torch import Tensor, nn
 
+from mex_torch.action_table import ActionTable
 from mex_torch.data.experience import Batch
+from mex_torch.data.replay import Transition
+from mex_torch.envs.actions import Actions
+from mex_torch.envs.observations import Observations
 from mex_torch.networks import MLP
 from mex_torch.objective import Terms
 from mex_torch.optimiser import Adam
 from mex_torch.storage import State
+
+
+class Spaces(NamedTuple):
+    """All that a class is told about a task."""
+
+    observations: Observations
+    features: int  # the size of an observation once its images are encoded
+    actions: Actions
+
+
+class View(NamedTuple):
+    """One observation."""
+
+    record: np.ndarray  # as the env gave it, for classes that tell observations apart exactly
+    features: Tensor  # [1, features]
+    forbidden: Tensor | None  # [1, actions]
 
 
 class StartValues(NamedTuple):
@@ -34,16 +55,31 @@ class Hypothesis(ABC):
         """Whatever follows a rule's step, such as moving a target network or training an actor."""
 
     @abstractmethod
-    def act(self, observation: Tensor, forbidden: Tensor | None) -> Tensor:
-        """π_f at one observation, [1, features], among the actions that are not `forbidden`, [1, actions]."""
+    def act(self, view: View) -> Tensor:
+        """π_f, among the actions that are not forbidden."""
 
     @abstractmethod
-    def start_values(self, observation: Tensor, forbidden: Tensor | None) -> StartValues:
-        """The return predicted from one observation; the arguments are those of `act`."""
+    def start_values(self, view: View) -> StartValues:
+        """The return predicted from one observation."""
 
     @abstractmethod
-    def policy_network(self) -> MLP:
-        """The network to evaluate and save: action values, or actions before their tanh."""
+    def policy_network(self) -> MLP | ActionTable:
+        """What to evaluate and save: action values, or actions before their tanh."""
+
+    def observe(self, transition: Transition, as_batch: Callable[[], Batch]) -> None:  # noqa: B027
+        """Shown each transition before any update has used it."""
+
+    def suits_data(self) -> bool:
+        """False once the data have ruled out this form of hypothesis."""
+        return True
+
+    def successor(self) -> "Hypothesis":
+        """A new hypothesis of another form, to train in place of one that does not suit the data."""
+        raise NotImplementedError
+
+    def measurements(self) -> dict[str, float]:
+        """Its own curves for TensorBoard, by tag."""
+        return {}
 
     def state_dict(self) -> State:
         return {name: part.state_dict() for name, part in self._trained_parts().items()}
@@ -52,5 +88,6 @@ class Hypothesis(ABC):
         for name, part in self._trained_parts().items():
             part.load_state_dict(state[name])
 
-    def _trained_parts(self) -> dict[str, nn.Module | Adam]:
-        return {name: part for name, part in vars(self).items() if isinstance(part, nn.Module | Adam)}
+    def _trained_parts(self) -> dict[str, "nn.Module | Adam | Hypothesis"]:
+        kinds = nn.Module | Adam | Hypothesis
+        return {name: part for name, part in vars(self).items() if isinstance(part, kinds)}

@@ -9,6 +9,7 @@ import math
 from torch import Tensor
 
 from mex_torch.data.experience import Batch
+from mex_torch.networks import MLP
 
 OPTIMISTIC, PLAIN = 0, 1
 HEADS = 2
@@ -20,6 +21,14 @@ _LEVERAGE_WEIGHT = 0.25
 _AUTHORS_WEIGHT = 0.005
 
 
+def by_head(network: MLP, inputs: Tensor, width: int) -> Tensor:
+    """[members, batch, heads, width], from shared [batch, inputs] or separate [batch, heads, inputs]."""
+    outputs = network(inputs.flatten(end_dim=-2))
+    if inputs.ndim == 2:
+        return outputs.view(network.members, -1, HEADS, width)
+    return outputs.view(network.members, -1, HEADS, HEADS, width).diagonal(dim1=2, dim2=3).transpose(2, 3)
+
+
 def among_allowed(q: Tensor, forbidden: Tensor | None) -> Tensor:
     """`q`, [..., batch, heads, actions], with −∞ for the `forbidden` actions, [batch, actions]."""
     return q if forbidden is None else q.masked_fill(forbidden[:, None], -math.inf)
@@ -27,7 +36,8 @@ def among_allowed(q: Tensor, forbidden: Tensor | None) -> Tensor:
 
 def bellman_target(next_value: Tensor, batch: Batch) -> Tensor:
     """`r + γ·V(s′)`, from a frozen network. [..., batch, heads] → the same."""
-    return batch.reward[:, None] + batch.discount[:, None] * next_value.clamp(max=batch.bound)
+    size = len(batch.reward)
+    return batch.reward.view(size, -1) + batch.discount.view(size, -1) * next_value.clamp(max=batch.bound)
 
 
 def squared_bellman_error(q_taken: Tensor, target: Tensor) -> Tensor:

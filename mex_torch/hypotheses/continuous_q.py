@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from mex_torch.data.experience import Batch
 from mex_torch.data.leverage import action_bins
 from mex_torch.hypotheses import bellman
-from mex_torch.hypotheses.base import Hypothesis, StartValues
 from mex_torch.hypotheses.bellman import HEADS, OPTIMISTIC, PLAIN
+from mex_torch.hypotheses.q_function import QFunction
 from mex_torch.networks import MLP, Average
 from mex_torch.objective import Terms
 from mex_torch.optimiser import Adam
@@ -26,7 +26,7 @@ _TARGET_NOISE, _TARGET_NOISE_LIMIT = 0.2, 0.5
 _SATURATION_PENALTY = 5e-4
 
 
-class ContinuousQ(Hypothesis):
+class ContinuousQ(QFunction):
     def __init__(self, features: int, actions: int, settings: Settings, generator: torch.Generator) -> None:
         self._actions = actions
         self._value_term = settings.value_term
@@ -44,12 +44,7 @@ class ContinuousQ(Hypothesis):
         return self.online.parameters()
 
     def terms(self, batch: Batch) -> Terms:
-        with torch.no_grad():
-            next_action = self._policies(batch.next_observation)
-            noise = torch.randn(next_action.shape, generator=self._generator).to(next_action.device)
-            noise = (_TARGET_NOISE * noise).clamp(-_TARGET_NOISE_LIMIT, _TARGET_NOISE_LIMIT)
-            next_q = self._q_by_head(self.target, batch.next_observation, (next_action + noise).clamp(-1, 1))
-        target = bellman.bellman_target(next_q.amin(dim=0), batch)
+        target, next_action = self._target(batch)
 
         # Uniform draws stand in for the sum over all actions. One for every second state is enough.
         size = len(batch.action)
@@ -61,6 +56,19 @@ class ContinuousQ(Hypothesis):
             mean_loss=bellman.squared_bellman_error(q[:, :size], target),
             data_size=batch.data_size,
         )
+
+    def mean_loss(self, batch: Batch) -> Tensor:
+        q = self._q(self.online, batch.observation, batch.action)
+        return bellman.squared_bellman_error(q, self._target(batch)[0])
+
+    @torch.no_grad()
+    def _target(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The Bellman target, and the next actions behind it."""
+        next_action = self._policies(batch.next_observation)
+        noise = torch.randn(next_action.shape, generator=self._generator).to(next_action.device)
+        noise = (_TARGET_NOISE * noise).clamp(-_TARGET_NOISE_LIMIT, _TARGET_NOISE_LIMIT)
+        next_q = self._q_by_head(self.target, batch.next_observation, (next_action + noise).clamp(-1, 1))
+        return bellman.bellman_target(next_q.amin(dim=0), batch), next_action
 
     def _value(self, q: Tensor, probes: Tensor, next_action: Tensor, batch: Batch) -> Tensor:
         """`q` is [twins, batch + probes]: at the replayed actions, and then at the probes."""
@@ -95,19 +103,18 @@ class ContinuousQ(Hypothesis):
         value = batch.horizon * q.mean()
         self.actor_optimiser.ascend(value - _SATURATION_PENALTY * unsquashed.square().sum(dim=-1).mean())
 
-    def act(self, observation: Tensor, forbidden: Tensor | None) -> Tensor:
-        return self._policies(observation)[0, OPTIMISTIC]
+    def greedy(self, observation: Tensor, forbidden: Tensor | None) -> Tensor:
+        return self._policies(observation)
 
-    def start_values(self, observation: Tensor, forbidden: Tensor | None) -> StartValues:
-        q = self._q_by_head(self.online, observation, self._policies(observation))
-        return StartValues(*q.amin(dim=0)[0].tolist())
+    def values(self, observation: Tensor, forbidden: Tensor | None) -> Tensor:
+        return self._q_by_head(self.online, observation, self._policies(observation)).amin(dim=0)
 
     def policy_network(self) -> MLP:
         return self.average.network.select_head(PLAIN, self._actions)
 
     def _policies(self, observation: Tensor) -> Tensor:
         """[batch, heads, actions]: each head's own action."""
-        return self.actor(observation).view(-1, HEADS, self._actions).tanh()
+        return bellman.by_head(self.actor, observation, self._actions)[0].tanh()
 
     def _uniform_actions(self, count: int) -> Tensor:
         return torch.empty(count, self._actions).uniform_(-1, 1, generator=self._generator)
@@ -118,8 +125,8 @@ class ContinuousQ(Hypothesis):
 
     def _q_by_head(self, critics: MLP, observation: Tensor, actions: Tensor) -> Tensor:
         """[twins, batch, heads]: each head's value of its own action in `actions`."""
-        q = self._q(critics, observation.repeat_interleave(HEADS, dim=0), actions.flatten(end_dim=1))
-        return q.view(_TWINS, -1, HEADS, HEADS).diagonal(dim1=2, dim2=3)
+        observations = observation.view(len(actions), -1, observation.shape[-1]).expand(-1, HEADS, -1)
+        return bellman.by_head(critics, torch.cat([observations, actions], dim=-1), 1)[..., 0]
 
     def _greedy_value(self, observation: Tensor) -> Tensor:
         """[twins, batch]: Q_f(s, π_f(s)), with no gradient to the actor."""

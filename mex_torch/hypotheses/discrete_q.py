@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from mex_torch.data.experience import Batch
 from mex_torch.hypotheses import bellman
-from mex_torch.hypotheses.base import Hypothesis, StartValues
 from mex_torch.hypotheses.bellman import HEADS, OPTIMISTIC, PLAIN
+from mex_torch.hypotheses.q_function import QFunction
 from mex_torch.networks import MLP, Average
 from mex_torch.objective import Terms
 from mex_torch.settings import Settings
@@ -17,7 +17,7 @@ from mex_torch.settings import Settings
 _GAP_WIDENING = 0.3
 
 
-class DiscreteQ(Hypothesis):
+class DiscreteQ(QFunction):
     def __init__(self, features: int, actions: int, settings: Settings, generator: torch.Generator) -> None:
         self._actions = actions
         self._value_term = settings.value_term
@@ -30,16 +30,18 @@ class DiscreteQ(Hypothesis):
 
     def terms(self, batch: Batch) -> Terms:
         q = self._q(self.online, batch.observation)
+        return Terms(value=self._value(q, batch), mean_loss=self._loss(q, batch), data_size=batch.data_size)
+
+    def mean_loss(self, batch: Batch) -> Tensor:
+        return self._loss(self._q(self.online, batch.observation), batch)
+
+    def _loss(self, q: Tensor, batch: Batch) -> Tensor:
         q_taken = q.gather(-1, batch.action.view(1, -1, 1, 1).expand(-1, -1, HEADS, 1)).squeeze(-1)
         with torch.no_grad():
             next_value = self._q(self.target, batch.next_observation, batch.next_forbidden).amax(dim=-1)
             gap = bellman.among_allowed(q, batch.forbidden).amax(dim=-1) - q_taken
             target = bellman.bellman_target(next_value, batch) - _GAP_WIDENING * gap
-        return Terms(
-            value=self._value(q, batch),
-            mean_loss=bellman.squared_bellman_error(q_taken, target),
-            data_size=batch.data_size,
-        )
+        return bellman.squared_bellman_error(q_taken, target)
 
     def _value(self, q: Tensor, batch: Batch) -> Tensor:
         match self._value_term:
@@ -56,16 +58,15 @@ class DiscreteQ(Hypothesis):
         self.target.move_towards(self.online, bellman.TARGET_RATE)
         self.average.update(self.online)
 
-    def act(self, observation: Tensor, forbidden: Tensor | None) -> Tensor:
-        return self._q(self.online, observation, forbidden)[0, 0, OPTIMISTIC].argmax()
+    def greedy(self, observation: Tensor, forbidden: Tensor | None) -> Tensor:
+        return self._q(self.online, observation, forbidden)[0].argmax(dim=-1)
 
-    def start_values(self, observation: Tensor, forbidden: Tensor | None) -> StartValues:
-        return StartValues(*self._q(self.online, observation, forbidden)[0, 0].amax(dim=-1).tolist())
+    def values(self, observation: Tensor, forbidden: Tensor | None) -> Tensor:
+        return self._q(self.online, observation, forbidden)[0].amax(dim=-1)
 
     def policy_network(self) -> MLP:
         return self.average.network.select_head(PLAIN, self._actions)
 
     def _q(self, network: MLP, observation: Tensor, forbidden: Tensor | None = None) -> Tensor:
         """[members, batch, heads, actions]."""
-        q = network(observation).view(network.members, -1, HEADS, self._actions)
-        return bellman.among_allowed(q, forbidden)
+        return bellman.among_allowed(bellman.by_head(network, observation, self._actions), forbidden)

@@ -67,7 +67,7 @@ class Board:
         if terms := step.terms:
             scalars["objective/value"] = terms.value.mean().item() / terms.data_size
             scalars["objective/loss"] = terms.mean_loss.mean().item()
-        self._log(step.number, scalars)
+        self._log(step.number, scalars | step.measurements())
 
     def _log(self, step: int, scalars: dict[str, float]) -> None:
         values = [Summary.Value(tag=tag, simple_value=value) for tag, value in scalars.items()]

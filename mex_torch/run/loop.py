@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,6 +31,7 @@ class Step(NamedTuple):
     info: dict[str, Any]
     terms: Terms | None  # of the latest update
     episode: Episode | None  # if this step ended one
+    measurements: Callable[[], dict[str, float]]  # the hypothesis's own
 
 
 class Loop:
@@ -65,7 +66,9 @@ class Loop:
             info = dict(player.info)  # an env may reuse it in the reset below
             episode = self._end_episode() if transition.terminated or transition.truncated else None
             self.is_whole = True
-            yield Step(self.steps, transition.reward, info, agent.terms, episode)
+            yield Step(
+                self.steps, transition.reward, info, agent.terms, episode, agent.hypothesis.measurements
+            )
 
     def _begin_episode(self, seed: int | None = None) -> None:
         try:

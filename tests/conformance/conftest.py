@@ -14,4 +14,5 @@ def agent(request):
 
 @pytest.fixture
 def train(train, agent):
-    return functools.partial(train, agent=agent)
+    # Less planning than the default, for speed.
+    return functools.partial(train, agent=agent, planning_steps=1)

@@ -1,0 +1,134 @@
+"""All the data of a task with few states, as counts of what followed each action."""
+
+import numpy as np
+import torch
+
+from mex_torch.action_table import key_of, keys_as_tensor, keys_from_tensor
+from mex_torch.data.replay import Transition
+from mex_torch.storage import State
+
+END = -1  # stands for the next state when the episode terminates
+
+# Beyond these, planning in a table is slower than planning in a network.
+_MAX_PAIRS, _MAX_OUTCOMES = 2**15, 2**16
+_MAX_DISTINCT_SHARE = 2 / 3
+
+
+class Counts:
+    """States are numbered as they are met. An outcome is a state, an action and what once followed."""
+
+    def __init__(self, possible_states: float, actions: int) -> None:
+        self.max_states = int(min(possible_states, max(1, _MAX_PAIRS // actions)))
+        self.max_outcomes = min(self.max_states * actions * (self.max_states + 1), _MAX_OUTCOMES)
+        self._space_is_small = possible_states <= self.max_states
+        self.size = 0
+        self._one_hot, self._overflowed, self._episode_over = True, False, True
+        self.state_of: dict[bytes, int] = {}
+        self._outcome_of: dict[tuple[int, int], int] = {}
+        shape = (self.max_states, actions)
+        self._by_state = {
+            "starts": np.zeros(self.max_states),
+            "allowed": np.zeros(shape, np.bool_),  # by any mask so far
+            "visits": np.zeros(shape),
+            "mean_reward": np.zeros(shape),
+            "reward_scatter": np.zeros(shape),  # the sum of squares about that mean
+        }
+        self._by_outcome = {
+            "pair": np.zeros(self.max_outcomes, np.int64),  # state × actions + action
+            "next_state": np.zeros(self.max_outcomes, np.int64),
+            "count": np.zeros(self.max_outcomes),
+        }
+
+    @property
+    def is_tabular(self) -> bool:
+        """Whether the states fit, and are few by their space, are one-hot, or recur."""
+        recur = len(self.state_of) <= _MAX_DISTINCT_SHARE * self.size
+        return not self._overflowed and (self._space_is_small or self._one_hot or recur)
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        """The filled part of a column. It shares memory with the counts."""
+        if name in self._by_state:
+            return torch.from_numpy(self._by_state[name][: len(self.state_of)])
+        return torch.from_numpy(self._by_outcome[name][: len(self._outcome_of)])
+
+    def find(self, observation: np.ndarray) -> int | None:
+        return self.state_of.get(key_of(observation["features"][0]))
+
+    def record_of(self, transition: Transition) -> tuple[float, float, float]:
+        """The count of this outcome, and the visits and mean reward of its state and action."""
+        state = self.find(transition.observation)
+        if state is None:
+            return 0.0, 0.0, 0.0
+        following = END if transition.terminated else self.find(transition.next_observation)
+        action = int(transition.action)
+        outcome = self._outcome_of.get((self._pair(state, action), following))  # type: ignore[arg-type]
+        count = 0.0 if outcome is None else self._by_outcome["count"][outcome]
+        return count, self._by_state["visits"][state, action], self._by_state["mean_reward"][state, action]
+
+    def add(self, transition: Transition) -> None:
+        try:
+            state = self._meet(transition.observation, transition.forbidden)
+            following = (
+                END
+                if transition.terminated
+                else self._meet(transition.next_observation, transition.next_forbidden)
+            )
+            action = int(transition.action)
+            outcome = self._outcome(self._pair(state, action), following)
+        except OverflowError:
+            self._overflowed = True
+            return
+        columns = self._by_state
+        self.size += 1
+        self._by_outcome["count"][outcome] += 1
+        columns["starts"][state] += self._episode_over
+        self._episode_over = transition.terminated or transition.truncated
+        # Welford's update.
+        columns["visits"][state, action] += 1
+        surprise = transition.reward - columns["mean_reward"][state, action]
+        columns["mean_reward"][state, action] += surprise / columns["visits"][state, action]
+        columns["reward_scatter"][state, action] += surprise * (
+            transition.reward - columns["mean_reward"][state, action]
+        )
+
+    def _pair(self, state: int, action: int) -> int:
+        return state * self._by_state["visits"].shape[1] + action
+
+    def _meet(self, observation: np.ndarray, forbidden: np.ndarray | None) -> int:
+        features = observation["features"][0]
+        key = key_of(features)
+        if key not in self.state_of:
+            if len(self.state_of) == self.max_states:
+                raise OverflowError
+            self.state_of[key] = len(self.state_of)
+            self._one_hot &= features[features != 0].tolist() in ([], [1])
+        state = self.state_of[key]
+        self._by_state["allowed"][state] |= True if forbidden is None else ~forbidden
+        return state
+
+    def _outcome(self, pair: int, following: int) -> int:
+        if (pair, following) not in self._outcome_of:
+            index = len(self._outcome_of)
+            if index == self.max_outcomes:
+                raise OverflowError
+            self._outcome_of[pair, following] = index
+            self._by_outcome["pair"][index], self._by_outcome["next_state"][index] = pair, following
+        return self._outcome_of[pair, following]
+
+    def state_dict(self) -> State:
+        return {
+            "size": self.size,
+            "flags": [self._one_hot, self._overflowed, self._episode_over],
+            "keys": keys_as_tensor(list(self.state_of)),
+            "columns": {name: self[name].clone() for name in self._by_state | self._by_outcome},
+        }
+
+    def load_state_dict(self, state: State) -> None:
+        self.size = state["size"]
+        self._one_hot, self._overflowed, self._episode_over = state["flags"]
+        self.state_of = {key: index for index, key in enumerate(keys_from_tensor(state["keys"]))}
+        columns = state["columns"]
+        for name, column in (self._by_state | self._by_outcome).items():
+            column[: len(columns[name])] = columns[name].numpy()
+        outcomes = zip(columns["pair"].tolist(), columns["next_state"].tolist(), strict=True)
+        self._outcome_of = {outcome: index for index, outcome in enumerate(outcomes)}

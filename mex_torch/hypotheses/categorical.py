@@ -1,0 +1,97 @@
+"""A categorical model of a task with few states. docs/model-based.md explains its coordinates."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from mex_torch.data.counts import END, Counts
+from mex_torch.data.replay import Transition
+from mex_torch.hypotheses.likelihood import gaussian_loss
+from mex_torch.hypotheses.value_iteration import Mdp
+
+# Adam moves a weight by about the learning rate, which suits networks. A table must keep up with each visit.
+_GAIN, _UNSEEN_GAIN = 30.0, 100.0
+_MAX_LOGIT = 10.0
+_LEAST_UNSEEN = 1e-3  # in visits. It keeps every likelihood finite
+
+
+class Prediction(NamedTuple):
+    log_probability: Tensor  # [outcomes]
+    unseen: Tensor  # [states, actions]: the chance of a next state that has never followed this action
+    unseen_value: Tensor  # []: what such a state is worth
+    reward: Tensor  # [states, actions]
+
+
+class Categorical(nn.Module):
+    """Each action has a distribution over next states, and a Gaussian reward.
+
+    The weights are measured from the maximum-likelihood fit, in standard errors. All zeros is that fit.
+    """
+
+    def __init__(self, counts: Counts, actions: int) -> None:
+        super().__init__()
+        self._counts = counts
+        self.logits = nn.Parameter(torch.zeros(counts.max_outcomes))
+        self.rewards = nn.Parameter(torch.zeros(counts.max_states, actions))
+        self.unseen = nn.Parameter(torch.zeros(counts.max_states, actions))
+        self.unseen_value = nn.Parameter(torch.zeros(()))
+
+    def forward(self, unit: float, deviation: float) -> Prediction:
+        """`unit` is one value unit in the env's rewards, and `deviation` is the reward's, in value units."""
+        count, pair, visits = self._counts["count"], self._counts["pair"], self._counts["visits"]
+        states = len(visits)
+        logits = count.log() + _GAIN * self.logits[: len(count)] / count.sqrt()
+        total = visits.new_zeros(visits.numel()).index_add(0, pair, logits.exp())
+        unseen_visits = _LEAST_UNSEEN + _UNSEEN_GAIN * self.unseen[:states].double()
+        unseen = unseen_visits / (unseen_visits + visits)
+        standard_error = deviation * visits.clamp(min=1).rsqrt() * (visits > 0)
+        return Prediction(
+            log_probability=logits + ((1 - unseen).take(pair) / total.take(pair)).log(),
+            unseen=unseen,
+            unseen_value=_GAIN * self.unseen_value.double(),
+            reward=self._counts["mean_reward"] / unit + _GAIN * self.rewards[:states] * standard_error,
+        )
+
+    @torch.no_grad()
+    def keep_in_bounds(self, bound: float) -> None:
+        self.logits[: len(self._counts["count"])].clamp_(-_MAX_LOGIT / _GAIN, _MAX_LOGIT / _GAIN)
+        self.unseen.clamp_(min=0)
+        self.unseen_value.clamp_(max=bound / _GAIN)
+
+
+def mean_loss(prediction: Prediction, counts: Counts, unit: float, deviation: float) -> Tensor:
+    """The negative log-likelihood of all the data, exactly, divided by their number."""
+    bias = prediction.reward - counts["mean_reward"] / unit
+    squares = (counts["visits"] * bias.square()).sum() + counts["reward_scatter"].sum() / unit**2
+    reward_loss = gaussian_loss(squares / (counts.size * deviation**2), math.log(deviation))
+    return reward_loss - counts["count"] @ prediction.log_probability / counts.size
+
+
+def plain_log_likelihood(transition: Transition, counts: Counts, unit: float, deviation: float) -> float:
+    """Of a transition that is not yet counted. The chance of the unseen is spread over all next states."""
+    count, visits, mean_reward = counts.record_of(transition)
+    probability = (count + _LEAST_UNSEEN / (len(counts.state_of) + 1)) / (visits + _LEAST_UNSEEN)
+    error = torch.tensor((transition.reward - mean_reward) / (unit * deviation))
+    return math.log(probability) - gaussian_loss(error.square(), math.log(deviation)).item()
+
+
+def as_mdp(prediction: Prediction, counts: Counts, discount: float) -> Mdp:
+    reward = prediction.reward + discount * prediction.unseen * prediction.unseen_value
+    return _mdp(reward, counts["allowed"], prediction.log_probability.exp(), counts, discount)
+
+
+def plain_mdp(counts: Counts, unit: float, discount: float, worst: float) -> Mdp:
+    """The maximum-likelihood fit. An untried action is worth `worst`, so that a saved policy avoids it."""
+    visits = counts["visits"]
+    reward = (counts["mean_reward"] / unit).masked_fill(visits == 0, worst)
+    allowed = (visits > 0) | (visits == 0).all(dim=1, keepdim=True)
+    return _mdp(reward, allowed, counts["count"] / visits.take(counts["pair"]), counts, discount)
+
+
+def _mdp(reward: Tensor, allowed: Tensor, probability: Tensor, counts: Counts, discount: float) -> Mdp:
+    following = counts["next_state"]
+    return Mdp(
+        reward, allowed, counts["pair"], following.clamp(min=0), discount * probability * (following != END)
+    )

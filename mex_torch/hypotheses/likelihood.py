@@ -1,0 +1,40 @@
+"""What both forms of transition model share in measuring their fit."""
+
+import math
+
+from torch import Tensor, nn
+
+_HELD_OUT_WINDOW = 250
+
+
+def reward_deviation(horizon: float) -> float:
+    """σ of the reward's Gaussian: noise that would add up to one value unit over the horizon.
+
+    It is not fitted. A few equal rewards would drive it to zero, and leave V no room to move the mean.
+    """
+    return 1 / math.sqrt(horizon)
+
+
+def gaussian_loss(squared_standard_error: Tensor, log_deviation: Tensor | float) -> Tensor:
+    return 0.5 * squared_standard_error + (log_deviation + 0.5 * math.log(2 * math.pi))
+
+
+class HeldOutScore(nn.Module):
+    """A running mean. Each transition is scored as it arrives, so no data need be kept from training."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._count, self._mean = 0, 0.0
+
+    def update(self, log_likelihood: float) -> None:
+        self._count += 1
+        self._mean += (log_likelihood - self._mean) / min(self._count, _HELD_OUT_WINDOW)
+
+    def measurements(self) -> dict[str, float]:
+        return {"model/held_out_log_likelihood": self._mean} if self._count else {}
+
+    def get_extra_state(self) -> tuple[int, float]:
+        return self._count, self._mean
+
+    def set_extra_state(self, state: tuple[int, float]) -> None:
+        self._count, self._mean = state

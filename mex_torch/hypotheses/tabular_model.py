@@ -1,0 +1,141 @@
+"""The model-based hypothesis for few states: a categorical model, planned in by soft value iteration."""
+
+import math
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from mex_torch.action_table import ActionTable
+from mex_torch.data.counts import Counts
+from mex_torch.data.experience import Batch
+from mex_torch.data.replay import Transition
+from mex_torch.hypotheses import categorical
+from mex_torch.hypotheses.base import Hypothesis, Spaces, StartValues, View
+from mex_torch.hypotheses.likelihood import HeldOutScore, reward_deviation
+from mex_torch.hypotheses.value_iteration import Planner, action_values, start_value
+from mex_torch.objective import Terms
+from mex_torch.settings import Settings
+from mex_torch.storage import State
+
+_TEMPERATURE = 0.01  # divided by the horizon, since softness costs a little at every step
+_SWEEPS, _TOLERANCE = 8, 1e-3  # at each update, going on from the last
+_FINAL_SWEEPS, _FINAL_TOLERANCE = 3_000, 1e-7  # for the saved policy
+_LEAST_NOISE = 0.05
+_NOISE_WEIGHT = 0.3
+_WORST = -1.0  # in value units
+_NEVER = -1e30
+
+
+class TabularModel(Hypothesis):
+    """It stays on the CPU, in float64."""
+
+    def __init__(
+        self,
+        spaces: Spaces,
+        settings: Settings,
+        generator: torch.Generator,
+        successor: Callable[[], Hypothesis],
+    ) -> None:
+        self._settings = settings
+        self._generator = generator
+        self._successor = successor
+        self.counts = Counts(spaces.observations.distinct, spaces.actions.size)
+        self.model = categorical.Categorical(self.counts, spaces.actions.size)
+        self.held_out = HeldOutScore()
+        self._unit = 1.0
+        shape = (self.counts.max_states, spaces.actions.size)
+        shapes = {"q": shape, "occupancy": shape, "values": shape[:1], "plain_values": shape[:1]}
+        self._plan = {name: torch.zeros(size, dtype=torch.float64) for name, size in shapes.items()}
+
+    def parameters(self) -> Iterator[nn.Parameter]:
+        return self.model.parameters()
+
+    def observe(self, transition: Transition, as_batch: Callable[[], Batch]) -> None:
+        batch = as_batch()
+        self._unit, deviation = batch.unit, reward_deviation(batch.horizon)
+        self.held_out.update(categorical.plain_log_likelihood(transition, self.counts, batch.unit, deviation))
+        self.counts.add(transition)
+
+    def suits_data(self) -> bool:
+        return self.counts.is_tabular
+
+    def successor(self) -> Hypothesis:
+        return self._successor()
+
+    def terms(self, batch: Batch) -> Terms:
+        counts, deviation = self.counts, reward_deviation(batch.horizon)
+        plan = {name: table[: len(counts.state_of)] for name, table in self._plan.items()}
+        prediction = self.model(batch.unit, deviation)
+        mdp = categorical.as_mdp(prediction, counts, self._settings.discount)
+        planner = Planner(_TEMPERATURE / batch.horizon, batch.bound, _SWEEPS, _TOLERANCE / batch.horizon)
+        start = counts["starts"] / counts["starts"].sum()
+        values = planner.values(mdp, plan["values"])
+        occupancy = planner.occupancy(mdp, values, start, plan["occupancy"])
+        q = action_values(mdp, values)
+        for name, table in {"q": q.detach(), "values": values, "occupancy": occupancy}.items():
+            plan[name].copy_(table)
+
+        value = start_value(q, values, occupancy, start)
+        if self._settings.value_term == "leverage":
+            everywhere = (q.clamp(max=batch.bound) * mdp.allowed).sum()
+            value = self._value_weight(batch.unit, deviation) * (value / batch.horizon + everywhere)
+        loss = categorical.mean_loss(prediction, counts, batch.unit, deviation)
+        return Terms(value[None], loss[None], counts.size)
+
+    def _value_weight(self, unit: float, deviation: float) -> float:
+        counts = self.counts
+        count, visits = counts["count"], counts["visits"]
+        repeats = max(1, counts.size - visits.count_nonzero().item())
+        disagreements = counts.size - (count.square() / visits.take(counts["pair"])).sum().item()
+        scatter = counts["reward_scatter"].sum().item() / (unit * deviation) ** 2
+        noise = min(1.0, (disagreements + scatter) / repeats)
+        return (_LEAST_NOISE + _NOISE_WEIGHT * noise) * math.sqrt(counts.size / len(visits))
+
+    def upkeep(self, batch: Batch) -> None:
+        self.model.keep_in_bounds(batch.bound)
+        plain = self._plan["plain_values"][: len(self.counts.state_of)]
+        mdp = categorical.plain_mdp(self.counts, batch.unit, self._settings.discount, _WORST)
+        plain.copy_(Planner(0.0, batch.bound, 2, 0.0).values(mdp, plain))
+
+    def act(self, view: View) -> Tensor:
+        state = self.counts.find(view.record)
+        q = torch.zeros_like(self._plan["q"][0]) if state is None else self._plan["q"][state]
+        if view.forbidden is not None:
+            q = q.masked_fill(view.forbidden[0].cpu(), -math.inf)
+        return (
+            (q == q.max()) + torch.rand(len(q), generator=self._generator) / 2
+        ).argmax()  # ties fall at random
+
+    def start_values(self, view: View) -> StartValues:
+        state = self.counts.find(view.record)
+        if state is None:
+            return StartValues(0.0, 0.0)
+        return StartValues(self._plan["values"][state].item(), self._plan["plain_values"][state].item())
+
+    def policy_network(self) -> ActionTable:
+        counts = self.counts
+        unknown_state = np.zeros((1, counts["visits"].shape[1]), np.float32)
+        if not counts.size:
+            return ActionTable([], unknown_state)
+        mdp = categorical.plain_mdp(counts, self._unit, self._settings.discount, _WORST)
+        values = Planner(0.0, math.inf, _FINAL_SWEEPS, _FINAL_TOLERANCE).values(
+            mdp, torch.zeros_like(counts["starts"])
+        )
+        q = action_values(mdp, values).masked_fill(~mdp.allowed, _NEVER)
+        return ActionTable(list(counts.state_of), np.concatenate([q.float().numpy(), unknown_state]))
+
+    def measurements(self) -> dict[str, float]:
+        return self.held_out.measurements() | {"model/states": len(self.counts.state_of)}
+
+    def state_dict(self) -> State:
+        plan = {name: table[: len(self.counts.state_of)].clone() for name, table in self._plan.items()}
+        return super().state_dict() | {"counts": self.counts.state_dict(), "plan": plan, "unit": self._unit}
+
+    def load_state_dict(self, state: State) -> None:
+        super().load_state_dict(state)
+        self.counts.load_state_dict(state["counts"])
+        self._unit = state["unit"]
+        for name, table in state["plan"].items():
+            self._plan[name][: len(table)] = table
