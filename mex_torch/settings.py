@@ -97,8 +97,8 @@ class _Learning(_Section):
     updates_per_step: float = Field(1.0, gt=0, description="gradient updates for each environment step")
     planning_steps: PositiveInt | Literal["auto"] = Field(
         "auto",
-        description="for mex-mb's networks: the planner's updates for each of the model's. auto is 8 at "
-        "first, and falls to 2",
+        description="for mex-mb's networks: the imagined steps that the planner learns from at each update. "
+        "auto is 15 at first, and falls to 1",
     )
     learning_rate: float = Field(1e-3, gt=0, description="Adam's step size")
     discount: float = Field(0.99, ge=0, le=1, description="the weight of the next step's value")

@@ -1,6 +1,7 @@
 """What both forms of transition model share in measuring their fit."""
 
 import math
+from collections.abc import Callable
 
 from torch import Tensor, nn
 
@@ -20,15 +21,19 @@ def gaussian_loss(squared_standard_error: Tensor, log_deviation: Tensor | float)
 
 
 class HeldOutScore(nn.Module):
-    """A running mean. Each transition is scored as it arrives, so no data need be kept from training."""
+    """A running mean. Transitions are scored as they arrive, so no data need be kept from training."""
 
-    def __init__(self) -> None:
+    def __init__(self, every: int = 1) -> None:
         super().__init__()
+        self._every = every
         self._count, self._mean = 0, 0.0
 
-    def update(self, log_likelihood: float) -> None:
+    def offer(self, log_likelihood: Callable[[], float]) -> None:
+        """Called with each new transition. One in `every` is scored."""
+        if self._count % self._every == 0:
+            window = min(self._count + self._every, _HELD_OUT_WINDOW) / self._every
+            self._mean += (log_likelihood() - self._mean) / window
         self._count += 1
-        self._mean += (log_likelihood - self._mean) / min(self._count, _HELD_OUT_WINDOW)
 
     def measurements(self) -> dict[str, float]:
         return {"model/held_out_log_likelihood": self._mean} if self._count else {}

@@ -17,6 +17,7 @@ from mex_torch.envs.actions import DiscreteActions
 from mex_torch.hypotheses.base import Hypothesis, Spaces, StartValues, View
 from mex_torch.hypotheses.bellman import HEADS, OPTIMISTIC, PLAIN
 from mex_torch.hypotheses.ensemble import MEMBERS, Ensemble
+from mex_torch.hypotheses.forecast import Forecast
 from mex_torch.hypotheses.likelihood import HeldOutScore
 from mex_torch.hypotheses.q_function import QFunction
 from mex_torch.networks import MLP
@@ -25,13 +26,17 @@ from mex_torch.optimiser import Adam
 from mex_torch.settings import Settings
 
 _LEVERAGE_WEIGHT = 0.125  # gives rewards the optimism that the model-free term gives Q
+_CONTINUOUS_ACTIONS = 3  # what an action space counts as in V's sum: the bins of one dimension
+# Of L's prior, for each transition. Without it, V raises untried actions for nothing, and in many
+# dimensions they never run out.
+_PRIOR = 0.1
 _LITERAL_STEPS = 8
 
 # While data are scarce each transition changes the model much, and the planner has more to catch up on.
-_MOST_PLANNING, _LEAST_PLANNING, _SCARCE_DATA = 8, 2, 1_000
-_MEAN_ROLLOUT = 3
+_MOST_PLANNING, _SCARCE_DATA = 15, 500
+_MEAN_ROLLOUT = 8
 _RANDOM_ACTION_SHARE = 0.5  # the planner must learn the worth of actions that it would not take
-_DECODER_WEIGHT = 1.0
+_HELD_OUT_EVERY = 5  # scoring one transition costs a tenth of an update
 
 
 class NeuralModel(Hypothesis):
@@ -46,7 +51,7 @@ class NeuralModel(Hypothesis):
         self.decoder = MLP([spaces.features, pixels], 1, generator).to(settings.device) if pixels else None
         self.planner = planner
         self.planner_optimiser = Adam(planner.parameters(), settings.learning_rate)
-        self.held_out = HeldOutScore()
+        self.held_out = HeldOutScore(_HELD_OUT_EVERY)
 
     def parameters(self) -> Iterator[nn.Parameter]:
         return chain(self.model.parameters(), self.decoder.parameters() if self.decoder else ())
@@ -54,37 +59,54 @@ class NeuralModel(Hypothesis):
     def terms(self, batch: Batch) -> Terms:
         # Before the loss, so that a feature's first change cannot make that look like divergence.
         self.model.calibrate(batch)
-        loss = self.model.negative_log_likelihood(batch).mean(dim=(0, 1)).sum()
+        loss = self.model(batch).negative_log_likelihood().mean(dim=(0, 1)).sum()
         if self.decoder and batch.pixels is not None:
-            loss = loss + _DECODER_WEIGHT * _unexplained_share(
-                self.decoder(batch.observation)[0], batch.pixels
-            )
-        return Terms(self._value(batch)[None], loss[None], batch.data_size)
+            loss = loss + _unexplained_share(self.decoder(batch.observation)[0], batch.pixels)
 
-    def _value(self, batch: Batch) -> Tensor:
+        # One uniform action at every second state stands in for the sum over all actions.
+        probed = batch.observation[::2].detach()
+        probes = self._ask(probed, self._uniform_actions(len(probed), None), batch)
+        loss = loss + _PRIOR * probes.bend()
         if self._settings.value_term == "literal":
-            starts, forbidden = batch.starts()
-            rows = self._rows(len(starts))
-            starts, forbidden = starts[rows].detach(), None if forbidden is None else forbidden[rows]
-            action = self.planner.greedy(starts, forbidden)[:, OPTIMISTIC]
-            return self._imagined_return(starts, action, _LITERAL_STEPS, batch).mean()
-        # One uniform action at each state stands in for the sum over all of them.
-        rows = self._rows(len(batch.action))
-        action = self._uniform_actions(len(rows), None)
-        leverage = batch.leverage[rows, action_bins(action)] * batch.leverage.shape[1]
-        q = self._imagined_return(batch.observation[rows].detach(), action, 1, batch)
-        return _LEVERAGE_WEIGHT * batch.data_size * (leverage * q).mean()
+            value = self._start_value(batch)
+        else:
+            value = self._leverage_value(probes, batch.leverage[::2])
+        return Terms(value[None], loss[None], batch.data_size)
 
-    def _imagined_return(self, observation: Tensor, action: Tensor, steps: int, batch: Batch) -> Tensor:
+    def _leverage_value(self, probes: Forecast, leverage: Tensor) -> Tensor:
+        """`1/8 · Σ_data Σ_a u(s,a)·min(Q_f(s,a), bound)`, estimated from `probes`."""
+        batch = probes.batch
+        actions = self._actions.size if isinstance(self._actions, DiscreteActions) else _CONTINUOUS_ACTIONS
+        leverage = leverage.gather(1, action_bins(batch.action)[:, None])[:, 0]
+        return (
+            _LEVERAGE_WEIGHT
+            * batch.data_size
+            * actions
+            * (leverage * self._imagined_return(probes, 1)).mean()
+        )
+
+    def _start_value(self, batch: Batch) -> Tensor:
+        starts, forbidden = batch.starts()
+        return self._imagined_return(
+            self._ask_greedy(starts.detach(), forbidden, batch), _LITERAL_STEPS
+        ).mean()
+
+    def _imagined_return(self, first: Forecast, steps: int) -> Tensor:
         """[batch]: Q_f(s, a), from `steps` steps of the optimistic model and then its planner's value."""
-        step = self.model.imagine(observation, action, batch)
+        step = first.imagine(self._generator)
         following = step.next_observation[:, OPTIMISTIC]
         if steps == 1:
-            rest = self.planner.values(following, step.next_forbidden)[:, OPTIMISTIC].clamp(max=batch.bound)
+            rest = self.planner.values(following, step.next_forbidden)[:, OPTIMISTIC].clamp(max=step.bound)
         else:
-            next_action = self.planner.greedy(following, step.next_forbidden)[:, OPTIMISTIC]
-            rest = self._imagined_return(following, next_action, steps - 1, batch)
-        return (step.reward[:, OPTIMISTIC] + step.discount[:, OPTIMISTIC] * rest).clamp(max=batch.bound)
+            rest = self._imagined_return(self._ask_greedy(following, step.next_forbidden, step), steps - 1)
+        return (step.reward[:, OPTIMISTIC] + step.discount[:, OPTIMISTIC] * rest).clamp(max=step.bound)
+
+    def _ask(self, observation: Tensor, action: Tensor, like: Batch) -> Forecast:
+        forecast: Forecast = self.model(like._replace(observation=observation, action=action, pixels=None))
+        return forecast
+
+    def _ask_greedy(self, observation: Tensor, forbidden: Tensor | None, like: Batch) -> Forecast:
+        return self._ask(observation, self.planner.greedy(observation, forbidden)[:, OPTIMISTIC], like)
 
     def upkeep(self, batch: Batch) -> None:
         for step in self._rollouts(batch):
@@ -93,32 +115,28 @@ class NeuralModel(Hypothesis):
 
     @torch.no_grad()
     def _rollouts(self, batch: Batch) -> Iterator[Batch]:
-        """Successive steps from the states of `batch`. Each row follows one head, and may restart."""
-        rows = self._rows(len(batch.action))
-        observation = start = batch.observation[rows]
-        forbidden = start_forbidden = None if batch.forbidden is None else batch.forbidden[rows]
-        index = torch.arange(len(rows), device=rows.device)
-        own_head = index, index % HEADS
+        """The real step, then imagined ones from its states. Each row follows one head, and may restart."""
+        yield self.model(batch).retell()
+        observation, forbidden = batch.observation, batch.forbidden
+        size = len(observation)
+        own_head = torch.arange(size), torch.arange(size) % HEADS
         for _ in range(self._planning_steps(batch.data_size)):
             greedy = self.planner.greedy(observation, forbidden)[own_head]
-            is_random = self._draw(len(rows), *[1] * (greedy.ndim - 1)) < _RANDOM_ACTION_SHARE
-            action = torch.where(is_random, self._uniform_actions(len(rows), forbidden), greedy)
-            step = self.model.imagine(observation, action, batch)._replace(forbidden=forbidden)
+            is_random = self._draw(size, *[1] * (greedy.ndim - 1)) < _RANDOM_ACTION_SHARE
+            action = torch.where(is_random, self._uniform_actions(size, forbidden), greedy)
+            step = self._ask(observation, action, batch._replace(forbidden=forbidden)).imagine(
+                self._generator
+            )
             yield step
-            goes_on = self._draw(len(rows), 1) < (1 - 1 / _MEAN_ROLLOUT) * step.discount[own_head][:, None]
-            observation = torch.where(goes_on, step.next_observation[own_head], start)
-            if step.next_forbidden is not None and start_forbidden is not None:
-                forbidden = torch.where(goes_on, step.next_forbidden, start_forbidden)
+            goes_on = self._draw(size, 1) < (1 - 1 / _MEAN_ROLLOUT) * step.discount[own_head][:, None]
+            observation = torch.where(goes_on, step.next_observation[own_head], batch.observation)
+            if step.next_forbidden is not None and batch.forbidden is not None:
+                forbidden = torch.where(goes_on, step.next_forbidden, batch.forbidden)
 
     def _planning_steps(self, data_size: int) -> int:
         if self._settings.planning_steps != "auto":
             return self._settings.planning_steps
-        return max(_LEAST_PLANNING, round(_MOST_PLANNING * min(1, _SCARCE_DATA / data_size)))
-
-    def _rows(self, size: int) -> Tensor:
-        """All of `size` rows, shuffled, and some twice if that gives each member an equal share."""
-        rows = torch.randperm(MEMBERS * math.ceil(size / MEMBERS), generator=self._generator) % size
-        return rows.to(self._settings.device)
+        return max(1, int(_MOST_PLANNING * min(1, _SCARCE_DATA / data_size)))
 
     def _draw(self, *shape: int) -> Tensor:
         return torch.rand(shape, generator=self._generator).to(self._settings.device)
@@ -139,9 +157,12 @@ class NeuralModel(Hypothesis):
         return self.planner.policy_network()
 
     def observe(self, transition: Transition, as_batch: Callable[[], Batch]) -> None:
+        def log_likelihood() -> float:
+            by_member = -self.model(as_batch()).negative_log_likelihood()[:, 0, PLAIN]
+            return float(by_member.logsumexp(dim=0)) - math.log(MEMBERS)
+
         if self.model.calibrations:  # until its first update, the model has no units
-            by_member = -self.model.negative_log_likelihood(as_batch())[:, 0, PLAIN]
-            self.held_out.update(by_member.logsumexp(dim=0).item() - math.log(MEMBERS))
+            self.held_out.offer(log_likelihood)
 
     def measurements(self) -> dict[str, float]:
         return self.held_out.measurements()

@@ -22,10 +22,10 @@ from mex_torch.storage import State
 _TEMPERATURE = 0.01  # divided by the horizon, since softness costs a little at every step
 _SWEEPS, _TOLERANCE = 8, 1e-3  # at each update, going on from the last
 _FINAL_SWEEPS, _FINAL_TOLERANCE = 3_000, 1e-7  # for the saved policy
-_LEAST_NOISE = 0.05
-_NOISE_WEIGHT = 0.3
-_WORST = -1.0  # in value units
-_NEVER = -1e30
+# V's weight on a deterministic task, where one visit tells all, and what is added on a wholly random one.
+_LEAST_WEIGHT, _NOISE_WEIGHT = 0.05, 0.3
+_WORST = -1.0  # the lowest return seen is no less, in value units
+_NEVER = -1e30  # finite, so that it still ranks above an action that a mask forbids
 
 
 class TabularModel(Hypothesis):
@@ -55,7 +55,9 @@ class TabularModel(Hypothesis):
     def observe(self, transition: Transition, as_batch: Callable[[], Batch]) -> None:
         batch = as_batch()
         self._unit, deviation = batch.unit, reward_deviation(batch.horizon)
-        self.held_out.update(categorical.plain_log_likelihood(transition, self.counts, batch.unit, deviation))
+        self.held_out.offer(
+            lambda: categorical.plain_log_likelihood(transition, self.counts, batch.unit, deviation)
+        )
         self.counts.add(transition)
 
     def suits_data(self) -> bool:
@@ -85,13 +87,14 @@ class TabularModel(Hypothesis):
         return Terms(value[None], loss[None], counts.size)
 
     def _value_weight(self, unit: float, deviation: float) -> float:
+        """It grows as √data, as the theory's 1/η does, and with how often a repeated action surprises."""
         counts = self.counts
         count, visits = counts["count"], counts["visits"]
         repeats = max(1, counts.size - visits.count_nonzero().item())
         disagreements = counts.size - (count.square() / visits.take(counts["pair"])).sum().item()
         scatter = counts["reward_scatter"].sum().item() / (unit * deviation) ** 2
         noise = min(1.0, (disagreements + scatter) / repeats)
-        return (_LEAST_NOISE + _NOISE_WEIGHT * noise) * math.sqrt(counts.size / len(visits))
+        return (_LEAST_WEIGHT + _NOISE_WEIGHT * noise) * math.sqrt(counts.size / len(visits))
 
     def upkeep(self, batch: Batch) -> None:
         self.model.keep_in_bounds(batch.bound)
@@ -104,9 +107,8 @@ class TabularModel(Hypothesis):
         q = torch.zeros_like(self._plan["q"][0]) if state is None else self._plan["q"][state]
         if view.forbidden is not None:
             q = q.masked_fill(view.forbidden[0].cpu(), -math.inf)
-        return (
-            (q == q.max()) + torch.rand(len(q), generator=self._generator) / 2
-        ).argmax()  # ties fall at random
+        tie_breaker = torch.rand(len(q), generator=self._generator) / 2
+        return ((q == q.max()) + tie_breaker).argmax()
 
     def start_values(self, view: View) -> StartValues:
         state = self.counts.find(view.record)

@@ -1,0 +1,220 @@
+"""mex-mb's two forms of model: their gradients, their fit, and the optimism that V gives them."""
+
+import math
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+
+from mex_torch.agents.table import build_agent
+from mex_torch.data.counts import END
+from mex_torch.hypotheses import tabular_model
+from mex_torch.hypotheses.bellman import OPTIMISTIC, PLAIN
+from mex_torch.hypotheses.likelihood import reward_deviation
+from mex_torch.rules.maximize import Maximize
+from mex_torch.run.player import Player
+from mex_torch.settings import Settings
+
+
+class Slippery(gymnasium.Env):
+    """Three states and two actions. KERNEL's last column is the chance of the end."""
+
+    observation_space, action_space = spaces.Discrete(3), spaces.Discrete(2)
+    KERNEL = np.random.default_rng(0).dirichlet(np.full(4, 3.0), size=(3, 2))
+    REWARD = np.array([[0.0, 0.2], [0.5, 0.1], [1.0, 0.0]])
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.state = 0
+        return self.state, {}
+
+    def step(self, action):
+        reward = self.REWARD[self.state, action]
+        following = self.np_random.choice(4, p=self.KERNEL[self.state, action])
+        self.state = following % 3
+        return self.state, reward, following == 3, False, {}
+
+
+class Drift(gymnasium.Env):
+    """x′ ~ N(x/2 + a/2, 0.2²), paid x. It ends with chance 0.1."""
+
+    observation_space, action_space = spaces.Box(-np.inf, np.inf, (1,)), spaces.Box(-1, 1, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.x = self.np_random.uniform(-1, 1, 1)
+        return self.x.astype(np.float32), {}
+
+    def step(self, action):
+        reward = self.x[0]
+        self.x = (self.x + action) / 2 + self.np_random.normal(0, 0.2)
+        return self.x.astype(np.float32), reward, self.np_random.random() < 0.1, False, {}
+
+
+def agent_with_data(env, steps, **settings):
+    """An agent that has seen `steps` uniformly random steps, and has made no update."""
+    settings = Settings(agent="mex-mb", steps=steps, updates_per_step=1e-9, **settings)
+    agent = build_agent(env.observation_space, env.action_space, settings, seed=0)
+    player, rng = Player(env, agent.observations, agent.actions, settings), np.random.default_rng(0)
+    player.reset(0)
+    for _ in range(steps):
+        transition = player.step(agent.actions.sample(rng, None))
+        agent.observe(transition)
+        if transition.terminated or transition.truncated:
+            player.reset(None)
+    player.close()
+    return agent
+
+
+def ascend(agent, updates, eta=1.0, learning_rate=1e-3):
+    hypothesis = agent.hypothesis
+    rule = Maximize(hypothesis.parameters(), Settings(eta=eta, learning_rate=learning_rate))
+    for _ in range(updates):
+        batch = agent.experience.sample(agent.settings.batch_size)
+        rule.step(hypothesis.terms(batch))
+        hypothesis.upkeep(batch)
+
+
+def in_float64(agent, batch):
+    for hypothesis in (agent.hypothesis, getattr(agent.hypothesis, "planner", agent.hypothesis)):
+        for part in vars(hypothesis).values():
+            if isinstance(part, torch.nn.Module):
+                part.double()
+    starts = batch.starts()[0].double()
+    fields = {
+        name: x.double() for name, x in batch._asdict().items() if getattr(x, "dtype", 0) == torch.float
+    }
+    return batch._replace(**fields, starts=lambda: (starts, None))
+
+
+@pytest.fixture
+def value_and_weights(request, monkeypatch):
+    """V as a plain function of the weights, in float64, with the same random draws at each call."""
+    env_id, term = request.param
+    # Planning is run to its end, where an update only goes on from the last.
+    monkeypatch.setattr(tabular_model, "_SWEEPS", 2000)
+    monkeypatch.setattr(tabular_model, "_TOLERANCE", 1e-13)
+    env = Slippery() if env_id == "table" else gymnasium.make(env_id)
+    agent = agent_with_data(env, 200, value_term=term, hidden=(8,), batch_size=16, planning_steps=1)
+    ascend(agent, 5)
+    batch = in_float64(agent, agent.experience.sample(16))
+    if env_id != "table":
+        monkeypatch.setattr(agent.hypothesis.model, "calibrate", lambda batch: None)
+
+    def value():
+        agent._generator.manual_seed(0)
+        return agent.hypothesis.terms(batch).value.sum()
+
+    return value, list(agent.hypothesis.parameters())
+
+
+FORMS = [
+    ("table", "literal"),
+    ("CartPole-v1", "literal"),
+    ("CartPole-v1", "leverage"),
+    ("Pendulum-v1", "literal"),
+    ("Pendulum-v1", "leverage"),
+]
+
+
+@torch.no_grad()
+def move(weights, direction, distance):
+    for tensor, step in zip(weights, direction, strict=True):
+        tensor.add_(step, alpha=distance)
+
+
+# A table's default term holds the next states' values still, so its gradient is partial by design.
+@pytest.mark.parametrize("value_and_weights", FORMS, indirect=True, ids=str)
+def test_the_gradient_of_v_matches_finite_differences(value_and_weights):
+    value, weights = value_and_weights
+    generator = torch.Generator().manual_seed(0)
+    for tensor, gradient in zip(weights, torch.autograd.grad(value(), weights), strict=True):
+        assert gradient.any()  # V reaches every layer of the dynamics, and not just the rewards
+        direction = torch.randn(tensor.shape, generator=generator, dtype=torch.float64)
+        move([tensor], [direction], 1e-7)
+        above = value().item()
+        move([tensor], [direction], -2e-7)
+        slope = (above - value().item()) / 2e-7
+        move([tensor], [direction], 1e-7)
+        assert slope == pytest.approx((gradient * direction).sum().item(), rel=1e-3, abs=1e-7)
+
+
+@pytest.mark.parametrize("value_and_weights", [*FORMS, ("table", "leverage")], indirect=True, ids=str)
+def test_a_step_on_v_alone_raises_it(value_and_weights):
+    value, weights = value_and_weights
+    before = value()
+    move(weights, [gradient.sign() for gradient in torch.autograd.grad(before, weights)], 1e-4)
+    assert value() > before
+
+
+def kernel_of(agent):
+    counts, batch = agent.hypothesis.counts, agent.experience.latest()
+    prediction = agent.hypothesis.model(batch.unit, reward_deviation(batch.horizon))
+    # The table numbers states as it meets them.
+    true_state = {counts.find(agent.observations.encode_one(state)): state for state in range(3)} | {END: 3}
+    kernel = np.zeros_like(Slippery.KERNEL)
+    columns = counts["pair"], counts["next_state"], prediction.log_probability.exp()
+    for pair, following, probability in zip(*(column.tolist() for column in columns), strict=True):
+        kernel[true_state[pair // 2], pair % 2, true_state[following]] = probability
+    return kernel
+
+
+def test_with_ample_data_a_table_is_the_true_kernel_and_its_optimism_has_faded():
+    def fitted(steps, eta):
+        agent = agent_with_data(Slippery(), steps)
+        ascend(agent, 150, eta)
+        return kernel_of(agent), *agent.start_values(agent.observations.encode_one(0), None)
+
+    true_values = np.zeros(3)
+    for _ in range(200):
+        true_values = (Slippery.REWARD + 0.99 * Slippery.KERNEL[..., :3] @ true_values).max(axis=1)
+
+    kernel, optimistic, plain = fitted(6000, eta=1.0)
+    np.testing.assert_allclose(kernel, Slippery.KERNEL, atol=0.04)
+    assert optimistic == pytest.approx(true_values[0], rel=0.1)  # two standard errors
+    assert optimistic == pytest.approx(plain, rel=0.015)
+
+    bent, optimistic, plain = fitted(100, eta=1.0)
+    assert optimistic > 1.1 * plain
+    unbent, optimistic, plain = fitted(100, eta=math.inf)
+    assert optimistic == pytest.approx(plain, rel=0.015)
+    # The transitions bend too, and not only the rewards: towards staying in the game.
+    assert (bent[..., 3] < unbent[..., 3] - 0.005).all()
+
+
+def network_forecast(steps, eta):
+    """For Drift: [heads, a grid of x and a, (x′, its deviation, reward, end)], and the truth."""
+    agent = agent_with_data(Drift(), steps, hidden=(32,), planning_steps=1)
+    ascend(agent, 300, eta, learning_rate=1e-2)
+    ascend(agent, 100, eta)
+    x, action = torch.cartesian_prod(torch.linspace(-0.5, 0.5, 5), torch.linspace(-0.8, 0.8, 5)).T
+
+    def features(values):
+        return agent.experience.inputs(agent.observations.encode(values[:, None].numpy()))
+
+    batch = agent.experience.latest()._replace(observation=features(x), action=action[:, None])
+    with torch.no_grad():
+        forecast = agent.hypothesis.model(batch)
+    scale = (forecast.typical_change / features(torch.tensor([0.0, 1.0])).diff(dim=0)).item()
+    columns = [
+        x[:, None] + scale * forecast.change.mean(dim=0)[..., 0],
+        scale * forecast.log_deviation.exp().mean(dim=0)[..., 0],
+        forecast.last_reward.lerp(forecast.reward, (-forecast.end_logit).sigmoid()) * batch.unit,
+        forecast.end_logit.sigmoid(),
+    ]
+    truth = [(x + action) / 2, torch.full_like(x, 0.2), x, torch.full_like(x, 0.1)]
+    return torch.stack(columns, dim=-1).transpose(0, 1), torch.stack(truth, dim=-1)
+
+
+def test_with_ample_data_networks_match_the_true_kernel_and_their_optimism_has_faded():
+    def optimism(heads):
+        return (heads[OPTIMISTIC] - heads[PLAIN]).mean(dim=0)[2]  # in the reward
+
+    heads, truth = network_forecast(4000, eta=0.1)
+    assert (heads - truth).abs().mean(dim=1).max() < 0.03
+    assert abs(optimism(heads)) < 0.025
+
+    assert optimism(network_forecast(100, eta=0.1)[0]) > 0.06
+    assert abs(optimism(network_forecast(100, eta=math.inf)[0])) < 0.025
