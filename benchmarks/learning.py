@@ -1,13 +1,15 @@
-"""The learning figures of docs/results.md: `python benchmarks/learning.py`.
+"""The learning figures of docs/results.md: `python benchmarks/learning.py --agent mex-mb`.
 
-Each finished run is appended to OUT/results.jsonl, so running it again does only what is missing.
+Each finished run is appended to OUT/AGENT.jsonl, so running it again does only what is missing.
 """
 
 import argparse
 import json
 import math
+import resource
 import statistics
 import tempfile
+import time
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from dataclasses import dataclass, field
 from multiprocessing import get_context
@@ -74,7 +76,7 @@ class DeepSeaTask:
 
 @dataclass(frozen=True)
 class ReturnTask:
-    """Scored by the saved policy's mean return over 20 episodes."""
+    """Scored by the saved policy's mean return in the final evaluation."""
 
     env: str
     steps: int
@@ -86,7 +88,36 @@ class ReturnTask:
         return run.summary["eval_return"]
 
 
-TASKS: dict[str, DeepSeaTask | ReturnTask] = {
+@dataclass(frozen=True)
+class ThresholdTask:
+    """Scored in steps until an evaluation first reaches `threshold`; infinite if none does in 20k."""
+
+    env: str
+    threshold: float
+    variants: list[str] = field(default_factory=lambda: ["default"])
+
+    def score(self, seed: int, **settings: Any) -> float:
+        reached_at = math.inf
+
+        def stop_at_threshold(event: Any) -> None:
+            nonlocal reached_at
+            if event.eval_return is not None and event.eval_return >= self.threshold:
+                reached_at = event.step
+                event.stop()
+
+        settings["eval_every"] = 250
+        mex_torch.train(env=self.env, steps=20_000, seed=seed, callbacks=stop_at_threshold, **settings)
+        return reached_at
+
+
+Task = DeepSeaTask | ReturnTask | ThresholdTask
+
+SAMPLE_EFFICIENCY: dict[str, Task] = {
+    "CartPole-475": ThresholdTask("CartPole-v1", 475),
+    "Pendulum-200": ThresholdTask("Pendulum-v1", -200),
+}
+
+MODEL_FREE: dict[str, Task] = {
     "DeepSea-20": DeepSeaTask(20, ["default", "eta-inf", "literal", "authors"]),
     "DeepSea-20-x1000": DeepSeaTask(20, reward_scale=1000),
     "DeepSea-20-x0.001": DeepSeaTask(20, reward_scale=0.001),
@@ -109,44 +140,78 @@ TASKS: dict[str, DeepSeaTask | ReturnTask] = {
     "HalfCheetah": ReturnTask("HalfCheetah-v5", 20_000, ["default", "dithered"]),
 }
 
+MODEL_BASED: dict[str, Task] = {
+    "DeepSea-20": DeepSeaTask(20, ["default", "eta-inf", "literal"]),
+    "FrozenLake": ReturnTask("FrozenLake-v1", 20_000, ["default"], {"eval_episodes": 1_000}),
+    "Pendulum": ReturnTask("Pendulum-v1", 5_000, ["default"]),
+    "CartPole": ReturnTask("CartPole-v1", 10_000, ["default"]),
+    "MountainCarContinuous": ReturnTask("MountainCarContinuous-v0", 15_000, ["default", "eta-inf"]),
+}
 
-def measure(task: str, variant: str, seed: int) -> dict[str, Any]:
+TASKS = {"mex-mf": MODEL_FREE | SAMPLE_EFFICIENCY, "mex-mb": MODEL_BASED | SAMPLE_EFFICIENCY}
+
+
+def measure(agent: str, task: str, variant: str, seed: int) -> dict[str, Any]:
+    """Needs a process of its own, or the peak memory would be an earlier run's."""
+    start = time.perf_counter()
     with tempfile.TemporaryDirectory() as run_dir:
-        score = TASKS[task].score(seed, run_dir=run_dir, eval_every=0, quiet=True, **VARIANTS[variant])
-    return {"task": task, "variant": variant, "seed": seed, "score": score}
+        settings = {"agent": agent, "run_dir": run_dir, "eval_every": 0, "quiet": True} | VARIANTS[variant]
+        score = TASKS[agent][task].score(seed, **settings)
+    costs = {
+        "seconds": round(time.perf_counter() - start),
+        "peak_mib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024,  # Linux counts KiB
+    }
+    return {"task": task, "variant": variant, "seed": seed, "score": score} | costs
+
+
+def print_row(runs: list[dict[str, Any]]) -> None:
+    scores = [run["score"] for run in runs]
+    cells = [
+        runs[0]["task"],
+        runs[0]["variant"],
+        f"{statistics.median(scores):.4g}",
+        ", ".join(f"{score:.4g}" for score in scores),
+        max(run["seconds"] for run in runs),
+        max(run["peak_mib"] for run in runs),
+    ]
+    print("|", " | ".join(map(str, cells)), "|")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS), metavar="TASK")
+    parser.add_argument("--agent", choices=TASKS, default="mex-mf")
+    parser.add_argument("--tasks", nargs="+", metavar="TASK", help="default: all of the agent's")
     parser.add_argument("--variants", nargs="+", choices=VARIANTS, help="default: each task's own")
     parser.add_argument("--seeds", nargs="+", type=int, default=[101, 102, 103, 104, 105])
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--out", type=Path, default=Path("runs/learning-benchmark"))
     arguments = parser.parse_args()
 
+    agent, tasks = arguments.agent, TASKS[arguments.agent]
+    if unknown := set(arguments.tasks or ()) - set(tasks):
+        parser.error(f"{agent} has no task {min(unknown)}. Choose from {', '.join(tasks)}.")
+
     arguments.out.mkdir(parents=True, exist_ok=True)
     rows = [
-        (task, variant) for task in arguments.tasks for variant in arguments.variants or TASKS[task].variants
+        (task, variant)
+        for task in arguments.tasks or tasks
+        for variant in arguments.variants or tasks[task].variants
     ]
-    with (arguments.out / "results.jsonl").open("a+", buffering=1) as log:
+    with (arguments.out / f"{agent}.jsonl").open("a+", buffering=1) as log:
         log.seek(0)
         results = [json.loads(line) for line in log]
         done = {(result["task"], result["variant"], result["seed"]) for result in results}
         missing = [(*row, seed) for row in rows for seed in arguments.seeds if (*row, seed) not in done]
-        with ProcessPoolExecutor(arguments.workers, get_context("spawn")) as pool:
-            for future in as_completed([pool.submit(measure, *job) for job in missing]):
+        with ProcessPoolExecutor(arguments.workers, get_context("spawn"), max_tasks_per_child=1) as pool:
+            for future in as_completed([pool.submit(measure, agent, *job) for job in missing]):
                 results.append(future.result())
                 print(json.dumps(results[-1]), file=log)
                 print(*results[-1].values(), flush=True)
 
-    scores = {(result["task"], result["variant"], result["seed"]): result["score"] for result in results}
-    print("\n| Task | Variant | Median | Each seed |\n|---|---|---|---|")
-    for task, variant in rows:
-        each = [scores[task, variant, seed] for seed in arguments.seeds]
-        print(
-            f"| {task} | {variant} | {statistics.median(each):.4g} | {', '.join(f'{x:.4g}' for x in each)} |"
-        )
+    runs = {(result["task"], result["variant"], result["seed"]): result for result in results}
+    print("\n| Task | Variant | Median | Each seed | Most seconds | Most MiB |\n|---|---|---|---|---|---|")
+    for row in rows:
+        print_row([runs[*row, seed] for seed in arguments.seeds])
 
 
 if __name__ == "__main__":
