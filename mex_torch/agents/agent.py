@@ -2,6 +2,7 @@
 
 import copy
 import math
+import warnings
 from collections.abc import Callable, Iterable
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch import nn
 from mex_torch.agents.mask_model import UPDATES_BETWEEN_FITS, MaskModel
 from mex_torch.agents.perception import Perception
 from mex_torch.data.experience import Experience
+from mex_torch.data.memory import fitting_in_memory
 from mex_torch.data.replay import Transition
 from mex_torch.envs.actions import Actions
 from mex_torch.envs.observations import Observations
@@ -27,6 +29,7 @@ Rule = Callable[[Iterable[nn.Parameter], Settings], Maximize]
 
 # Uniform actions and no updates, until the scales of observations and rewards mean something.
 WARM_UP_STEPS = 200
+_LATE_CHANGE_OF_FORM = 1_000
 
 # Values are of order 1 in their own units, so no healthy loss comes near this.
 _DIVERGED_LOSS = 1e8
@@ -82,11 +85,21 @@ class Agent:
             )
         # A form is judged on the warm-up's data at the least.
         if self.experience.replay.added >= WARM_UP_STEPS and not self.hypothesis.suits_data():
-            self._adopt(self.hypothesis.successor())
-            self._successions += 1
+            self._change_form()
         due = int((self.experience.replay.added - WARM_UP_STEPS) * self.settings.updates_per_step)
         while self._updates < due:
             self._update()
+
+    def _change_form(self) -> None:
+        with fitting_in_memory():
+            self._adopt(self.hypothesis.successor())
+        self._successions += 1
+        if (step := self.experience.replay.added) > _LATE_CHANGE_OF_FORM:
+            warnings.warn(
+                f"At step {step:,} the states have outgrown a table, so networks take over. "
+                "Returns will dip while they learn from the replay.",
+                stacklevel=2,
+            )
 
     def _update(self) -> None:
         batch = self._perception.encode_batch(self.experience.sample(self.settings.batch_size))

@@ -4,6 +4,7 @@ import torch
 from gymnasium import Space
 
 from mex_torch.agents.agent import Agent, HypothesisClass, Rule
+from mex_torch.data.memory import fitting_in_memory
 from mex_torch.envs.actions import DiscreteActions, actions_of
 from mex_torch.envs.observations import Observations
 from mex_torch.errors import MexError, unknown_name
@@ -51,17 +52,8 @@ def build_agent(observation_space: Space, action_space: Space, settings: Setting
     if observations.images:
         settings = settings.for_images()
     rule, _, hypothesis_class = settings.agent.partition("-")
-    try:
+    with fitting_in_memory():
         return Agent(observations, actions, CLASSES[hypothesis_class], RULES[rule], settings, seed)
-    except (MemoryError, RuntimeError) as error:
-        # On the CPU, torch says that it is out of memory with a plain RuntimeError.
-        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "allocate memory" not in str(
-            error
-        ):
-            raise
-        raise MexError(
-            "The networks and replay do not fit in memory. Lower --hidden or --replay-size."
-        ) from error
 
 
 def _check_device(device: str) -> None:

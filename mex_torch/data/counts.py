@@ -28,7 +28,7 @@ class Counts:
         shape = (self.max_states, actions)
         self._by_state = {
             "starts": np.zeros(self.max_states),
-            "allowed": np.zeros(shape, np.bool_),  # by any mask so far
+            "allowed": np.zeros(shape, np.bool_),
             "visits": np.zeros(shape),
             "mean_reward": np.zeros(shape),
             "reward_scatter": np.zeros(shape),  # the sum of squares about that mean
@@ -51,6 +51,10 @@ class Counts:
             return torch.from_numpy(self._by_state[name][: len(self.state_of)])
         return torch.from_numpy(self._by_outcome[name][: len(self._outcome_of)])
 
+    def allowed(self) -> torch.Tensor:
+        """[states, actions]: by any mask so far, or all of them in a state whose mask has not been seen."""
+        return self["allowed"] | ~self["allowed"].any(dim=1, keepdim=True)
+
     def find(self, observation: np.ndarray) -> int | None:
         return self.state_of.get(key_of(observation["features"][0]))
 
@@ -67,12 +71,8 @@ class Counts:
 
     def add(self, transition: Transition) -> None:
         try:
-            state = self._meet(transition.observation, transition.forbidden)
-            following = (
-                END
-                if transition.terminated
-                else self._meet(transition.next_observation, transition.next_forbidden)
-            )
+            state = self._meet(transition.observation)
+            following = END if transition.terminated else self._meet(transition.next_observation)
             action = int(transition.action)
             outcome = self._outcome(self._pair(state, action), following)
         except OverflowError:
@@ -80,6 +80,10 @@ class Counts:
             return
         columns = self._by_state
         self.size += 1
+        columns["allowed"][state] |= True if transition.forbidden is None else ~transition.forbidden
+        # A mask that is missing here says nothing: the episode may be over.
+        if following != END and transition.next_forbidden is not None:
+            columns["allowed"][following] |= ~transition.next_forbidden
         self._by_outcome["count"][outcome] += 1
         columns["starts"][state] += self._episode_over
         self._episode_over = transition.terminated or transition.truncated
@@ -94,7 +98,7 @@ class Counts:
     def _pair(self, state: int, action: int) -> int:
         return state * self._by_state["visits"].shape[1] + action
 
-    def _meet(self, observation: np.ndarray, forbidden: np.ndarray | None) -> int:
+    def _meet(self, observation: np.ndarray) -> int:
         features = observation["features"][0]
         key = key_of(features)
         if key not in self.state_of:
@@ -102,9 +106,7 @@ class Counts:
                 raise OverflowError
             self.state_of[key] = len(self.state_of)
             self._one_hot &= features[features != 0].tolist() in ([], [1])
-        state = self.state_of[key]
-        self._by_state["allowed"][state] |= True if forbidden is None else ~forbidden
-        return state
+        return self.state_of[key]
 
     def _outcome(self, pair: int, following: int) -> int:
         if (pair, following) not in self._outcome_of:

@@ -1,11 +1,12 @@
-"""Whether a replay will fit in memory, known before it is filled."""
+"""Whether a replay and networks fit in memory. For a replay, that is known before it is filled."""
 
 import math
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
+import torch
 
 from mex_torch.envs.actions import Actions
 from mex_torch.envs.observations import Observations
@@ -57,3 +58,16 @@ def check_replay_fits(capacity: int, observations: Observations, actions: Action
         f"A replay of {capacity:,} transitions could take {needed / 2**30:,.1f} GiB, and this machine has "
         f"{limit / 2**30:,.1f} GiB of memory in all. {fix} smaller observations."
     )
+
+
+@contextmanager
+def fitting_in_memory() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        # On the CPU, torch says that it is out of memory with a plain RuntimeError.
+        if isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error):
+            raise MexError(
+                "The networks and replay do not fit in memory. Lower --hidden or --replay-size."
+            ) from error
+        raise

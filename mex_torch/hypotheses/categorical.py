@@ -79,13 +79,15 @@ def plain_log_likelihood(transition: Transition, counts: Counts, unit: float, de
 
 def as_mdp(prediction: Prediction, counts: Counts, discount: float) -> Mdp:
     reward = prediction.reward + discount * prediction.unseen * prediction.unseen_value
-    return _mdp(reward, counts["allowed"], prediction.log_probability.exp(), counts, discount)
+    return _mdp(reward, counts.allowed(), prediction.log_probability.exp(), counts, discount)
 
 
-def plain_mdp(counts: Counts, unit: float, discount: float, worst: float) -> Mdp:
-    """The maximum-likelihood fit. An untried action is worth `worst`, so that a saved policy avoids it."""
-    visits = counts["visits"]
-    reward = (counts["mean_reward"] / unit).masked_fill(visits == 0, worst)
+def plain_mdp(counts: Counts, unit: float, discount: float) -> Mdp:
+    """The maximum-likelihood fit. An untried action is worth the worst, so that a saved policy avoids it."""
+    visits, reward = counts["visits"], counts["mean_reward"] / unit
+    # No return seen is below one unit, but values run on past a time limit.
+    worst = min(-1.0, reward.min().item() / (1 - discount)) if discount < 1 else -1.0
+    reward = reward.masked_fill(visits == 0, worst)
     allowed = (visits > 0) | (visits == 0).all(dim=1, keepdim=True)
     return _mdp(reward, allowed, counts["count"] / visits.take(counts["pair"]), counts, discount)
 

@@ -5,7 +5,7 @@ Like a Q-network, the model has an optimistic and a plain head. Each is a whole 
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import one_hot
+from torch.nn.functional import one_hot, pad
 
 from mex_torch.data.experience import Batch
 from mex_torch.envs.actions import DiscreteActions
@@ -47,8 +47,9 @@ class Ensemble(nn.Module):
     def calibrate(self, batch: Batch) -> None:
         """Follow how much each feature changes in a step, which is the unit of the dynamics' outputs."""
         self.calibrations += 1
-        rate = 1 / self.calibrations.clamp(max=_CALIBRATION_WINDOW)
-        square = (batch.next_observation - batch.observation).square().mean(dim=0)
+        goes_on = (batch.discount > 0).float()  # an episode's last observation may be anything
+        rate = goes_on.amax() / self.calibrations.clamp(max=_CALIBRATION_WINDOW)
+        square = goes_on @ (batch.next_observation - batch.observation).square() / goes_on.sum().clamp(min=1)
         self.typical_change = (
             self.typical_change.square().lerp(square, rate).sqrt().clamp(min=_SMALLEST_CHANGE)
         )
@@ -71,5 +72,9 @@ class Ensemble(nn.Module):
             reward=rewards[0].contiguous().sinh() / batch.horizon,
             last_reward=ends[0].contiguous(),
             end_logit=_LOGIT_GAIN * ends[1].contiguous(),
-            forbidden_logit=None if batch.forbidden is None else _LOGIT_GAIN * ends[2:, :, PLAIN].T,
+            forbidden_logit=None if batch.forbidden is None else self._forbidden_logit,
         )
+
+    def _forbidden_logit(self, state: Tensor) -> Tensor:
+        """[batch, actions]. The plain head's network for ends gives it, when asked with no action."""
+        return _LOGIT_GAIN * self.outcomes(pad(state.detach(), (0, self._actions)))[HEADS + PLAIN, :, 2:]

@@ -1,6 +1,7 @@
 """An ensemble's distribution over what follows a batch of actions: its likelihood, and samples from it."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -24,7 +25,7 @@ class Forecast(NamedTuple):
     reward: Tensor  # [batch, heads], if the episode goes on
     last_reward: Tensor  # [batch, heads], if it ends. Often far larger, it would blur the other
     end_logit: Tensor  # [batch, heads]
-    forbidden_logit: Tensor | None  # [batch, actions], in the next state
+    forbidden_logit: Callable[[Tensor], Tensor] | None  # [batch, actions], of any states
 
     def negative_log_likelihood(self) -> Tensor:
         """[members, batch, heads], of what really followed. Nothing is predicted past an episode's end."""
@@ -39,7 +40,7 @@ class Forecast(NamedTuple):
         squares = ((self.change - change[:, None]) * (-self.log_deviation).exp()).square()
         next_loss = gaussian_loss(squares, self.log_deviation).sum(dim=-1) + self.typical_change.log().sum()
         if self.forbidden_logit is not None and batch.next_forbidden is not None:
-            mask_loss = _bernoulli_loss(self.forbidden_logit, batch.next_forbidden)
+            mask_loss = _bernoulli_loss(self.forbidden_logit(batch.next_observation), batch.next_forbidden)
             next_loss = next_loss + mask_loss.sum(dim=1, keepdim=True)
         return loss + ~ended * next_loss
 
@@ -60,15 +61,16 @@ class Forecast(NamedTuple):
         """One step under each head, from a random member. It is differentiable in the weights."""
         members, size = self.change.shape[:2]
         chosen = torch.randint(members, (size,), generator=generator), torch.arange(size)
-        noise = torch.randn(self.change.shape[1:], generator=generator).to(self.change.device)
+        # The heads share their noise, so that one mask suits both of their next states.
+        noise = torch.randn(size, 1, self.change.shape[-1], generator=generator).to(self.change.device)
         change = torch.addcmul(self.change[chosen], self.log_deviation[chosen].exp(), noise)
         following = torch.addcmul(self.batch.observation[:, None], change, self.typical_change)
         reward, discount = self._expected()
         next_forbidden = None
         if self.forbidden_logit is not None:
+            logit = self.forbidden_logit(following[:, PLAIN])
             # The likeliest action to be allowed always is, so that there is one.
-            least = self.forbidden_logit.amin(dim=1, keepdim=True)
-            next_forbidden = self.forbidden_logit > least.clamp(min=0)
+            next_forbidden = logit > logit.amin(dim=1, keepdim=True).clamp(min=0)
         return self.batch._replace(
             reward=reward.clamp(-1, self.batch.bound),
             next_observation=following.clamp(-_STATE_LIMIT, _STATE_LIMIT),

@@ -34,9 +34,11 @@ _LITERAL_STEPS = 8
 
 # While data are scarce each transition changes the model much, and the planner has more to catch up on.
 _MOST_PLANNING, _SCARCE_DATA = 15, 500
+_HEAD_START = 200  # a model that takes over late is scheduled as if it had started with this many transitions
 _MEAN_ROLLOUT = 8
 _RANDOM_ACTION_SHARE = 0.5  # the planner must learn the worth of actions that it would not take
 _HELD_OUT_EVERY = 5  # scoring one transition costs a tenth of an update
+_LEAST_SCORE = -20.0  # for each feature. One feature's first change would otherwise swamp the curve
 
 
 class NeuralModel(Hypothesis):
@@ -136,7 +138,8 @@ class NeuralModel(Hypothesis):
     def _planning_steps(self, data_size: int) -> int:
         if self._settings.planning_steps != "auto":
             return self._settings.planning_steps
-        return max(1, int(_MOST_PLANNING * min(1, _SCARCE_DATA / data_size)))
+        learned = min(data_size, _HEAD_START + int(self.model.calibrations))
+        return max(1, int(_MOST_PLANNING * min(1, _SCARCE_DATA / learned)))
 
     def _draw(self, *shape: int) -> Tensor:
         return torch.rand(shape, generator=self._generator).to(self._settings.device)
@@ -158,8 +161,10 @@ class NeuralModel(Hypothesis):
 
     def observe(self, transition: Transition, as_batch: Callable[[], Batch]) -> None:
         def log_likelihood() -> float:
-            by_member = -self.model(as_batch()).negative_log_likelihood()[:, 0, PLAIN]
-            return float(by_member.logsumexp(dim=0)) - math.log(MEMBERS)
+            batch = as_batch()
+            by_member = -self.model(batch).negative_log_likelihood()[:, 0, PLAIN]
+            score = float(by_member.logsumexp(dim=0)) - math.log(MEMBERS)
+            return max(score, _LEAST_SCORE * batch.observation.shape[1])
 
         if self.model.calibrations:  # until its first update, the model has no units
             self.held_out.offer(log_likelihood)

@@ -24,7 +24,6 @@ _SWEEPS, _TOLERANCE = 8, 1e-3  # at each update, going on from the last
 _FINAL_SWEEPS, _FINAL_TOLERANCE = 3_000, 1e-7  # for the saved policy
 # V's weight on a deterministic task, where one visit tells all, and what is added on a wholly random one.
 _LEAST_WEIGHT, _NOISE_WEIGHT = 0.05, 0.3
-_WORST = -1.0  # the lowest return seen is no less, in value units
 _NEVER = -1e30  # finite, so that it still ranks above an action that a mask forbids
 
 
@@ -99,7 +98,7 @@ class TabularModel(Hypothesis):
     def upkeep(self, batch: Batch) -> None:
         self.model.keep_in_bounds(batch.bound)
         plain = self._plan["plain_values"][: len(self.counts.state_of)]
-        mdp = categorical.plain_mdp(self.counts, batch.unit, self._settings.discount, _WORST)
+        mdp = categorical.plain_mdp(self.counts, batch.unit, self._settings.discount)
         plain.copy_(Planner(0.0, batch.bound, 2, 0.0).values(mdp, plain))
 
     def act(self, view: View) -> Tensor:
@@ -121,7 +120,7 @@ class TabularModel(Hypothesis):
         unknown_state = np.zeros((1, counts["visits"].shape[1]), np.float32)
         if not counts.size:
             return ActionTable([], unknown_state)
-        mdp = categorical.plain_mdp(counts, self._unit, self._settings.discount, _WORST)
+        mdp = categorical.plain_mdp(counts, self._unit, self._settings.discount)
         values = Planner(0.0, math.inf, _FINAL_SWEEPS, _FINAL_TOLERANCE).values(
             mdp, torch.zeros_like(counts["starts"])
         )
