@@ -21,6 +21,10 @@ import numpy as np
 from gymnasium.wrappers import TransformObservation, TransformReward
 
 import mex_torch
+from mex_torch import exact
+
+# Public .POMDP files, by Cassandra and others. Tasks that need one are left out without it.
+POMDP_FILES = Path(__file__).parents[2] / "shared/pomdp/files"
 
 VARIANTS: dict[str, dict[str, Any]] = {
     "default": {},
@@ -110,7 +114,53 @@ class ThresholdTask:
         return reached_at
 
 
-Task = DeepSeaTask | ReturnTask | ThresholdTask
+@dataclass(frozen=True)
+class ExactTask:
+    """Scored by the saved policy's exact value after 2,000 episodes; with `as_share`, as a share of the way
+    from a random policy's value to the optimum."""
+
+    env: str | Path
+    horizon: int
+    variants: list[str] = field(default_factory=lambda: ["default"])
+    as_share: bool = True
+
+    def make(self, seed: int) -> Any:
+        if isinstance(self.env, Path):
+            return gymnasium.make("mex/POMDP-v0", model=self.env, horizon=self.horizon)
+        task = {} if self.env == "mex/Tiger-v0" else {"model_seed": seed}
+        return gymnasium.make(self.env, horizon=self.horizon, **task)
+
+    def score(self, seed: int, **settings: Any) -> float:
+        env = self.make(seed)
+        model = env.unwrapped.model
+        run = mex_torch.train(env=env, steps=2_000 * self.horizon, seed=seed, **settings)
+        value = exact.policy_value(model, run.policy, self.horizon)
+        if not self.as_share:
+            return value
+        uniform = np.full(model.actions, 1 / model.actions)
+        random = exact.policy_value(model, lambda history: uniform, self.horizon)
+        return (value - random) / (exact.solve(model, self.horizon).value - random)
+
+
+@dataclass(frozen=True)
+class TMazeTask:
+    """Scored by the share of 200 episodes in which the saved policy takes the right turn."""
+
+    variants: list[str] = field(default_factory=lambda: ["default"])
+
+    def score(self, seed: int, **settings: Any) -> float:
+        run = mex_torch.train(env="mex/TMaze-v0", steps=50_000, seed=seed, **settings)
+        env, right_turns = gymnasium.make("mex/TMaze-v0"), 0
+        for episode in range(200):
+            (observation, _), state, ended = env.reset(seed=episode), None, False
+            while not ended:
+                action, state = run.policy.predict(observation, state)
+                observation, reward, ended, *_ = env.step(action)
+            right_turns += float(reward) > 0
+        return right_turns / 200
+
+
+Task = DeepSeaTask | ReturnTask | ThresholdTask | ExactTask | TMazeTask
 
 SAMPLE_EFFICIENCY: dict[str, Task] = {
     "CartPole-475": ThresholdTask("CartPole-v1", 475),
@@ -142,13 +192,39 @@ MODEL_FREE: dict[str, Task] = {
 
 MODEL_BASED: dict[str, Task] = {
     "DeepSea-20": DeepSeaTask(20, ["default", "eta-inf", "literal"]),
-    "FrozenLake": ReturnTask("FrozenLake-v1", 20_000, ["default"], {"eval_episodes": 1_000}),
+    "FrozenLake": ReturnTask("FrozenLake-v1", 20_000, ["default", "literal"], {"eval_episodes": 1_000}),
     "Pendulum": ReturnTask("Pendulum-v1", 5_000, ["default"]),
     "CartPole": ReturnTask("CartPole-v1", 10_000, ["default"]),
     "MountainCarContinuous": ReturnTask("MountainCarContinuous-v0", 15_000, ["default", "eta-inf"]),
 }
 
-TASKS = {"mex-mf": MODEL_FREE | SAMPLE_EFFICIENCY, "mex-mb": MODEL_BASED | SAMPLE_EFFICIENCY}
+NEEDING_MEMORY: dict[str, Task] = {
+    "TMaze": TMazeTask(),
+    "CartPole-no-velocity": ReturnTask(
+        "CartPole-v1", 100_000, ["default"], {"wrappers": ["mex_torch.envs.wrappers:HideFeatures([1, 3])"]}
+    ),
+    "RepeatPreviousEasy": ReturnTask(
+        "popgym:popgym-RepeatPreviousEasy-v0", 300_000, ["default"], {"eval_episodes": 100}
+    ),
+}
+
+LATENT: dict[str, Task] = {
+    "Tiger": ExactTask("mex/Tiger-v0", 4, as_share=False),
+    "Lock": ExactTask("mex/Lock-v0", 6, ["default", "eta-inf"]),
+    "Lock-10": ExactTask("mex/Lock-v0", 10, ["default", "eta-inf"]),
+} | {
+    name: ExactTask(path, 6)
+    for name in ("cheese", "paint")
+    if (path := POMDP_FILES / f"{name}.95.POMDP").exists()
+}
+
+TASKS = {
+    "mex-mf": MODEL_FREE | SAMPLE_EFFICIENCY | {"TMaze": TMazeTask()},
+    "mex-mb": MODEL_BASED | SAMPLE_EFFICIENCY,
+    "mex-rnn": NEEDING_MEMORY,
+    "mex-pomdp": LATENT,
+    "mex-psr": LATENT,
+}
 
 
 def measure(agent: str, task: str, variant: str, seed: int) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The command line. Torch is imported only once the arguments are read, so `--help` is quick."""
 
 import argparse
+import json
 import os
 import shlex
 import shutil
@@ -12,7 +13,7 @@ from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
 from mex_torch.errors import MexError, unknown_name
-from mex_torch.settings import IMAGE_DEFAULTS, SECTIONS, Settings
+from mex_torch.settings import CLASS_DEFAULTS, IMAGE_DEFAULTS, SECTIONS, Settings, resolve
 
 _TRAIN_EXAMPLES = """\
 examples:
@@ -29,6 +30,7 @@ _METAVARS = {
     "env_kwargs": "JSON",
     "device": "NAME",
     "hidden": "WIDTH",
+    "horizon": "H",
     "wrappers": "MODULE:NAME",
 }
 
@@ -77,6 +79,14 @@ def _eval(run_dir: Path, best: bool = False, gif: Path | None = None, **changes:
     print(f"return {evaluate_run(run_dir, best, gif, changes)}")
     if gif is not None:
         print(f"The first episode is in {gif}.")
+    return 0
+
+
+def _inspect(as_json: bool = False, **settings: Any) -> int:
+    from mex_torch.measure.inspection import as_text, inspect
+
+    figures = inspect(resolve(settings))
+    print(json.dumps(figures) if as_json else as_text(figures))
     return 0
 
 
@@ -140,15 +150,30 @@ def _parser() -> argparse.ArgumentParser:
     evaluate.add_argument("run_dir", type=Path, metavar="RUN", help="a run folder")
     evaluate.add_argument("--best", action="store_true", help="play the best policy, not the final one")
     evaluate.add_argument("--gif", type=Path, metavar="FILE", help="write the first episode as a GIF")
-    for name in ("eval_episodes", "eval_max_steps", "seed", "env", "env_kwargs", "wrappers", "action_mask"):
+    task = ("env", "horizon", "env_kwargs", "wrappers", "action_mask")
+    for name in ("eval_episodes", "eval_max_steps", "seed", *task):
         _add_setting(evaluate, name, Settings.model_fields[name].description)
-    for command in (train, evaluate):
+
+    inspect = commands.add_parser(
+        "inspect",
+        help="print exact figures of a POMDP",
+        description="Print the sizes, optimal value and structure of a task whose model is known.",
+        **shared,
+    )
+    inspect.set_defaults(command=_inspect)
+    inspect.add_argument("env", metavar="ENV_OR_FILE", help="a .POMDP file, or an id such as mex/Tiger-v0")
+    _add_setting(inspect, "horizon", "the number of actions; a file needs one")
+    _add_setting(inspect, "env_kwargs", Settings.model_fields["env_kwargs"].description)
+    inspect.add_argument("--json", action="store_true", dest="as_json", help="print one JSON object")
+    for command in (train, evaluate, inspect):
         command.set_defaults(flags=list(command._option_string_actions))
     return parser
 
 
 def _default_text(name: str, default: Any) -> str:
     text = (" ".join(map(str, default)) or "none") if isinstance(default, tuple) else str(default)
+    for hypothesis_class, defaults in CLASS_DEFAULTS.items():
+        text += f", {defaults[name]} for mex-{hypothesis_class}" if name in defaults else ""
     return f"{text}, or {IMAGE_DEFAULTS[name]} with images" if name in IMAGE_DEFAULTS else text
 
 

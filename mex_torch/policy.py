@@ -9,16 +9,27 @@ import torch
 
 from mex_torch import storage
 from mex_torch.action_table import ActionTable
+from mex_torch.controller import Controller
 from mex_torch.data.observation_scale import ObservationScale
 from mex_torch.encoder import Encoder
 from mex_torch.envs.actions import Actions, DiscreteActions, actions_from_layout
 from mex_torch.envs.observations import Observations
 from mex_torch.errors import BadData
 from mex_torch.networks import MLP
+from mex_torch.recurrence import RecurrentNetwork, as_previous
 
 POLICY_FILE = "policy.pt"
 
 _SAMPLING_NOISE = 0.05
+
+PolicyNetwork = MLP | ActionTable | RecurrentNetwork | Controller
+# By its key in a policy file.
+_KINDS: dict[str, type[PolicyNetwork]] = {
+    "network": MLP,
+    "table": ActionTable,
+    "recurrent": RecurrentNetwork,
+    "controller": Controller,
+}
 
 
 class Policy:
@@ -30,7 +41,7 @@ class Policy:
         actions: Actions,
         scale: ObservationScale,
         encoder: Encoder,
-        network: MLP | ActionTable,
+        network: PolicyNetwork,
         mask_network: MLP | None,
     ) -> None:
         self._observations = observations
@@ -48,10 +59,11 @@ class Policy:
         episode_start: np.ndarray | None = None,
         deterministic: bool = True,
         action_masks: Any = None,
-    ) -> tuple[Any, None]:
+    ) -> tuple[Any, np.ndarray | None]:
         """The action for one observation, or an array of them for a batch; and the recurrent state.
 
-        This policy has no memory: it ignores `state` and `episode_start`, and its state is None.
+        Pass back the state that the last call gave. It is None, or `episode_start` is true, at an episode's
+        first observation. A policy with no memory ignores both, and its state is None.
         With `deterministic=False`, actions are dithered as by `--dither 0.05`. `action_masks` is the
         env's `info["action_mask"]`, or a batch of them. Without it, a policy that was trained with
         masks avoids the actions that it expects to be forbidden.
@@ -59,10 +71,7 @@ class Policy:
         is_batch = self._observations.is_batch(observation)
         records = self._observations.encode(observation)
         features = self._encoder(torch.from_numpy(self._scale.normalise(records)))
-        if isinstance(self._network, ActionTable):
-            outputs = self._network.look_up(records)
-        else:
-            outputs = self._network(features)[0].numpy()
+        outputs, memory = self._outputs(records, features, state, episode_start)
         if isinstance(self._actions, DiscreteActions):
             masks = action_masks if is_batch or action_masks is None else [action_masks]
             forbidden = self._forbidden(self._actions, features, masks)
@@ -75,7 +84,39 @@ class Policy:
                 self._actions.dither(action, _SAMPLING_NOISE, self._rng, each) for action, each in pairs
             ]
         actions = [self._actions.decode(action) for action in chosen]
-        return (np.array(actions) if is_batch else actions[0]), None
+        if memory is not None:
+            state = torch.cat(
+                [memory, as_previous(torch.tensor(np.array(chosen)), self._actions.size)], dim=1
+            )
+        return (np.array(actions) if is_batch else actions[0]), None if memory is None else state.numpy()
+
+    @torch.no_grad()
+    def _outputs(
+        self, records: np.ndarray, features: torch.Tensor, state: Any, episode_start: Any
+    ) -> tuple[np.ndarray, torch.Tensor | None]:
+        """A state is the network's memory and then the previous action, or zeros at an episode's start."""
+        network = self._network
+        if isinstance(network, ActionTable):
+            return network.look_up(records), None
+        if isinstance(network, MLP):
+            return network(features)[0].numpy(), None
+        sizes = [network.memory_size, self._actions.size + 1]
+        shape = len(records), sum(sizes)
+        if state is not None and getattr(state, "shape", None) != shape:
+            raise BadData(f"state must be None or what predict last gave, an array of shape {shape}")
+        rows = np.zeros(shape, np.float32) if state is None else np.array(state, np.float32)
+        if episode_start is not None:
+            if np.size(episode_start) not in (1, len(rows)):
+                raise BadData(
+                    f"episode_start has {np.size(episode_start)} entries for {len(rows)} observations"
+                )
+            rows *= np.ravel(episode_start)[:, None] == 0
+        memory, previous = torch.from_numpy(rows).split(sizes, dim=1)
+        if isinstance(network, Controller):
+            outputs, memory = network.step(records, previous, memory)
+        else:
+            outputs, memory = network.step(features, previous, memory)
+        return outputs.numpy(), memory
 
     def _forbidden(self, actions: DiscreteActions, features: torch.Tensor, masks: Any) -> np.ndarray:
         """[batch, actions]."""
@@ -90,14 +131,13 @@ class Policy:
         return log_odds > log_odds.min(axis=1, keepdims=True).clip(min=0)
 
     def state_dict(self) -> storage.State:
+        kind = next(key for key, kind in _KINDS.items() if isinstance(self._network, kind))
         return {
             "observations": self._observations.layout,
             "actions": self._actions.layout,
             "scale": self._scale.state_dict(),
             "encoder": {"width": self._encoder.width, "weights": dict(self._encoder.state_dict())},
-            "table" if isinstance(self._network, ActionTable) else "network": dict(
-                self._network.state_dict()
-            ),
+            kind: dict(self._network.state_dict()),
             "mask_network": dict(self._mask_network.state_dict()) if self._mask_network else None,
         }
 
@@ -113,13 +153,12 @@ def load(run_dir: str | PathLike[str]) -> Policy:
             observations.features, observations.images, state["encoder"]["width"], torch.Generator()
         )
         encoder.load_state_dict(state["encoder"]["weights"])
+        (kind,) = _KINDS.keys() & state.keys()
         return Policy(
             observations,
             actions_from_layout(state["actions"]),
             scale,
             encoder.requires_grad_(False),
-            ActionTable.from_state_dict(state["table"])
-            if "table" in state
-            else MLP.from_state_dict(state["network"]),
+            _KINDS[kind].from_state_dict(state[kind]),
             MLP.from_state_dict(state["mask_network"]) if state["mask_network"] else None,
         )

@@ -31,8 +31,8 @@ def _parse_kwargs(value: Any) -> Any:
 
 
 def _check_import_path(value: str) -> str:
-    if value.count(":") != 1:
-        raise ValueError("expected MODULE:NAME")
+    if value.partition("(")[0].count(":") != 1:
+        raise ValueError("expected MODULE:NAME, or MODULE:NAME(ARGUMENTS)")
     return value
 
 
@@ -45,14 +45,28 @@ class _Section(BaseModel):
 # A convolution costs many times what the other layers do.
 IMAGE_DEFAULTS = {"batch_size": 32}
 
+# By hypothesis class. A batch of sequences is dear, and its neighbouring steps say much the same.
+CLASS_DEFAULTS: dict[str, dict[str, Any]] = {
+    "rnn": {"batch_size": 256, "updates_per_step": 0.25},
+    "pomdp": {"updates_per_step": 0.25, "discount": 1.0, "sequence_length": 32},
+    "psr": {"updates_per_step": 0.25, "discount": 1.0, "sequence_length": 32},
+}
+
 
 class _Task(_Section):
     """what to train"""
 
     agent: str = Field(
-        "mex-mf", description="mex-mf learns a Q-network; mex-mb learns a model, and plans in it"
+        "mex-mf",
+        description="mex-mf learns a Q-network; mex-mb learns a model, and plans in it. For tasks that need "
+        "memory: mex-rnn learns a recurrent Q-network, mex-pomdp a latent-state model, and mex-psr a PSR",
     )
-    env: str = Field("CartPole-v1", description="a Gymnasium id, or module:Id-v0 to import its module first")
+    env: str = Field(
+        "CartPole-v1", description="a Gymnasium id, module:Id-v0 to import its module first, or a .POMDP file"
+    )
+    horizon: PositiveInt | Literal["auto"] = Field(
+        "auto", description="the most steps in an episode. auto leaves that to the env"
+    )
     env_kwargs: Annotated[dict[str, Any], BeforeValidator(_parse_kwargs)] = Field(
         {}, description="""passed to gymnasium.make, such as '{"size": 20}'"""
     )
@@ -100,6 +114,17 @@ class _Learning(_Section):
         description="for mex-mb's networks: the imagined steps that the planner learns from at each update. "
         "auto is 15 at first, and falls to 1",
     )
+    sequence_length: int = Field(
+        64,
+        ge=2,
+        le=2**12,
+        description="for agents with memory: the steps in a replayed stretch of an episode. They can learn "
+        "to remember for at least half as long",
+    )
+    latent_states: Annotated[int, Field(ge=1, le=256)] | Literal["auto"] = Field(
+        "auto",
+        description="for mex-pomdp and mex-psr: the size of the model's state. auto is 24 on most tasks",
+    )
     learning_rate: float = Field(1e-3, gt=0, description="Adam's step size")
     discount: float = Field(0.99, ge=0, le=1, description="the weight of the next step's value")
     replay_size: int = Field(1_000_000, ge=1, description="how many of the latest transitions are kept")
@@ -125,9 +150,9 @@ class _Running(_Section):
 class Settings(_Running, _Learning, _Exploration, _Task):
     """The resolved settings of a run."""
 
-    def for_images(self) -> "Settings":
-        """These settings, with the defaults for images wherever none was given."""
-        unset = {name: value for name, value in IMAGE_DEFAULTS.items() if name not in self.model_fields_set}
+    def with_defaults(self, defaults: dict[str, Any]) -> "Settings":
+        """These settings, with `defaults` wherever none was given."""
+        unset = {name: value for name, value in defaults.items() if name not in self.model_fields_set}
         return self.model_copy(update=unset)
 
     def to_toml(self) -> str:

@@ -145,6 +145,14 @@ class Walk(gymnasium.Env):
         return {"view": view, "x": np.array([self.x], np.float32)}, {"action_mask": mask}
 
 
+def discrete_walk(env):
+    """A `Walk`, seen as its nearest whole position. Any other env is left as it is."""
+    if not isinstance(env.unwrapped, Walk):
+        return env
+    space = spaces.Dict(x=spaces.Discrete(6))
+    return gymnasium.wrappers.TransformObservation(env, lambda seen: {"x": seen["x"].round()[0]}, space)
+
+
 class Faulty(gymnasium.Wrapper):
     """From its `at`-th step on, passes what `step` returns through `spoil`."""
 

@@ -7,7 +7,7 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
-from gymnasium.wrappers import TransformReward
+from gymnasium.wrappers import TransformObservation, TransformReward
 from helpers import assert_same_story, board, episodes, resume, weights
 from tasks import ONE_TORQUE, Cue, OneStep
 
@@ -104,6 +104,48 @@ def test_a_saved_table_answers_for_a_state_it_never_saw(train):
     assert policy.predict(3, action_masks=[0, 0, 1])[0] == 2
 
 
+class Loop(gymnasium.Env):
+    """From state 0, action 1 pays 1. Every other step leads back there. Action 2 is never allowed."""
+
+    observation_space = action_space = spaces.Discrete(3)
+
+    def reset(self, *, seed=None, options=None):
+        self.state = self.steps = 0
+        return 0, {"action_mask": [1, 1, 0]}
+
+    def step(self, action):
+        reward = float(self.state == 0 and action == 1)
+        self.state, self.steps = 0 if self.state else 1 + int(action), self.steps + 1
+        over = self.steps == 9
+        return self.state, reward, False, over, {"action_mask": [not over, not over, 0]}
+
+
+def test_a_blank_last_mask_opens_no_action_to_optimism(train):
+    assert np.median([episode["return"] for episode in episodes(train(Loop(), steps=900).run_dir)[-20:]]) == 5
+
+
+def test_a_saved_table_does_not_take_the_unknown_for_a_cheap_exit(train):
+    class Corridor(gymnasium.Env):
+        observation_space, action_space = spaces.Discrete(12), spaces.Discrete(2)
+
+        def reset(self, *, seed=None, options=None):
+            self.place = 0
+            return 0, {}
+
+        def step(self, action):
+            stays = self.place == 0 and action == 0
+            self.place += not stays
+            return int(self.place), -0.5 if stays else -1.0, False, False, {}
+
+    assert train(gymnasium.wrappers.TimeLimit(Corridor(), 10), steps=400).summary["eval_return"] == -5
+
+
+def test_a_late_change_of_form_is_announced(train, monkeypatch):
+    monkeypatch.setattr("mex_torch.agents.agent._LATE_CHANGE_OF_FORM", 300)
+    with pytest.warns(UserWarning, match="outgrown a table"):
+        train(FewThenMany(), steps=750, updates_per_step=0.01)
+
+
 def test_a_tables_held_out_likelihood_is_that_of_the_true_coin(train):
     class Coin(Cue):
         def pay(self, action, answer):
@@ -120,17 +162,29 @@ def test_the_networks_held_out_likelihood_rises(train):
     assert last > first + 1
 
 
-@pytest.mark.parametrize("action_space", [spaces.Discrete(2), ONE_TORQUE])
+def blurred(env):
+    rng = np.random.default_rng(0)
+    return TransformObservation(env, lambda state: rng.random(1, np.float32), spaces.Box(0, 1, (1,)))
+
+
+FORMS = {
+    "table": functools.partial(OneStep, spaces.Discrete(2)),
+    "networks": lambda **rest: blurred(OneStep(spaces.Discrete(2), **rest)),
+    "networks and an actor": functools.partial(OneStep, ONE_TORQUE),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize(("terminated", "value"), [(True, 5.0), (False, 10.0)])
-def test_the_models_value_comes_to_the_real_return(train, action_space, terminated, value):
-    env = OneStep(action_space, lambda action: 5.0, terminated, truncated=not terminated)
+def test_the_models_value_comes_to_the_real_return(train, form, terminated, value):
+    env = FORMS[form](reward=lambda action: 5.0, terminated=terminated, truncated=not terminated)
     run = train(env, steps=450, discount=0.5, eta=math.inf, dither=0.5, hidden=[16], learning_rate=5e-3)
     assert np.mean(curve(run, "value/predicted")[-50:]) == pytest.approx(value, rel=0.05)
 
 
-@pytest.mark.parametrize("action_space", [spaces.Discrete(2), ONE_TORQUE])
-def test_however_small_eta_is_values_stay_near_their_bound(train, action_space):
-    env = OneStep(action_space, terminated=False, truncated=True)
+@pytest.mark.parametrize("form", FORMS)
+def test_however_small_eta_is_values_stay_near_their_bound(train, form):
+    env = FORMS[form](terminated=False, truncated=True)
     run = train(env, steps=400, discount=0.5, eta=1e-6, hidden=[16], learning_rate=5e-3)
     # The value unit is 1, and the best return 2, so the bound is 4. A last step can add its own reward.
     assert 3.5 < max(curve(run, "value/predicted")) < 6.5

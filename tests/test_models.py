@@ -218,3 +218,36 @@ def test_with_ample_data_networks_match_the_true_kernel_and_their_optimism_has_f
 
     assert optimism(network_forecast(100, eta=0.1)[0]) > 0.06
     assert abs(optimism(network_forecast(100, eta=math.inf)[0])) < 0.025
+
+
+class Rooms(gymnasium.Env):
+    """The next of two rooms is random, and room i forbids action i."""
+
+    observation_space, action_space = spaces.Box(-1, 2, (1,)), spaces.Discrete(3)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.step(2)[::4]
+
+    def step(self, action):
+        room = self.np_random.integers(2)
+        seen = np.float32([room + self.np_random.uniform(-0.1, 0.1)])
+        return seen, 0.0, False, False, {"action_mask": np.arange(3) != room}
+
+
+def test_an_imagined_mask_is_that_of_the_imagined_state():
+    agent = agent_with_data(Rooms(), 300, hidden=(16,), planning_steps=1)
+    ascend(agent, 60, math.inf, learning_rate=1e-2)
+    step = agent.hypothesis.model(agent.experience.sample(200)).imagine(torch.Generator())
+    place = step.next_observation[:, PLAIN, 0]
+    assert step.next_forbidden[place < -1, 0].float().mean() > 0.9
+    assert step.next_forbidden[place > 1, 1].float().mean() > 0.9
+
+
+def test_an_episodes_last_observation_does_not_set_the_unit_of_change():
+    agent = agent_with_data(Drift(), 300, hidden=(4,))
+    batch, model = agent.experience.sample(128), agent.hypothesis.model
+    last = (batch.discount == 0)[:, None]
+    model.calibrate(batch._replace(next_observation=batch.observation + torch.where(last, 100.0, 0.5)))
+    assert last.any()
+    assert model.typical_change.item() == pytest.approx(0.5)

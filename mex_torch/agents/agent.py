@@ -45,17 +45,18 @@ class Agent:
         rule: Rule,
         settings: Settings,
         seed: int,
+        time_limit: int | None,
     ) -> None:
         self.observations = observations
         self.actions = actions
         self.settings = settings
         self._rng = np.random.default_rng(seed)
         self._generator = torch.Generator().manual_seed(seed)
-        self.experience = Experience(observations, actions, settings, self._rng)
         self._perception = Perception(observations, settings, self._generator)
         self._new_rule = rule
-        spaces = Spaces(observations, self._perception.encoder.size, actions)
+        spaces = Spaces(observations, self._perception.encoder.size, actions, time_limit)
         self._adopt(hypothesis_class(spaces, settings, self._generator))
+        self.experience = Experience(observations, actions, settings, self._rng, self.hypothesis.has_memory)
         self._successions = 0
         self._mask_model: MaskModel | None = None
         self._updates = 0
@@ -89,6 +90,11 @@ class Agent:
         due = int((self.experience.replay.added - WARM_UP_STEPS) * self.settings.updates_per_step)
         while self._updates < due:
             self._update()
+        self.hypothesis.prepare(self._rule.choose, transition.terminated or transition.truncated)
+
+    def abandon_episode(self) -> None:
+        self.experience.end_episode(bootstrapped=False)
+        self.hypothesis.prepare(self._rule.choose, new_episode=True)
 
     def _change_form(self) -> None:
         with fitting_in_memory():
@@ -140,7 +146,7 @@ class Agent:
     def _view(self, observation: np.ndarray, forbidden: np.ndarray | None) -> View:
         features = self._perception.encoder(self.experience.inputs(observation))
         mask = None if forbidden is None else torch.from_numpy(forbidden[None]).to(features.device)
-        return View(observation, features, mask)
+        return View(observation, features, mask, self.experience.value_scale.unit)
 
     def _new_mask_model(self) -> MaskModel:
         return MaskModel(self._perception.encoder.size, self.actions.size, self.settings, self._generator)

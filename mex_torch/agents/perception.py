@@ -27,6 +27,14 @@ class Perception(nn.Module):
             observations, forbidden = batch.starts()
             return self.encoder(observations), forbidden
 
+        if windows := batch.windows:
+            encoded = self.encoder(windows.observation.flatten(end_dim=1)).unflatten(0, windows.records.shape)
+            return batch._replace(
+                observation=encoded[:, :-1][windows.scored],
+                next_observation=encoded.detach()[:, 1:][windows.scored],
+                starts=starts,
+                windows=windows._replace(observation=encoded),
+            )
         with torch.no_grad():
             following = self.encoder(batch.next_observation)
         return batch._replace(

@@ -1,5 +1,7 @@
 """Agents by name. `RULE-CLASS` pairs any rule with any hypothesis class."""
 
+from functools import partial
+
 import torch
 from gymnasium import Space
 
@@ -11,11 +13,14 @@ from mex_torch.errors import MexError, unknown_name
 from mex_torch.hypotheses.base import Hypothesis, Spaces
 from mex_torch.hypotheses.continuous_q import ContinuousQ
 from mex_torch.hypotheses.discrete_q import DiscreteQ
+from mex_torch.hypotheses.latent_model import LatentModel
 from mex_torch.hypotheses.neural_model import NeuralModel
+from mex_torch.hypotheses.operators import LatentStates, SignedOperators
 from mex_torch.hypotheses.q_function import QFunction
+from mex_torch.hypotheses.recurrent_q import RecurrentQ
 from mex_torch.hypotheses.tabular_model import TabularModel
 from mex_torch.rules.maximize import Maximize
-from mex_torch.settings import Settings
+from mex_torch.settings import CLASS_DEFAULTS, IMAGE_DEFAULTS, Settings
 
 
 def _model_free(spaces: Spaces, settings: Settings, generator: torch.Generator) -> QFunction:
@@ -35,25 +40,45 @@ def _model_based(spaces: Spaces, settings: Settings, generator: torch.Generator)
     return neural()
 
 
+def _recurrent(spaces: Spaces, settings: Settings, generator: torch.Generator) -> Hypothesis:
+    return RecurrentQ(
+        spaces, settings, generator, partial(_model_free, settings=settings, generator=generator)
+    )
+
+
 RULES: dict[str, Rule] = {"mex": Maximize}
-CLASSES: dict[str, HypothesisClass] = {"mf": _model_free, "mb": _model_based}
+CLASSES: dict[str, HypothesisClass] = {
+    "mf": _model_free,
+    "mb": _model_based,
+    "rnn": _recurrent,
+    "pomdp": partial(LatentModel, form=LatentStates),
+    "psr": partial(LatentModel, form=SignedOperators),
+}
 
 
 def agent_names() -> list[str]:
     return [f"{rule}-{hypothesis_class}" for rule in RULES for hypothesis_class in CLASSES]
 
 
-def build_agent(observation_space: Space, action_space: Space, settings: Settings, seed: int) -> Agent:
+def build_agent(
+    observation_space: Space,
+    action_space: Space,
+    settings: Settings,
+    seed: int,
+    time_limit: int | None = None,
+) -> Agent:
     """An agent is built from spaces, never from an env, so it has no route to the true model."""
     if settings.agent not in agent_names():
         raise unknown_name("agent", settings.agent, agent_names())
     _check_device(settings.device)
     observations, actions = Observations.of(observation_space), actions_of(action_space)
-    if observations.images:
-        settings = settings.for_images()
     rule, _, hypothesis_class = settings.agent.partition("-")
+    defaults = CLASS_DEFAULTS.get(hypothesis_class, {}) | (IMAGE_DEFAULTS if observations.images else {})
+    settings = settings.with_defaults(defaults)
     with fitting_in_memory():
-        return Agent(observations, actions, CLASSES[hypothesis_class], RULES[rule], settings, seed)
+        return Agent(
+            observations, actions, CLASSES[hypothesis_class], RULES[rule], settings, seed, time_limit
+        )
 
 
 def _check_device(device: str) -> None:

@@ -22,7 +22,7 @@ class Counts:
         self.max_outcomes = min(self.max_states * actions * (self.max_states + 1), _MAX_OUTCOMES)
         self._space_is_small = possible_states <= self.max_states
         self.size = 0
-        self._one_hot, self._overflowed, self._episode_over = True, False, True
+        self._one_hot, self._overflowed, self.episode_over = True, False, True
         self.state_of: dict[bytes, int] = {}
         self._outcome_of: dict[tuple[int, int], int] = {}
         shape = (self.max_states, actions)
@@ -85,8 +85,7 @@ class Counts:
         if following != END and transition.next_forbidden is not None:
             columns["allowed"][following] |= ~transition.next_forbidden
         self._by_outcome["count"][outcome] += 1
-        columns["starts"][state] += self._episode_over
-        self._episode_over = transition.terminated or transition.truncated
+        columns["starts"][state] += self.episode_over
         # Welford's update.
         columns["visits"][state, action] += 1
         surprise = transition.reward - columns["mean_reward"][state, action]
@@ -120,14 +119,14 @@ class Counts:
     def state_dict(self) -> State:
         return {
             "size": self.size,
-            "flags": [self._one_hot, self._overflowed, self._episode_over],
+            "flags": [self._one_hot, self._overflowed, self.episode_over],
             "keys": keys_as_tensor(list(self.state_of)),
             "columns": {name: self[name].clone() for name in self._by_state | self._by_outcome},
         }
 
     def load_state_dict(self, state: State) -> None:
         self.size = state["size"]
-        self._one_hot, self._overflowed, self._episode_over = state["flags"]
+        self._one_hot, self._overflowed, self.episode_over = state["flags"]
         self.state_of = {key: index for index, key in enumerate(keys_from_tensor(state["keys"]))}
         columns = state["columns"]
         for name, column in (self._by_state | self._by_outcome).items():

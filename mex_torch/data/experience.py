@@ -13,6 +13,7 @@ from mex_torch.data.memory import check_replay_fits
 from mex_torch.data.observation_scale import ObservationScale
 from mex_torch.data.replay import Replay, Transition
 from mex_torch.data.value_scale import ValueScale
+from mex_torch.data.windows import WindowIndex, Windows
 from mex_torch.envs.actions import Actions, DiscreteActions
 from mex_torch.envs.observations import Observations
 from mex_torch.settings import Settings
@@ -43,11 +44,18 @@ class Batch(NamedTuple):
     forbidden: Tensor | None = None  # [batch, actions], if the env masks actions
     next_forbidden: Tensor | None = None
     pixels: Tensor | None = None  # [batch, pixels]: the images behind `observation`, once it is encoded
+    windows: Windows | None = None  # for a hypothesis with memory: the stretches that these steps are from
+    newest: Callable[[int], Windows] | None = None  # and on request, that many of the latest steps
 
 
 class Experience:
     def __init__(
-        self, observations: Observations, actions: Actions, settings: Settings, rng: np.random.Generator
+        self,
+        observations: Observations,
+        actions: Actions,
+        settings: Settings,
+        rng: np.random.Generator,
+        in_windows: bool = False,
     ) -> None:
         self._rng = rng
         self._discount = settings.discount
@@ -57,6 +65,7 @@ class Experience:
         capacity = min(settings.replay_size, settings.steps)
         check_replay_fits(capacity, observations, actions)
         self.replay = Replay(capacity, observations, actions)
+        self._windows = WindowIndex(self.replay, settings.sequence_length) if in_windows else None
         bins = actions.size if isinstance(actions, DiscreteActions) else 2 * actions.size + 1
         self.leverage = Leverage(self.replay, observations, bins)
         self.observation_scale = ObservationScale(observations)
@@ -66,7 +75,7 @@ class Experience:
         self._next_redraw = 1
 
     def add(self, transition: Transition) -> None:
-        if self._episode_over:
+        if begins_episode := self._episode_over:
             forbidden = self._nothing_forbidden if transition.forbidden is None else transition.forbidden
             self._starts.append((transition.observation.tobytes(), forbidden))
         self._episode_over = False
@@ -75,6 +84,8 @@ class Experience:
         if transition.terminated or transition.truncated:
             self.end_episode(bootstrapped=not transition.terminated)
         slot = self.replay.add(transition)
+        if self._windows:
+            self._windows.add(begins_episode)
         if self.replay.added < self._next_redraw:
             self.leverage.count(slot)
         else:
@@ -91,7 +102,28 @@ class Experience:
         return self._tensor(self.observation_scale.normalise(observations))
 
     def sample(self, size: int) -> Batch:
-        return self._batch(self._choose_slots(size))
+        if not self._windows:
+            return self._batch(self._choose_slots(size))
+        index = self._windows
+        slots, scored = index.draw(size, self._rng)
+        return self._batch(slots[scored])._replace(
+            windows=self._gather(index, slots, scored),
+            newest=lambda transitions: self._gather(index, *index.newest(transitions)),
+        )
+
+    def _gather(self, index: WindowIndex, slots: np.ndarray, scored: np.ndarray) -> Windows:
+        replay = self.replay
+        rows = np.column_stack([replay.state[slots[:, 0]], replay.next_state[slots]])
+        records = replay.observations.take(rows.ravel())
+        return Windows(
+            records=records.reshape(rows.shape),
+            observation=self.inputs(records).unflatten(0, rows.shape),
+            action=self._tensor(replay.action[np.column_stack([(slots[:, 0] - 1) % len(replay), slots])]),
+            reward=replay.reward[slots],
+            terminated=replay.terminated[slots],
+            step=index.step[slots],
+            scored=self._tensor(scored),
+        )
 
     def latest(self) -> Batch:
         """The newest transition alone."""
@@ -147,6 +179,7 @@ class Experience:
             ],
             "episode_over": self._episode_over,
             "next_redraw": self._next_redraw,
+            "windows": self._windows.state_dict() if self._windows else None,
         }
 
     def load_state_dict(self, state: State) -> None:
@@ -160,3 +193,5 @@ class Experience:
         )
         self._episode_over = state["episode_over"]
         self._next_redraw = state["next_redraw"]
+        if self._windows:
+            self._windows.load_state_dict(state["windows"])

@@ -1,17 +1,21 @@
 """Turning what the user gave as an env into a Gymnasium env."""
 
+import ast
 import importlib
 import re
 import sys
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from difflib import get_close_matches
 from typing import Any
 
 import gymnasium
+from gymnasium.wrappers import TimeLimit
 
 from mex_torch.envs.api import OLD_API, traceback_modules
 from mex_torch.envs.randomness import seeded_globals
+from mex_torch.envs.sampled import SampledEnv
 from mex_torch.errors import MexError, unknown_name
 from mex_torch.settings import Settings
 
@@ -26,6 +30,9 @@ _VECTOR_ENV = "The env is a vector env. Pass a single env, or a function that ma
 _EXTRAS = {"mujoco": "mujoco", "imageio": "mujoco", "glfw": "mujoco", "Box2D": "box2d", "jax": "jax"}
 _PACKAGES = {"ALE/": "ale_py", "MiniGrid-": "minigrid", "BabyAI-": "minigrid"}
 
+_MODEL_FILES = (".pomdp", ".mdp")
+_FINITE_HORIZON_MODULES = ("mex_torch.envs.sampled:", "mex_torch.envs.pomdps:")
+
 _NOT_THE_USERS = ("gymnasium", "importlib", "mex_torch")
 
 
@@ -36,20 +43,43 @@ def make_env(source: EnvSource, settings: Settings, seed: int) -> gymnasium.Env:
     """
     with seeded_globals(seed):
         env = _from_source(source, settings)
+        if settings.horizon not in ("auto", time_limit(env)):
+            env = TimeLimit(env, int(settings.horizon))
         for name in settings.wrappers:
             env = _checked(_wrap(env, name))
     return env
 
 
+def time_limit(env: gymnasium.Env) -> int | None:
+    """The most steps that `env` says an episode can take."""
+    limits = [env.unwrapped.horizon] if isinstance(env.unwrapped, SampledEnv) else []
+    while isinstance(env, gymnasium.Wrapper):
+        if isinstance(env, TimeLimit):
+            limits.append(env._max_episode_steps)  # its spec has it only if the env is registered
+        env = env.env
+    return min(limits, default=None)
+
+
 def _from_source(source: EnvSource, settings: Settings) -> gymnasium.Env:
     env: Any = source
     if isinstance(source, str):
-        env = _make_registered(source, settings.env_kwargs)
+        env = _make_registered(*_id_and_kwargs(source, settings))
     elif callable(source) and not isinstance(source, gymnasium.Env):
         env = source(**settings.env_kwargs)
     elif settings.env_kwargs:
         raise MexError("env_kwargs cannot be applied to an env instance. Pass an id or a factory.")
     return _checked(env)
+
+
+def _id_and_kwargs(name: str, settings: Settings) -> tuple[str, dict[str, Any]]:
+    """Our finite-horizon envs are built for the horizon, where any other is cut short by it."""
+    kwargs = settings.env_kwargs
+    if name.lower().endswith(_MODEL_FILES):
+        name, kwargs = "mex/POMDP-v0", kwargs | {"model": name}
+    spec = gymnasium.registry.get(name)
+    if settings.horizon != "auto" and spec and str(spec.entry_point).startswith(_FINITE_HORIZON_MODULES):
+        kwargs = kwargs | {"horizon": settings.horizon}
+    return name, kwargs
 
 
 def _checked(env: Any) -> gymnasium.Env:
@@ -122,18 +152,31 @@ def _explain(error: BaseException, env_id: str) -> MexError:
 
 
 def _wrap(env: gymnasium.Env, name: str) -> gymnasium.Env:
-    module_name, _, attribute = name.partition(":")
+    path, bracket, rest = name.partition("(")
+    arguments, keywords = _literal_arguments(name, bracket + rest) if bracket else ([], {})
+    module_name, _, attribute = path.partition(":")
     module = _import(module_name, f"Cannot find wrapper {name!r}")
     if not callable(wrapper := getattr(module, attribute, None)):
         raise unknown_name(
             "wrapper", attribute, (known for known in dir(module) if not known.startswith("_"))
         )
     try:
-        return wrapper(env)
+        return wrapper(env, *arguments, **keywords)
     except TypeError as error:
         if error.__traceback__ and error.__traceback__.tb_next:  # raised inside the wrapper, not by the call
             raise
-        raise MexError(f"Cannot apply {name}: {error}. Name a function that takes the env alone.") from error
+        raise MexError(f"Cannot apply {name}: {error}. Write what follows the env in brackets.") from error
+
+
+def _literal_arguments(name: str, brackets: str) -> tuple[list[Any], dict[str, Any]]:
+    with suppress(SyntaxError, ValueError, TypeError, RecursionError):
+        call = ast.parse(f"f{brackets}", mode="eval").body
+        if isinstance(call, ast.Call) and isinstance(call.func, ast.Name):
+            keywords = {str(keyword.arg): ast.literal_eval(keyword.value) for keyword in call.keywords}
+            return [ast.literal_eval(argument) for argument in call.args], keywords
+    raise MexError(
+        f"Cannot apply {name}: its arguments must be plain Python values, as in NAME([1, 3], p=0.5)."
+    )
 
 
 def _import(module: str, purpose: str) -> Any:

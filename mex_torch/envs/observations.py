@@ -23,6 +23,9 @@ class Observations:
 
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
+        self.countable = (
+            math.inf
+        )  # as `distinct`, but bits and bounded integers count too. Known from a space
         self._parts = layout["parts"]
         self.images: list[tuple[int, int, int]] = []  # height, width, channels
         self._places: list[tuple[str, slice]] = []
@@ -51,6 +54,7 @@ class Observations:
         observations = Observations({"parts": [part for part in _parts(space, []) if all(part["shape"])]})
         if not observations.dtype.itemsize:
             raise MexError(f"Observation space {space} is empty. If there is one state, use Discrete(1).")
+        observations.countable = _count(space)
         return observations
 
     @property
@@ -108,6 +112,20 @@ def _parts(space: spaces.Space, path: list[str | int]) -> Iterator[Layout]:
             "(see --wrappers) to give a Box, Discrete, MultiDiscrete or MultiBinary, or a Tuple or Dict "
             "of those."
         )
+
+
+def _count(space: spaces.Space) -> float:
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        return math.prod(map(_count, space.values() if isinstance(space, spaces.Dict) else space))
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        counts = space.n if isinstance(space, spaces.Discrete) else space.nvec
+    elif isinstance(space, spaces.MultiBinary):
+        counts = np.full(space.shape, 2)
+    elif isinstance(space, spaces.Box) and np.dtype(space.dtype).kind != "f" and not _image_axes(space):
+        counts = space.high.astype(np.float64) - space.low + 1
+    else:
+        return math.inf
+    return math.prod(map(float, np.ravel(counts)))
 
 
 def _image_axes(space: spaces.Box) -> list[int] | None:

@@ -7,14 +7,13 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor, nn
 
-from mex_torch.action_table import ActionTable
 from mex_torch.data.experience import Batch
 from mex_torch.data.replay import Transition
 from mex_torch.envs.actions import Actions
 from mex_torch.envs.observations import Observations
-from mex_torch.networks import MLP
 from mex_torch.objective import Terms
 from mex_torch.optimiser import Adam
+from mex_torch.policy import PolicyNetwork
 from mex_torch.storage import State
 
 
@@ -24,6 +23,7 @@ class Spaces(NamedTuple):
     observations: Observations
     features: int  # the size of an observation once its images are encoded
     actions: Actions
+    time_limit: int | None = None  # the most steps in an episode, if that is known
 
 
 class View(NamedTuple):
@@ -32,6 +32,7 @@ class View(NamedTuple):
     record: np.ndarray  # as the env gave it, for classes that tell observations apart exactly
     features: Tensor  # [1, features]
     forbidden: Tensor | None  # [1, actions]
+    unit: float  # one value unit, in the env's rewards
 
 
 class StartValues(NamedTuple):
@@ -39,8 +40,15 @@ class StartValues(NamedTuple):
     plain: float  # the value of a hypothesis fitted to the same data by L alone
 
 
+# A rule's choice among members.
+Choose = Callable[[Terms], int]
+
+
 class Hypothesis(ABC):
     """A trainable `f`. It works in normalised features and value units, as `Batch` gives them."""
+
+    has_memory = False  # if so, its batches come with `windows`
+    bootstraps = True  # whether its values run on past a time limit
 
     @abstractmethod
     def parameters(self) -> Iterator[nn.Parameter]:
@@ -63,11 +71,14 @@ class Hypothesis(ABC):
         """The return predicted from one observation."""
 
     @abstractmethod
-    def policy_network(self) -> MLP | ActionTable:
+    def policy_network(self) -> PolicyNetwork:
         """What to evaluate and save: action values, or actions before their tanh."""
 
     def observe(self, transition: Transition, as_batch: Callable[[], Batch]) -> None:  # noqa: B027
         """Shown each transition before any update has used it."""
+
+    def prepare(self, choose: Choose, new_episode: bool) -> None:  # noqa: B027
+        """Follows each transition's updates, and so comes before each action."""
 
     def suits_data(self) -> bool:
         """False once the data have ruled out this form of hypothesis."""

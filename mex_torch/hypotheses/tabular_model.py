@@ -12,7 +12,7 @@ from mex_torch.data.counts import Counts
 from mex_torch.data.experience import Batch
 from mex_torch.data.replay import Transition
 from mex_torch.hypotheses import categorical
-from mex_torch.hypotheses.base import Hypothesis, Spaces, StartValues, View
+from mex_torch.hypotheses.base import Choose, Hypothesis, Spaces, StartValues, View
 from mex_torch.hypotheses.likelihood import HeldOutScore, reward_deviation
 from mex_torch.hypotheses.value_iteration import Planner, action_values, start_value
 from mex_torch.objective import Terms
@@ -58,6 +58,9 @@ class TabularModel(Hypothesis):
             lambda: categorical.plain_log_likelihood(transition, self.counts, batch.unit, deviation)
         )
         self.counts.add(transition)
+
+    def prepare(self, choose: Choose, new_episode: bool) -> None:
+        self.counts.episode_over = new_episode
 
     def suits_data(self) -> bool:
         return self.counts.is_tabular

@@ -9,6 +9,7 @@ import gymnasium
 from scipy.special import stdtrit
 
 from mex_torch.envs import api
+from mex_torch.envs.make import time_limit
 from mex_torch.envs.randomness import seeded_globals
 from mex_torch.errors import BadData
 from mex_torch.policy import Policy
@@ -45,7 +46,7 @@ def evaluate(
 
     `watch` is called with the episode's index after its reset and after each of its steps.
     """
-    limit = (env.spec and env.spec.max_episode_steps) or settings.eval_max_steps
+    limit = time_limit(env) or settings.eval_max_steps
     returns, cut_short = [], 0
     with seeded_globals(seed):
         for episode in range(settings.eval_episodes):

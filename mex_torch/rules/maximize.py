@@ -18,6 +18,10 @@ class Maximize:
     def step(self, terms: Terms) -> None:
         self._optimiser.ascend(objective(terms, self._eta).sum())
 
+    def choose(self, terms: Terms) -> int:
+        """The member to play."""
+        return int(objective(terms, self._eta).argmax())
+
     def state_dict(self) -> State:
         return self._optimiser.state_dict()
 

@@ -56,7 +56,8 @@ class Loop:
                 raise blame_env(error, f"At step {self.steps + 1}") from None
             self.is_whole, self._unplayed_action = False, None
             self.steps += 1
-            if agent.settings.discount == 1 and transition.truncated and not transition.terminated:
+            is_cut = transition.truncated and not transition.terminated
+            if is_cut and agent.settings.discount == 1 and agent.hypothesis.bootstraps:
                 warnings.warn(
                     "Values run on past a time limit, so at discount 1 they may never settle. "
                     "Lower --discount, or have the env terminate.",
@@ -119,5 +120,5 @@ class Loop:
             stacklevel=2,
         )
         self._unplayed_action = None
-        self.agent.experience.end_episode(bootstrapped=False)
+        self.agent.abandon_episode()
         self._begin_episode()

@@ -11,7 +11,7 @@ import gymnasium
 import torch
 
 from mex_torch.agents.table import build_agent
-from mex_torch.envs.make import PYTHON_OBJECT, EnvSource, make_env
+from mex_torch.envs.make import PYTHON_OBJECT, EnvSource, make_env, time_limit
 from mex_torch.envs.randomness import seeded_globals
 from mex_torch.errors import MexError
 from mex_torch.policy import Policy
@@ -77,7 +77,8 @@ def train(
             resolved.env if env is None else env, resolved, seeds.construction, stack
         )
         stack.enter_context(seeded_globals(seeds.env))
-        learner = build_agent(train_env.observation_space, train_env.action_space, resolved, seeds.agent)
+        spaces = train_env.observation_space, train_env.action_space
+        learner = build_agent(*spaces, resolved, seeds.agent, time_limit(train_env))
         player = Player(train_env, learner.observations, learner.actions, resolved)
         loop = Loop(learner, stack.enter_context(closing(player)), seeds.env)
 

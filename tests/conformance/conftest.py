@@ -1,9 +1,8 @@
 """What every agent must pass. An agent that is added to the table is tested here with no further change."""
 
-import functools
-
 import pytest
 
+from mex_torch import MexError
 from mex_torch.agents.table import agent_names
 
 
@@ -13,6 +12,23 @@ def agent(request):
 
 
 @pytest.fixture
-def train(train, agent):
-    # Less planning than the default, for speed.
-    return functools.partial(train, agent=agent, planning_steps=1)
+def needs_discrete_spaces(agent):
+    return agent.endswith(("-pomdp", "-psr"))
+
+
+@pytest.fixture
+def train(train, agent, needs_discrete_spaces):
+    """Smaller than the defaults, for speed. A test is skipped if the agent refuses its spaces."""
+    defaults = {"agent": agent, "planning_steps": 1, "sequence_length": 8}
+    if needs_discrete_spaces:
+        defaults |= {"wrappers": ["tasks:discrete_walk"], "latent_states": 8}
+
+    def run(env, **settings):
+        try:
+            return train(env, **defaults | settings)
+        except MexError as error:
+            if needs_discrete_spaces and "Use --agent mex-rnn" in str(error):
+                pytest.skip(str(error))
+            raise
+
+    return run

@@ -1,0 +1,68 @@
+"""What mex-pomdp and mex-psr play and save: a filter, and α-vectors that value each action at its state."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mex_torch.action_table import key_of, keys_as_tensor, keys_from_tensor
+from mex_torch.storage import State
+
+UNKNOWN = 0  # the symbol of an observation that training never met
+AT_START, MIDWAY = 0, 1
+
+
+class Controller(NamedTuple):
+    symbol_of: dict[bytes, int]  # observations are numbered from 1
+    starts: Tensor  # [2, symbols, size]: the state after a first observation, `AT_START` or `MIDWAY`
+    operators: Tensor  # [actions, symbols, size, size], for row vectors
+    alphas: Tensor  # [steps, points, actions, size]. Later steps use the last
+
+    @staticmethod
+    def blank(actions: int) -> "Controller":
+        """One that knows nothing, and values all actions alike."""
+        return Controller(
+            {}, torch.ones(2, 1, 1), torch.ones(actions, 1, 1, 1), torch.zeros(1, 1, actions, 1)
+        )
+
+    @property
+    def memory_size(self) -> int:
+        return self.operators.shape[-1] + 1
+
+    def symbols(self, records: np.ndarray) -> Tensor:
+        return torch.tensor([self.symbol_of.get(key_of(each), UNKNOWN) for each in records["features"]])
+
+    def filter(self, state: Tensor, action: Tensor | int, symbol: Tensor | int) -> Tensor:
+        """[batch, size] → the same."""
+        return normalised((state[:, None] @ self.operators[action, symbol])[:, 0])
+
+    def action_values(self, state: Tensor, step: Tensor) -> Tensor:
+        """[batch, actions]."""
+        values = state.new_zeros(len(state), self.alphas.shape[2])
+        step = step.clamp(max=len(self.alphas) - 1)
+        for each in step.unique():
+            values[step == each] = (self.alphas[each] @ state[step == each].T).amax(dim=0).T
+        return values
+
+    def step(self, records: np.ndarray, previous: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
+        """`memory` is the state and the number of observations so far, and all zeros at a start."""
+        symbol, state, step = self.symbols(records), memory[:, :-1], memory[:, -1:]
+        filtered = self.filter(state, previous[:, :-1].argmax(dim=1), symbol)
+        state = torch.where(step > 0, filtered, self.starts[AT_START, symbol])
+        return self.action_values(state, step[:, 0].long()), torch.cat([state, step + 1], dim=1)
+
+    def state_dict(self) -> State:
+        tensors = {name: getattr(self, name).clone() for name in self._fields[1:]}
+        return {"keys": keys_as_tensor(list(self.symbol_of))} | tensors
+
+    @staticmethod
+    def from_state_dict(state: State) -> "Controller":
+        symbol_of = {key: symbol for symbol, key in enumerate(keys_from_tensor(state["keys"]), 1)}
+        return Controller(symbol_of, *(state[name].clone() for name in Controller._fields[1:]))
+
+
+def normalised(state: Tensor) -> Tensor:
+    """For a belief, this divides by the sum. A signed state's sum can be near zero, and its size cannot."""
+    size = state.abs().sum(dim=-1, keepdim=True).clamp(min=1e-30)
+    return state / size.copysign(state.detach().sum(dim=-1, keepdim=True))
