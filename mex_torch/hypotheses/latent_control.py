@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mex_torch.controller import AT_START, MIDWAY, UNKNOWN, Controller
+from mex_torch.controller import AT_START, MIDWAY, UNKNOWN, Controller, normalised
 from mex_torch.data.alphabet import HOPED, Alphabet
 from mex_torch.hypotheses import belief_planning
 from mex_torch.hypotheses.belief_planning import Plan, Process
@@ -59,6 +59,11 @@ class Planner(NamedTuple):
     @torch.no_grad()
     def controller(self, kernel: Kernel, graph: Plan, member: int) -> Controller:
         starts, operators = kernel.starts[member].clone(), operators_of(kernel.of(member))[0].clone()
+        # No start has been learned for an observation that has only been met midway.
+        never_first = self.alphabet.starts[: len(self.alphabet)] == 0
+        starts[AT_START, never_first] = normalised(starts.mean(dim=(0, 1)) @ operators.sum(dim=0))[
+            never_first
+        ]
         # An observation that was never met says nothing. It takes the place of the end, which none follows.
         starts[:, UNKNOWN], operators[:, UNKNOWN] = starts[:, 1:].mean(dim=1), operators[:, 1:].sum(dim=1)
         alphas = graph.alphas[:1] if self._recedes else graph.alphas

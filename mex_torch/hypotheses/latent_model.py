@@ -1,6 +1,7 @@
 """The hypothesis of mex-pomdp and mex-psr. docs/memory.md derives its V."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -68,8 +69,7 @@ class LatentModel(Hypothesis):
         self.alphabet = Alphabet(observations, self._actions)
         size = settings.latent_states
         if size == "auto":
-            affordable = math.isqrt(_OPERATOR_ENTRIES // (self._actions * observations))
-            size = min(max(_USUAL_SIZE, 3 * observations // 2), affordable)
+            size = _default_size(observations, self._actions)
         self.model = form(2 * RESTARTS, size, self._actions, 1 + observations)
         self.average = Average(self.model)
         self._episode = Episode(settings.sequence_length)
@@ -138,7 +138,8 @@ class LatentModel(Hypothesis):
         graph = planner.plan(process, _POINTS, self._generator)
         value = soft_value(process, graph, _TEMPERATURE * return_size / root_episodes)
         # No reward is above 2, but signed operators could promise any value.
-        gradients = torch.autograd.grad(value.clamp(max=2 * planner.depth).sum(), self.model.weights)
+        total = value.clamp(max=2 * planner.depth).sum()
+        gradients = torch.autograd.grad(total, self.model.weights, materialize_grads=True)
         with torch.no_grad():
             plain = planner.process(self._best_plain(self.model), hopes=False)
         return _Plans(
@@ -224,6 +225,17 @@ class LatentModel(Hypothesis):
                 controllers=[Controller.from_state_dict(each) for each in plans["controllers"]],
             )
         self._playing = Controller.from_state_dict(state["playing"]) if state["playing"] else None
+
+
+def _default_size(observations: int, actions: int) -> int:
+    affordable = math.isqrt(_OPERATOR_ENTRIES // (actions * observations))
+    if affordable < observations:
+        warnings.warn(
+            f"For speed the model has {affordable} states, fewer than the {observations:,} observations. "
+            "If the task has more, raise --latent-states, or use --agent mex-rnn.",
+            stacklevel=2,
+        )
+    return min(max(_USUAL_SIZE, 3 * observations // 2), affordable)
 
 
 def _discrete_sizes(spaces: Spaces, settings: Settings) -> tuple[int, int]:

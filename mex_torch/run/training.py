@@ -79,7 +79,7 @@ def train(
         stack.enter_context(seeded_globals(seeds.env))
         spaces = train_env.observation_space, train_env.action_space
         learner = build_agent(*spaces, resolved, seeds.agent, time_limit(train_env))
-        player = Player(train_env, learner.observations, learner.actions, resolved)
+        player = Player(train_env, learner.observations, learner.actions, learner.settings)
         loop = Loop(learner, stack.enter_context(closing(player)), seeds.env)
 
         folder = resumed or RunFolder.create(None if run_dir is None else Path(run_dir), resolved)
