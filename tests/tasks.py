@@ -117,7 +117,7 @@ class Walk(gymnasium.Env):
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        if seed is not None:
+        if seed is not None or not hasattr(self, "own"):
             self.own = {"legacy": np.random.RandomState(seed), "in a list": [random.Random(seed)]}
         self.x, self.steps = 5 * self.draw(), 0
         return self.observe()

@@ -30,16 +30,13 @@ def read_pomdp(path: str | PathLike[str]) -> POMDP:
     A file with no observations is an MDP: the state is observed, from the start.
     """
     try:
-        with Path(path).open("rb") as file:
-            data = file.read(_MAX_BYTES + 1)
-    except OSError as error:
-        raise MexError(f"Cannot read {path}: {error.strerror}.") from error
-    try:
-        Budget("the file", _MAX_BYTES, "bytes").spend(len(data))
+        Budget("the file", _MAX_BYTES, "bytes").spend(Path(path).stat().st_size)
         reader = _Reader()
-        for statement in statements(decode(data)):
+        for statement in statements(decode(Path(path).read_bytes())):
             reader.take(statement)
         return reader.finish()
+    except OSError as error:
+        raise MexError(f"Cannot read {path}: {error.strerror}.") from error
     except MexError as error:
         raise type(error)(f"{path}: {str(error).rstrip('.')}.") from None
 

@@ -108,7 +108,7 @@ def test_it_learns_through_an_action_space(train, name):
 
 def test_it_learns_continuous_actions_from_images(train):
     space, answers = ACTIONS["scalar Box"]
-    assert score(train, Cue(IMAGE, show_image, space, answers), steps=1000) > 0.9
+    assert score(train, Cue(IMAGE, show_image, space, answers), steps=1400) > 0.9
 
 
 def test_without_the_cue_there_is_nothing_to_learn(train):

@@ -1,0 +1,147 @@
+"""The V and L of mex-pomdp and mex-psr, against the exact tools."""
+
+import itertools
+
+import numpy as np
+import pytest
+import torch
+from brute_force import random_pomdp
+
+from mex_torch.data.alphabet import MAX_REWARDS, Alphabet
+from mex_torch.data.replay import Transition
+from mex_torch.exact import solve
+from mex_torch.hypotheses.belief_planning import Process, plan, reachable_points, soft_value
+from mex_torch.hypotheses.operators import (
+    LatentStates,
+    SignedOperators,
+    Trajectories,
+    negative_log_likelihood,
+    operators_of,
+)
+from mex_torch.optimiser import Adam
+
+FORMS = [LatentStates, SignedOperators]
+
+
+def generator(seed=0):
+    return torch.Generator().manual_seed(seed)
+
+
+def process_of(model):
+    first = torch.tensor(model.first[model.first.any(axis=1)])
+    starts = first / first.sum(dim=1, keepdim=True)
+    operators = torch.tensor(model.successors(0, np.eye(model.states))).permute(1, 2, 0, 3)
+    allowed = torch.ones(model.observations, model.actions, dtype=torch.bool)
+    padding = model.observations - len(first)
+    return Process(
+        torch.cat([starts, starts[:1].expand(padding, -1)])[None],
+        torch.nn.functional.pad(first.sum(dim=1), (0, padding)),
+        operators[None],
+        torch.tensor(model.rewards(0))[None],
+        allowed,
+    )
+
+
+def planned(process, horizon, points=1000):
+    return plan(process, reachable_points(process, horizon, points, generator()))
+
+
+@pytest.mark.parametrize("horizon", [1, 2, 4])
+@pytest.mark.parametrize("seed", [0, 2, 4, 6])
+def test_planning_is_exact_while_the_points_suffice(seed, horizon):
+    model = random_pomdp(seed)
+    assert planned(process_of(model), horizon).value.item() == pytest.approx(solve(model, horizon).value)
+
+
+@pytest.mark.parametrize("seed", [0, 2, 4, 6])
+def test_with_few_points_it_is_a_close_lower_bound(seed):
+    model = random_pomdp(seed)
+    process = Process(*(part.float() if part.is_floating_point() else part for part in process_of(model)))
+    assert -1e-5 < solve(model, 7).value - planned(process, 7, points=16).value.item() < 0.05
+
+
+@pytest.mark.parametrize("seed", [0, 2])
+def test_the_gradient_is_that_of_the_optimal_value(seed):
+    process = process_of(random_pomdp(seed))
+    fields = {
+        name: getattr(process, name).clone().requires_grad_() for name in ("starts", "operators", "rewards")
+    }
+    value = soft_value(process._replace(**fields), planned(process, 3), temperature=1e-9)
+    for (name, field), gradient in zip(
+        fields.items(), torch.autograd.grad(value, list(fields.values())), strict=True
+    ):
+        direction = field.detach() * torch.randn(field.shape, generator=generator())
+        up, down = (
+            planned(process._replace(**{name: field + step * direction}), 3).value for step in (1e-6, -1e-6)
+        )
+        assert abs(up - down) > 1e-9
+        assert (gradient * direction).sum().item() == pytest.approx((up - down).item() / 2e-6, rel=1e-5)
+
+
+def new_model(form, size, symbols, members=8):
+    model = form(members, size, 2, symbols)
+    model.initialise(3, symbols, generator())
+    return model
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_the_chances_of_all_trajectories_add_up_to_one(form):
+    model = new_model(form, 4, 3)
+    if form is SignedOperators:
+        torch.nn.init.normal_(model.deviation, 0, 0.1, generator())
+    kernel = model(3, 2)
+    assert (operators_of(kernel).min() < 0) == (form is SignedOperators)
+    assert operators_of(kernel).sum(dim=(2, 4)).detach().numpy() == pytest.approx(1, abs=1e-5)
+
+    outcomes = torch.tensor(list(itertools.product(range(3), range(3), range(2), range(2)))).T
+    ones = torch.ones(36, dtype=torch.long)
+    data = Trajectories(
+        0 * ones, torch.stack([ones, *outcomes[:2]]), torch.stack([ones, 0 * ones]), outcomes[2:]
+    )
+    total = (-negative_log_likelihood(kernel, data).sum(dim=1)).exp().sum(dim=1)
+    # A PSR's loss also charges for any chance below zero.
+    assert total.max().item() == pytest.approx(1, abs=1e-4)
+    assert total.min() > (0.9999 if form is LatentStates else 0.2)
+
+
+def test_a_psr_with_no_deviation_has_its_pomdps_likelihood():
+    draws = torch.randint(2, (3, 6, 10), generator=generator())
+    data = Trajectories(draws[0, 0], 1 + draws[0], draws[1, 1:], draws[2, 1:])
+    positive, signed = (negative_log_likelihood(new_model(form, 5, 3)(3, 2), data) for form in FORMS)
+    torch.testing.assert_close(positive, signed, atol=1e-3, rtol=0)
+
+
+def test_only_signed_operators_can_learn_a_process_that_needs_them():
+    """After the nth 1 in a row, a rotation sets the chance of another. Three states hold that only with signs."""
+    steps = 8
+    chances = torch.tensor([0.6 * (1 + 0.3 * np.cos(1.8 * n)) / 1.3 for n in range(steps + 1)])
+    chances = (chances[1:] / chances[:-1] * 0.55).float()
+    # The nth column stops after n ones, and the last never does.
+    stops = torch.arange(steps)[:, None] - torch.arange(steps + 1)
+    weight = torch.cat([torch.ones(1), chances.cumprod(0)]) * torch.cat([1 - chances, torch.ones(1)])
+    zeros = torch.zeros(steps + 1, steps + 1, dtype=torch.long)
+    symbol = torch.cat([zeros[:1] + 1, 1 + (stops >= 0)])
+    data, scored = Trajectories(zeros[0], symbol, zeros[1:], zeros[1:]), weight * (stops <= 0)
+
+    def excess_loss(form):
+        model = new_model(form, 3, 3, members=16)
+        optimiser = Adam(model.parameters(), 2e-3)
+        for _ in range(600):
+            losses = (negative_log_likelihood(model(3, 1), data) * scored).sum(dim=(1, 2))
+            optimiser.ascend(-losses.sum())
+            model.keep_in_bounds()
+        return (losses.min() + (weight * weight.log()).sum()).item()
+
+    assert excess_loss(SignedOperators) < excess_loss(LatentStates) / 5
+
+
+def test_rewards_beyond_the_list_are_rounded_without_bias():
+    alphabet, record = Alphabet(1, 1), np.zeros(1, [("features", np.float32, (1,))])
+    rewards = np.random.default_rng(0).normal(size=50)
+    for reward in rewards:
+        alphabet.add(Transition(record, np.array(0), reward, record, False, False, None, None), True)
+    assert len(alphabet.rewards()) == 1 + MAX_REWARDS
+    numbers = alphabet.reward_numbers(np.tile(rewards, (4000, 1)), generator())
+    assert alphabet.reward_size * alphabet.rewards()[numbers].mean(dim=0).numpy() == pytest.approx(
+        rewards, abs=0.04
+    )
