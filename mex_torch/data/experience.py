@@ -45,7 +45,7 @@ class Batch(NamedTuple):
     next_forbidden: Tensor | None = None
     pixels: Tensor | None = None  # [batch, pixels]: the images behind `observation`, once it is encoded
     windows: Windows | None = None  # for a hypothesis with memory: the stretches that these steps are from
-    newest: Callable[[int], Windows] | None = None  # and on request, that many of the latest steps
+    more_windows: Callable[[int], Windows] | None = None  # about that many steps, none of them twice
 
 
 class Experience:
@@ -108,7 +108,7 @@ class Experience:
         slots, scored = index.draw(size, self._rng)
         return self._batch(slots[scored])._replace(
             windows=self._gather(index, slots, scored),
-            newest=lambda transitions: self._gather(index, *index.newest(transitions)),
+            more_windows=lambda transitions: self._gather(index, *index.spread(transitions, self._rng)),
         )
 
     def _gather(self, index: WindowIndex, slots: np.ndarray, scored: np.ndarray) -> Windows:

@@ -61,16 +61,15 @@ class WindowIndex:
         count = max(_FEWEST_WINDOWS, round(transitions * per_transition))
         among = np.full(count, stored)
         among[: count // 4] = min(stored, 1 + int(_RECENT_STEPS * per_transition))
-        return self._lay_out(self._count - 1 - rng.integers(among), 0)
+        return self._lay_out(self._count - 1 - rng.integers(among))
 
-    def newest(self, transitions: int) -> tuple[np.ndarray, np.ndarray]:
-        """As `draw`, but the latest `transitions` are scored, and no others."""
-        since = self._replay.added - transitions
-        windows = np.arange(max(self._oldest, self._count - transitions), self._count)
-        ends = self._firsts[(windows + 1) % len(self._firsts)]
-        return self._lay_out(windows[(ends > since) | (windows == self._count - 1)], since)
+    def spread(self, transitions: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """As `draw`, but uniformly and without replacement."""
+        stored = self._count - self._oldest
+        count = min(stored, max(_FEWEST_WINDOWS, round(transitions * stored / len(self._replay))))
+        return self._lay_out(self._oldest + rng.choice(stored, count, replace=False))
 
-    def _lay_out(self, chosen: np.ndarray, since: int) -> tuple[np.ndarray, np.ndarray]:
+    def _lay_out(self, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         replay, rows = self._replay, len(self._firsts)
         oldest = replay.added - len(replay)
         first = self._firsts[chosen % rows].clip(min=oldest)
@@ -78,7 +77,7 @@ class WindowIndex:
         context = np.minimum(self.step[first % replay.capacity], self._length - self._stride)
         begin = (first - context).clip(min=oldest)
         numbers = begin[:, None] + np.arange((end - begin).max())
-        scored = (numbers >= first[:, None].clip(min=since)) & (numbers < end[:, None])
+        scored = (numbers >= first[:, None]) & (numbers < end[:, None])
         return np.minimum(numbers, end[:, None] - 1) % replay.capacity, scored
 
     def state_dict(self) -> State:

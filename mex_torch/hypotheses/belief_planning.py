@@ -11,6 +11,7 @@ from torch import Tensor
 _BARRED = -1e6
 _RESOLUTION = 50  # states about this many times closer than the simplex is wide count as one
 _BUCKETS = 4_099
+_LEEWAY = 1.1
 
 
 class Process(NamedTuple):
@@ -32,6 +33,7 @@ class Plan(NamedTuple):
     """A graph with a node for each step and point. Each list has an entry for each step."""
 
     value: Tensor  # [members]: V_f
+    is_possible: Tensor  # [members]: false if negative chances have made some value larger than rewards allow
     entry: Tensor  # [members, symbols]: the node for each first observation
     alphas: list[Tensor]  # [members, points, actions, size]
     action_values: list[Tensor]  # [members, points, actions], at the node's own point
@@ -64,6 +66,7 @@ def _thin(
     states: Tensor, seen: Tensor, weight: Tensor, most: int, generator: torch.Generator
 ) -> tuple[Tensor, Tensor]:
     """Merges near neighbours into the likeliest, and draws `most` of those without replacement."""
+    weight = weight * (1 + torch.rand(weight.shape[1], generator=generator) / 100)  # breaks ties
     cells = (_RESOLUTION * states @ torch.rand(states.shape[-1], 2, generator=generator)).long()
     bucket = (cells[..., 0] + 67 * cells[..., 1] + 1_009 * seen) % _BUCKETS
     empty = weight.new_zeros(len(weight), _BUCKETS)
@@ -73,11 +76,24 @@ def _thin(
     return kept, merged.gather(1, kept)
 
 
-def pooled(layers: list[Points], generator: torch.Generator) -> list[Points]:
-    """The same sample of all the layers' points at every step, for a policy that ignores the step."""
+def pooled(layers: list[Points], generator: torch.Generator) -> Points:
+    """A sample of all the layers' points, to serve at any step."""
     states, symbols = (torch.cat(parts, dim=1) for parts in zip(*layers, strict=True))
     kept = torch.randperm(symbols.shape[1], generator=generator)[: layers[-1].symbols.shape[1]]
-    return [Points(states[:, kept], symbols[:, kept])] * len(layers)
+    return Points(states[:, kept], symbols[:, kept])
+
+
+def _with_each_mask(process: Process, layers: list[Points]) -> list[Points]:
+    """Adds a point for each distinct mask, so that every symbol has a node whose action it allows."""
+    if process.allowed.all():
+        return layers
+    symbols = torch.tensor(
+        list({tuple(row): index for index, row in enumerate(process.allowed.tolist())}.values())
+    )
+    extra = process.starts[:, symbols], symbols.expand(len(process.starts), -1)
+    return [
+        Points(*(torch.cat(parts, dim=1) for parts in zip(layer, extra, strict=True))) for layer in layers
+    ]
 
 
 @torch.no_grad()
@@ -87,14 +103,17 @@ def plan(process: Process, layers: list[Points]) -> Plan:
     action_values: list[Tensor] = []
     successors: list[Tensor] = []
     best = barred = torch.empty(0)  # of the next step's nodes
-    for states, seen in reversed(layers):
+    largest = process.rewards.new_zeros(len(process.rewards))  # of the values, for each step to go
+    for states, seen in reversed(_with_each_mask(process, layers)):
         alpha = process.rewards[:, None].expand(-1, states.shape[1], -1, -1)
         if alphas:
             scores = _successors(process, states).flatten(1, 3) @ best.mT
             scores = scores.view(*alpha.shape[:3], -1, best.shape[1]) + barred[:, None, None]
             successors.insert(0, scores.argmax(dim=-1).permute(0, 2, 3, 1))
             alpha = _backup(process, best, successors[0])
-        q = (alpha * states[:, :, None]).sum(dim=-1) + barrier[seen]
+        q = (alpha * states[:, :, None]).sum(dim=-1)
+        largest = largest.maximum(q.abs().amax(dim=(1, 2)) / (len(alphas) + 1))
+        q += barrier[seen]
         greedy = q.argmax(dim=-1)
         best = alpha.gather(2, greedy[..., None, None].expand(-1, -1, 1, alpha.shape[-1]))[:, :, 0]
         barred = barrier.T[greedy].mT  # [members, symbols, points]: whether the node may follow the symbol
@@ -103,7 +122,8 @@ def plan(process: Process, layers: list[Points]) -> Plan:
     scores = process.starts @ best.mT
     entry = (scores + barred).argmax(dim=-1)
     value = scores.gather(2, entry[..., None])[..., 0] @ process.start_chances
-    return Plan(value, entry, alphas, action_values, successors)
+    is_possible = largest <= _LEEWAY * process.rewards.abs().amax(dim=(1, 2))
+    return Plan(value, is_possible, entry, alphas, action_values, successors)
 
 
 def soft_value(process: Process, graph: Plan, temperature: float) -> Tensor:

@@ -1,5 +1,6 @@
 """From a learned latent-state model to behaviour: planning in it, and playing the plan."""
 
+import math
 from collections import deque
 from typing import NamedTuple
 
@@ -9,12 +10,14 @@ from torch import Tensor
 
 from mex_torch.controller import AT_START, MIDWAY, UNKNOWN, Controller, normalised
 from mex_torch.data.alphabet import HOPED, Alphabet
+from mex_torch.data.replay import Transition
 from mex_torch.hypotheses import belief_planning
 from mex_torch.hypotheses.belief_planning import Plan, Process
 from mex_torch.hypotheses.operators import Kernel, operators_of
 from mex_torch.storage import State
 
-MAX_DEPTH = 32  # a longer task is planned this far ahead, afresh at each step
+_MAX_DEPTH = 128  # a longer task is planned this far ahead, afresh at each step
+_MAX_LAYERS = 32  # with more steps, all share one set of points
 _BRANCHES_AT_FULL_POINTS = 128  # with more pairs of an action and a symbol, there are fewer points
 _FEWEST_POINTS = 4
 
@@ -26,16 +29,16 @@ class Planner(NamedTuple):
 
     @property
     def depth(self) -> int:
-        return min(self.horizon, MAX_DEPTH)
+        return min(self.horizon, _MAX_DEPTH)
 
     @property
     def _recedes(self) -> bool:
-        return self.horizon > MAX_DEPTH
+        return self.horizon > _MAX_DEPTH
 
     def process(self, kernel: Kernel, hopes: bool) -> Process:
         """Without `hopes`, only rewards that have been seen can be paid."""
         # With no discount, a plan whose horizon recedes could put a reward off for ever.
-        discount = min(self.discount, 1 - 2 / MAX_DEPTH if self._recedes else 1)
+        discount = min(self.discount, 1 - 2 / _MAX_DEPTH if self._recedes else 1)
         chances, counts = kernel.reward, self.alphabet.starts[1 : len(self.alphabet)]
         if not hopes:
             chances = chances.index_fill(-1, torch.tensor(HOPED), 0)
@@ -51,9 +54,9 @@ class Planner(NamedTuple):
     def plan(self, process: Process, points: int, generator: torch.Generator) -> Plan:
         affordable = points * _BRANCHES_AT_FULL_POINTS // process.allowed.numel()
         points = max(_FEWEST_POINTS, min(points, affordable))
-        layers = belief_planning.reachable_points(process, self.depth, points, generator)
-        if self._recedes:
-            layers = belief_planning.pooled(layers, generator)
+        layers = belief_planning.reachable_points(process, min(self.depth, _MAX_LAYERS), points, generator)
+        if self.depth > _MAX_LAYERS:
+            layers = [belief_planning.pooled(layers, generator)] * self.depth
         return belief_planning.plan(process, layers)
 
     @torch.no_grad()
@@ -72,20 +75,33 @@ class Planner(NamedTuple):
         return Controller(dict(self.alphabet.symbol_of), starts, operators, torch.stack(padded))
 
 
-class Episode:
-    """The latest steps of the episode under way. Any controller can take over, by filtering them."""
+class Episodes:
+    """How long episodes are, and the latest steps of this one. Any controller can take over from those."""
 
-    def __init__(self, length: int) -> None:
-        self.step = 0
+    def __init__(self, length: int, time_limit: int | None) -> None:
+        self._time_limit = time_limit
+        self.step = self._longest = self._longest_cut = 0
+        self._shortest = math.inf
         self._history: deque[tuple[int, int]] = deque(maxlen=length)
 
     def restart(self) -> None:
         self.step = 0
         self._history.clear()
 
-    def add(self, symbol: int, action: int) -> None:
+    @property
+    def horizon(self) -> int:
+        """If the agent can end episodes itself, a plan for the longest so far would never find a longer."""
+        is_limit = self._longest in (self._shortest, self._longest_cut)
+        return self._time_limit or max(1, self._longest * (1 if is_limit else 2))
+
+    def add(self, symbol: int, transition: Transition) -> None:
+        self._history.append((symbol, int(transition.action)))
         self.step += 1
-        self._history.append((symbol, action))
+        self._longest = max(self._longest, self.step)
+        if transition.terminated or transition.truncated:
+            self._shortest = min(self._shortest, self.step)
+        if transition.truncated:
+            self._longest_cut = max(self._longest_cut, self.step)
 
     def action_values(self, controller: Controller, record: np.ndarray) -> Tensor:
         """[actions], once `record` is observed."""
@@ -98,8 +114,11 @@ class Episode:
         return controller.action_values(state, torch.tensor([self.step]))[0]
 
     def state_dict(self) -> State:
-        return {"step": self.step, "history": list(self._history)}
+        return {
+            "lengths": [self.step, self._longest, self._longest_cut, self._shortest],
+            "history": list(self._history),
+        }
 
     def load_state_dict(self, state: State) -> None:
-        self.step = state["step"]
+        self.step, self._longest, self._longest_cut, self._shortest = state["lengths"]
         self._history = deque(state["history"], self._history.maxlen)

@@ -17,29 +17,30 @@ from mex_torch.data.windows import Windows
 from mex_torch.envs.actions import DiscreteActions
 from mex_torch.errors import MexError
 from mex_torch.hypotheses.base import Choose, Hypothesis, Spaces, StartValues, View
-from mex_torch.hypotheses.belief_planning import soft_value
-from mex_torch.hypotheses.latent_control import MAX_DEPTH, Episode, Planner
+from mex_torch.hypotheses.belief_planning import Plan, soft_value
+from mex_torch.hypotheses.latent_control import Episodes, Planner
 from mex_torch.hypotheses.operators import (
-    RESTARTS,
     Kernel,
     LatentStates,
+    Outline,
     Trajectories,
     negative_log_likelihood,
 )
-from mex_torch.networks import Average
+from mex_torch.hypotheses.population import MEMBERS, OPTIMISTIC, PLAIN, Population
 from mex_torch.objective import Terms
 from mex_torch.settings import Settings
 from mex_torch.storage import State
 
-# Each restart has an optimistic member and, after all of those, a plain one.
-_OPTIMISTIC, _PLAIN = slice(RESTARTS), slice(RESTARTS, None)
 _MAX_BRANCHES = 2**12  # actions × observations
 _OPERATOR_ENTRIES = 2**18
 _USUAL_SIZE = 24
 _POINTS, _SAVED_POINTS = 32, 256
-_PLAN_EVERY = 8  # updates
+_PLAN_EVERY = 8  # updates, or more for a deep plan
+_CHOOSE_EVERY = 32  # steps, within an episode
+_MAX_OPERATOR_ENTRIES = 2**22
 _TEMPERATURE = 0.5
-_HELD_OUT_SHARE = 0.2
+_JUDGE_EVERY, _JUDGED_ON = 32, 2048
+_VALUE_WEIGHT = 4.0
 
 
 class _Plans(NamedTuple):
@@ -65,51 +66,58 @@ class LatentModel(Hypothesis):
         observations, self._actions = _discrete_sizes(spaces, settings)
         self._discount = settings.discount
         self._generator = generator
-        self._time_limit = spaces.time_limit
         self.alphabet = Alphabet(observations, self._actions)
         size = settings.latent_states
         if size == "auto":
             size = _default_size(observations, self._actions)
-        self.model = form(2 * RESTARTS, size, self._actions, 1 + observations)
-        self.average = Average(self.model)
-        self._episode = Episode(settings.sequence_length)
-        self._updates = self._longest = self._unscored = 0
-        self._held_out_losses = torch.zeros(2 * RESTARTS)
+        if size > (most := math.isqrt(_MAX_OPERATOR_ENTRIES // (self._actions * observations))):
+            raise MexError(f"With these spaces, --latent-states can be at most {most}, not {size}.")
+        self.population = Population(form(MEMBERS, size, self._actions, 1 + observations), generator)
+        self._episodes = Episodes(settings.sequence_length, spaces.time_limit)
+        self._updates = 0
         self._plans: _Plans | None = None
         self._playing: Controller | None = None
 
     def parameters(self) -> Iterator[nn.Parameter]:
-        return self.model.parameters()
+        return self.population.model.parameters()
+
+    @property
+    def model(self) -> LatentStates:
+        return self.population.model
 
     @property
     def _planner(self) -> Planner:
-        return Planner(self.alphabet, self._time_limit or max(1, self._longest), self._discount)
+        return Planner(self.alphabet, self._episodes.horizon, self._discount)
+
+    @property
+    def _outline(self) -> Outline:
+        return Outline(self._planner.horizon, len(self.alphabet), len(self.alphabet.rewards()))
 
     def _kernel(self, model: LatentStates, members: slice = slice(None)) -> Kernel:
-        kernel: Kernel = model(len(self.alphabet), len(self.alphabet.rewards()), members)
+        kernel: Kernel = model(self._outline.symbols, self._outline.rewards, members)
         return kernel
 
     def terms(self, batch: Batch) -> Terms:
         assert batch.windows is not None
         if not self._updates:
             # Its guesses at the structure need the horizon and the symbols, which the warm-up has shown.
-            self.model.initialise(self._planner.horizon, len(self.alphabet), self._generator)
-            self.average.network.move_towards(self.model, 1)
-        if self._plans is None or self._updates % _PLAN_EVERY == 0:
-            self._score_newest(batch)
+            self.population.start(self._outline)
+        if self._updates % _JUDGE_EVERY == 0:
+            self._judge(batch)
+        if self._plans is None or self._updates % max(_PLAN_EVERY, self._planner.depth // 4) == 0:
             self._plans = self._plan(batch)
-        losses = self._mean_loss(self.model, batch.windows)
+        losses = self._mean_loss(self._kernel(self.model), batch.windows)
         self._updates += 1
 
         # Between plans, V is followed along its latest gradient.
         moved = sum(
-            (gradient * (weights - weights.detach())[_OPTIMISTIC]).flatten(1).sum(dim=1)
+            (gradient * (weights - weights.detach())[OPTIMISTIC]).flatten(1).sum(dim=1)
             for weights, gradient in zip(self.model.weights, self._plans.gradients, strict=True)
         )
         value = self._plans.weight * (self._plans.values + moved)
-        return Terms(value, losses[_OPTIMISTIC] + losses[_PLAIN], batch.data_size)
+        return Terms(value, losses[OPTIMISTIC] + losses[PLAIN], batch.data_size)
 
-    def _mean_loss(self, model: LatentStates, windows: Windows) -> Tensor:
+    def _mean_loss(self, kernel: Kernel, windows: Windows) -> Tensor:
         symbol = self.alphabet.symbols(windows.records)
         # An end at the horizon is no surprise, and to model it would take a state for each step.
         symbol[:, 1:][torch.from_numpy(windows.terminated & (windows.step + 1 < self._planner.horizon))] = END
@@ -117,60 +125,61 @@ class LatentModel(Hypothesis):
         reward = self.alphabet.reward_numbers(windows.reward, self._generator)
         data = Trajectories(place, symbol.T, windows.action[:, 1:].T.cpu(), reward.T)
         scored = windows.scored.T.cpu()
-        return (negative_log_likelihood(self._kernel(model), data) * scored).sum(dim=(1, 2)) / scored.sum()
+        return (negative_log_likelihood(kernel, data) * scored).sum(dim=(1, 2)) / scored.sum()
 
-    @torch.no_grad()
-    def _score_newest(self, batch: Batch) -> None:
-        """Members are compared on steps that their averaged weights have hardly learned from. On the
-        training data, the largest would always win."""
-        assert batch.newest is not None
-        if self._unscored and self._updates:
-            losses = self._mean_loss(self.average.network, batch.newest(self._unscored))
-            self._held_out_losses.lerp_(losses, min(1, self._unscored / (_HELD_OUT_SHARE * batch.data_size)))
-        self._unscored = 0
+    def _judge(self, batch: Batch) -> None:
+        assert batch.more_windows is not None
+        kernel = self._kernel(self.population.average.requires_grad_())
+        losses = self._mean_loss(kernel, batch.more_windows(_JUDGED_ON))
+        self.population.judge(kernel, losses, batch.data_size)
+        self.population.replace_worst(self._updates, self._outline)
 
     def _plan(self, batch: Batch) -> _Plans:
         planner, reward_size = self._planner, self.alphabet.reward_size
         root_episodes = math.sqrt(batch.data_size / planner.depth)
         return_size = min(batch.unit / reward_size, planner.depth)
-        kernel = self._kernel(self.model, _OPTIMISTIC)
+        kernel = self._kernel(self.model, OPTIMISTIC)
         process = planner.process(kernel, hopes=True)
         graph = planner.plan(process, _POINTS, self._generator)
         value = soft_value(process, graph, _TEMPERATURE * return_size / root_episodes)
-        # No reward is above 2, but signed operators could promise any value.
-        total = value.clamp(max=2 * planner.depth).sum()
+        bound = batch.bound * batch.unit / reward_size
+        total = value.clamp(max=bound)[graph.is_possible].sum()
         gradients = torch.autograd.grad(total, self.model.weights, materialize_grads=True)
-        with torch.no_grad():
-            plain = planner.process(self._best_plain(self.model), hopes=False)
+        self.model.retreat((~graph.is_possible).nonzero()[:, 0])
         return _Plans(
-            values=graph.value,
-            gradients=[gradient[_OPTIMISTIC].clone() for gradient in gradients],
-            controllers=[planner.controller(kernel, graph, member) for member in range(RESTARTS)],
-            plain_value=planner.plan(plain, _POINTS, self._generator).value.item(),
-            weight=root_episodes / return_size,
+            values=graph.value.clamp(max=bound).where(graph.is_possible, -2 * planner.depth),
+            gradients=[gradient[OPTIMISTIC].nan_to_num(0, 0, 0) for gradient in gradients],
+            controllers=[planner.controller(kernel, graph, member) for member in range(len(value))],
+            plain_value=self._plain_plan(_POINTS, self._generator)[1].value.item(),
+            weight=_VALUE_WEIGHT * root_episodes / return_size,
             reward_size=reward_size,
             data_size=batch.data_size,
         )
 
-    def _best_plain(self, model: LatentStates) -> Kernel:
-        member = RESTARTS + int(self._held_out_losses[_PLAIN].argmin())
-        return self._kernel(model, slice(member, member + 1))
+    @torch.no_grad()
+    def _plain_plan(self, points: int, generator: torch.Generator) -> tuple[Kernel, Plan]:
+        """In the best plain member whose operators are valid, or failing that in the best one's POMDP."""
+        planner, members = self._planner, PLAIN.start + self.population.losses[PLAIN].argsort(stable=True)
+        for rank, member in enumerate([*members.tolist(), int(members[0])]):
+            kernel = self._kernel(self.population.average, slice(member, member + 1))
+            kernel = kernel if rank < len(members) else kernel._replace(signed=None)
+            graph = planner.plan(planner.process(kernel, hopes=False), points, generator)
+            if graph.is_possible:
+                break
+        return kernel, graph
 
     def upkeep(self, batch: Batch) -> None:
-        self.model.keep_in_bounds()
-        self.average.update(self.model)
+        self.population.grow_older()
 
     def observe(self, transition: Transition, as_batch: Callable[[], Batch]) -> None:
-        symbol = self.alphabet.add(transition, begins_episode=self._episode.step == 0)
-        self._episode.add(symbol, int(transition.action))
-        self._unscored += 1
-        self._longest = max(self._longest, self._episode.step)
+        symbol = self.alphabet.add(transition, begins_episode=self._episodes.step == 0)
+        self._episodes.add(symbol, transition)
 
     def prepare(self, choose: Choose, new_episode: bool) -> None:
         if new_episode:
-            self._episode.restart()
-        if (plans := self._plans) and self._episode.step % MAX_DEPTH == 0:
-            standing = Terms(plans.weight * plans.values, self._held_out_losses[_OPTIMISTIC], plans.data_size)
+            self._episodes.restart()
+        if (plans := self._plans) and self._episodes.step % _CHOOSE_EVERY == 0:
+            standing = Terms(plans.weight * plans.values, self.population.losses[OPTIMISTIC], plans.data_size)
             self._playing = plans.controllers[choose(standing)]
 
     def act(self, view: View) -> Tensor:
@@ -179,7 +188,7 @@ class LatentModel(Hypothesis):
 
     def _action_values(self, view: View) -> Tensor:
         playing = self._playing
-        q = self._episode.action_values(playing, view.record) if playing else torch.zeros(self._actions)
+        q = self._episodes.action_values(playing, view.record) if playing else torch.zeros(self._actions)
         return q if view.forbidden is None else q.masked_fill(view.forbidden[0].cpu(), -math.inf)
 
     def start_values(self, view: View) -> StartValues:
@@ -189,25 +198,22 @@ class LatentModel(Hypothesis):
         return StartValues(*(value * self._plans.reward_size / view.unit for value in values))
 
     def measurements(self) -> dict[str, float]:
-        if self._updates <= _PLAN_EVERY:
+        if not self._updates:
             return {}
-        return {"model/held_out_log_likelihood": -self._held_out_losses[_PLAIN].min().item()}
+        return {"model/states": float(self.model.sizes[PLAIN][self.population.losses[PLAIN].argmin()])}
 
     @torch.no_grad()
     def policy_network(self) -> Controller:
         if not self._updates:
             return Controller.blank(self._actions)
-        planner, kernel = self._planner, self._best_plain(self.average.network)
-        graph = planner.plan(planner.process(kernel, hopes=False), _SAVED_POINTS, torch.Generator())
-        return planner.controller(kernel, graph, 0)
+        return self._planner.controller(*self._plain_plan(_SAVED_POINTS, torch.Generator()), 0)
 
     def state_dict(self) -> State:
         plans = self._plans._asdict() if self._plans else None
         return super().state_dict() | {
             "alphabet": self.alphabet.state_dict(),
-            "episode": self._episode.state_dict(),
-            "counts": [self._updates, self._longest, self._unscored],
-            "held_out_losses": self._held_out_losses,
+            "episodes": self._episodes.state_dict(),
+            "updates": self._updates,
             "plans": plans and plans | {"controllers": [each.state_dict() for each in plans["controllers"]]},
             "playing": self._playing.state_dict() if self._playing else None,
         }
@@ -215,9 +221,8 @@ class LatentModel(Hypothesis):
     def load_state_dict(self, state: State) -> None:
         super().load_state_dict(state)
         self.alphabet.load_state_dict(state["alphabet"])
-        self._episode.load_state_dict(state["episode"])
-        self._updates, self._longest, self._unscored = state["counts"]
-        self._held_out_losses.copy_(state["held_out_losses"])
+        self._episodes.load_state_dict(state["episodes"])
+        self._updates = state["updates"]
         if plans := state["plans"]:
             self._plans = _Plans(**plans)._replace(
                 values=plans["values"].clone(),

@@ -10,32 +10,25 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import one_hot
 
-from mex_torch.controller import normalised
+from mex_torch.controller import AT_START, normalised
 from mex_torch.data.alphabet import END, HOPED, MAX_REWARDS
 from mex_torch.networks import Network
 
-# Adam moves a weight by about the learning rate, which suits networks. Logits must move much further.
-_GAIN, _SIGNED_GAIN = 50.0, 10.0
-_MAX_LOGIT = 8.0  # so that nothing is ever ruled out for good
+# Adam moves a weight by about the learning rate, which suits networks. These must move further.
+_GAIN, _SIGNED_GAIN = 40.0, 10.0
+_LEAST_CHANCE = 1e-6  # so that nothing is ever ruled out for good
 _HINT = 3.0
 _UNSEEN = -3.0  # the first logit of the end, and of a reward that has never been seen
 _FLOOR = 1e-5
+_HINT_CHANCES = torch.tensor([0.75, 0.75, 0.25])  # shown, lasting, clocked
 
-# Likelihood has many local maxima, and few data support few states. So each restart has a share of the
-# states, and starts from a guess at the structure: that states last, that they follow a clock, or that each
-# shows an observation of its own.
-_STICKY, _CLOCKED, _SHOWN = "sticky", "clocked", "shown"
-_GUESSES = [
-    (8, {_STICKY}),
-    (6, {_STICKY, _SHOWN}),
-    (4, {_STICKY}),
-    (3, {_SHOWN}),
-    (2, {_SHOWN}),
-    (2, {_CLOCKED}),
-    (1, {_SHOWN}),
-    (1, {_CLOCKED}),
-]
-RESTARTS = len(_GUESSES)
+
+class Outline(NamedTuple):
+    """What has been seen of a task so far."""
+
+    horizon: int
+    symbols: int
+    rewards: int
 
 
 class Trajectories(NamedTuple):
@@ -54,12 +47,17 @@ class Kernel(NamedTuple):
     emission: Tensor  # [actions, next size, symbols]
     signed: Tensor | None  # [actions, symbols, size, next size]: a PSR's operators
 
+    def tables(self) -> list[Tensor]:
+        return [self.starts, self.reward, self.transition, self.emission]
+
     def of(self, member: int) -> "Kernel":
         return Kernel._make(part if part is None else part[member : member + 1] for part in self)
 
 
 class LatentStates(Network):
     """Stacked POMDPs."""
+
+    sizes: Tensor  # [members]: how many of its states each uses
 
     def __init__(self, members: int, size: int, actions: int, symbols: int) -> None:
         super().__init__()
@@ -70,47 +68,60 @@ class LatentStates(Network):
         self.emission = nn.Parameter(torch.zeros(members, 1, size, symbols))
         self.action_emission = nn.Parameter(torch.zeros(members, actions, size, symbols))
         self.weights = list(self.parameters())
-        sizes = torch.tensor([math.ceil(size / _GUESSES[member % RESTARTS][0]) for member in range(members)])
-        self._unused = torch.where(torch.arange(size) < sizes[:, None], 0, -math.inf)
+        self.size = size
+        self.register_buffer("sizes", torch.full((members,), size))
 
     @torch.no_grad()
-    def initialise(self, horizon: int, symbols: int, generator: torch.Generator) -> None:
-        for weights in (self.start, self.transition, self.emission):
-            weights.normal_(0, 1, generator=generator)
-        self.reward[..., HOPED] = self.emission[..., END] = _UNSEEN
-        for member, unused in enumerate(self._unused):
-            guess, state = _GUESSES[member % RESTARTS][1], torch.arange(len(unused))
-            size = int((unused == 0).sum())
-            stage = state * horizon // size
-            if _CLOCKED in guess and 2 * horizon <= size:
-                self.start[member, 0] += 2 * _HINT * (stage == 0)
-                self.transition[member] += 2 * _HINT * ((stage[:, None] + 1) % horizon == stage)
-            if _STICKY in guess:
-                self.transition[member] += _HINT * torch.eye(len(state))
-            if _SHOWN in guess:
-                shown = 1 + state % (symbols - 1)
-                self.emission[member, 0, state, shown] += _HINT
-                self.start[member, :, shown, state] += _HINT
+    def initialise(self, member: int, size: int, outline: Outline, generator: torch.Generator) -> None:
+        """With `size` states, and random guesses at their structure: that each shows one observation, that
+        some part of them lasts, and that they follow a clock."""
+        horizon, symbols, rewards = outline
+        self.sizes[member] = size
         for weights in self.weights:
-            weights.div_(_GAIN)
-        self.keep_in_bounds()
+            weights[member] = 0
+        start, transition, emission = self.start[member], self.transition[member], self.emission[member, 0]
+        for logits in (start, transition, emission):
+            logits.normal_(0, 1, generator=generator)
+        reward = self.reward[member]
+        reward[..., HOPED] = emission[:, END] = _UNSEEN
+        is_shown, is_lasting, is_clocked = torch.rand(3, generator=generator) < _HINT_CHANCES
+        state = torch.arange(self.size)
+        if is_shown:
+            emission[state, 1 + state % (symbols - 1)] += _HINT
+            start[:, 1 + state % (symbols - 1), state] += _HINT
+        if is_clocked and 2 * horizon <= size:
+            stage = state * horizon // size
+            start[AT_START] += 2 * _HINT * (stage == 0)
+            transition += 2 * _HINT * ((stage[:, None] + 1) % horizon == stage)
+        elif is_lasting:
+            layer = state // (symbols - 1) if size >= 2 * (symbols - 1) else state
+            transition += _HINT * (layer[:, None] == layer)
+        for logits, columns in [(start, size), (transition, size), (emission, symbols), (reward, rewards)]:
+            logits[..., columns:] = _UNSEEN
+            logits.copy_(((logits - logits[..., :columns].logsumexp(dim=-1, keepdim=True)) / 2).exp() / _GAIN)
 
-    @torch.no_grad()
-    def keep_in_bounds(self) -> None:
-        for weights in (self.start, self.reward, self.transition, self.emission, self.action_emission):
-            weights.clamp_(-_MAX_LOGIT / _GAIN, _MAX_LOGIT / _GAIN)
+    def retreat(self, members: Tensor) -> None:
+        """Moves `members`, whose operators have proved invalid, towards valid ones. A POMDP's never do."""
 
     def forward(self, symbols: int, rewards: int, members: slice = slice(None)) -> Kernel:
         """Over the `symbols` and `rewards` that are in use so far."""
         emission = self.emission[members, ..., :symbols] + self.action_emission[members, ..., :symbols]
-        unused = self._unused[members, None, None]
+        in_use = torch.arange(self.size) < self.sizes[members, None, None, None]
         return Kernel(
-            starts=unused.add(self.start[members, :, :symbols], alpha=_GAIN).softmax(dim=-1),
-            reward=(_GAIN * self.reward[members, ..., :rewards]).softmax(dim=-1),
-            transition=unused.add(self.transition[members], alpha=_GAIN).softmax(dim=-1),
-            emission=(_GAIN * emission).softmax(dim=-1),
+            starts=_chances(self.start[members, :, :symbols], in_use),
+            reward=_chances(self.reward[members, ..., :rewards]),
+            transition=_chances(self.transition[members], in_use),
+            emission=_chances(emission),
             signed=None,
         )
+
+
+def _chances(roots: Tensor, in_use: Tensor | None = None) -> Tensor:
+    """Weights are the square roots of chances, in which the Fisher metric is the same everywhere. A logit
+    would take hundreds of updates to rule something out, and as many to take that back."""
+    squares = roots.square() + _LEAST_CHANCE / _GAIN**2
+    squares = squares if in_use is None else squares * in_use
+    return squares / squares.sum(dim=-1, keepdim=True)
 
 
 class SignedOperators(LatentStates):
@@ -124,6 +135,10 @@ class SignedOperators(LatentStates):
         super().__init__(members, size, actions, symbols)
         self.deviation = nn.Parameter(torch.zeros(members, actions, symbols, size, size))
         self.weights = list(self.parameters())
+
+    @torch.no_grad()
+    def retreat(self, members: Tensor) -> None:
+        self.deviation[members] /= 2
 
     def forward(self, symbols: int, rewards: int, members: slice = slice(None)) -> Kernel:
         kernel = super().forward(symbols, rewards, members)

@@ -1,0 +1,86 @@
+"""Latent-state models of several sizes, which are compared and started again.
+
+Likelihood has many local maxima, and a model that has settled on few data seldom leaves its own when more
+arrive. So the worst members are replaced by new ones, at about the size that is doing best.
+"""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from mex_torch.hypotheses.operators import Kernel, LatentStates, Outline
+
+_GROUP = 8
+OPTIMISTIC, PLAIN = slice(_GROUP), slice(_GROUP, None)
+MEMBERS = 2 * _GROUP
+
+_SIZE_RANGE = 8  # of the first members: the largest over the smallest
+_YOUTH = 256  # the fewest updates that a member is given
+_YOUTH_SHARE = 0.1  # of all the updates so far, if that is more
+_YOUNG = 4  # members of a group at a time
+_AVERAGED_SHARE = 0.2  # of a member's life
+_JUDGEMENT_RATE = 0.3
+_PENALTY = 3.0
+
+
+class Population(nn.Module):
+    ages: Tensor
+    losses: Tensor  # for each transition: the misfit to all the data, and a penalty for each parameter in use
+
+    def __init__(self, model: LatentStates, generator: torch.Generator) -> None:
+        super().__init__()
+        self.model = model
+        self.average = model.frozen_copy()
+        self._generator = generator
+        self.register_buffer("ages", torch.zeros(MEMBERS, dtype=torch.long))
+        self.register_buffer("losses", torch.full((MEMBERS,), math.inf))
+
+    def start(self, outline: Outline) -> None:
+        for member in range(MEMBERS):
+            share = _SIZE_RANGE ** (member % _GROUP / (_GROUP - 1) - 1)
+            self._restart(member, share * self.model.size, outline)
+
+    def replace_worst(self, updates: int, outline: Outline) -> None:
+        """In each group, if it is time."""
+        youth = max(_YOUTH, _YOUTH_SHARE * updates)
+        if self.ages.min() < youth / _YOUNG or self.ages.max() < youth:
+            return
+        best_size = int(self.model.sizes[self.losses.argmin()])
+        for group in (OPTIMISTIC, PLAIN):
+            worst = self.losses[group].masked_fill(self.ages[group] < youth, -math.inf).argmax()
+            factor = 2 ** torch.empty(()).uniform_(-1.2, 1.5, generator=self._generator).item()
+            self._restart(range(MEMBERS)[group][worst], factor * best_size, outline)
+
+    def _restart(self, member: int, size: float, outline: Outline) -> None:
+        size = min(max(2, round(size)), self.model.size)
+        self.model.initialise(member, size, outline, self._generator)
+        for name, tensor in self.average.state_dict().items():
+            tensor[member] = self.model.state_dict()[name][member]
+        self.ages[member], self.losses[member] = 0, math.inf
+
+    @torch.no_grad()
+    def grow_older(self) -> None:
+        self.ages += 1
+        rate = 1 / (1 + _AVERAGED_SHARE * self.ages)
+        for average, weights in zip(self.average.weights, self.model.weights, strict=True):
+            average.lerp_(weights, rate.view(-1, *[1] * (weights.ndim - 1)))
+
+    def judge(self, kernel: Kernel, mean_losses: Tensor, data_size: int) -> None:
+        """Akaike's criterion. On misfit alone, the largest member would always win."""
+        tables = kernel.tables()
+        gradients = torch.autograd.grad(mean_losses.sum(), tables, materialize_grads=True)
+        parameters = torch.zeros(MEMBERS)
+        for table, gradient in zip(tables, gradients, strict=True):
+            # How often the data are expected to have used each probability. A row's last one is not free.
+            uses = (-data_size * table.detach() * gradient).clamp(min=0)
+            parameters += (_in_use(uses).sum(dim=-1) - _in_use(uses.sum(dim=-1))).flatten(1).sum(dim=1)
+        latest = mean_losses.detach() + _PENALTY * parameters / data_size
+        # Only differences count, and they are far steadier than the level, which moves with the data.
+        latest -= latest.min()
+        is_settled = self.losses.isfinite() & (self.ages >= _YOUTH)
+        self.losses = torch.where(is_settled, self.losses.lerp(latest, _JUDGEMENT_RATE), latest)
+
+
+def _in_use(uses: Tensor) -> Tensor:
+    return -torch.expm1(-uses)
