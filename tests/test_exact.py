@@ -83,8 +83,10 @@ def test_rewards_can_need_tests_that_observations_do_not():
 def test_the_rank_at_a_horizon_is_that_of_the_system_dynamics_matrices(seed, horizon):
     model, ranks = random_pomdp(seed, states=5), []
     for step in range(horizon):
-        tests = list(itertools.product(range(2), repeat=2 * (horizon - step)))
-        matrix = [[model.probability(past + test) for test in tests] for past in histories(model, step)]
+        cut = 2 * step + 1 + (model.first_emission is not None)
+        pasts = sorted({history[:cut] for history in histories(model, horizon)})
+        tests = sorted({history[cut:] for history in histories(model, horizon)})
+        matrix = [[model.probability(past + test) for test in tests] for past in pasts]
         ranks.append(np.linalg.matrix_rank(matrix, 1e-11))
     assert structure.rank_at_horizon(model, horizon) == max(ranks)
 
@@ -113,9 +115,13 @@ def test_noise_or_a_hidden_context_cannot_be_decoded():
 
 
 def test_a_low_rank_pomdp_has_a_small_psr():
-    model = LowRank(states=12, rank=3, actions=1).model
-    assert np.linalg.matrix_rank(model.transitions(0)[0]) == 3
-    assert psr_rank(model, rewards=False) <= 3 + 1  # the empty test may add one
+    assert structure.rank_at_horizon(LowRank(states=12, rank=3).model, 4) == 3
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_tractable_families_are_as_regular_as_the_theory_says(seed):
+    assert structure.regular_alpha(Decodable(model_seed=seed).model, 4) == pytest.approx(1)
+    assert 0.5 / 3**0.5 <= structure.regular_alpha(Revealing(alpha=0.5, model_seed=seed).model, 4) < 1
 
 
 @pytest.mark.parametrize("seed", [1, 3])
@@ -166,6 +172,11 @@ def test_what_is_exponential_refuses_and_states_its_limit(compute):
         (lambda: POMDP(STAY, SHOW, UNPAID, start=[1]), "start has shape"),
         (lambda: POMDP([STAY] * 2, SHOW, [UNPAID] * 3), r"disagree on the number of steps: \[2, 3\]"),
         (lambda: PSR([1], [[[[0.5]], [[0.5]]]], [[0]], normaliser=[2]), "no distribution"),
+        (lambda: solve(PSR([1], [[[[2]], [[-1]]]], [[0]], normaliser=[1]), 2), "no distribution"),
+        (lambda: policy_value(PSR([1], [[[[2]], [[2]]]], [[0]], [1]), lambda _: 0, 2), "no distribution"),
+        (lambda: PSR([1], [[[[[1]]]]], 0), "rewards for"),
+        (lambda: solve(Tiger(), 2), "env.unwrapped.model"),
+        (lambda: TIGER.filter((2, 0.0, 1)), "is no history"),
         (lambda: solve(TIGER), "needs a horizon"),
         (lambda: solve(TIGER, 2.5), "horizon must be a whole number"),
         (lambda: solve(Lock().model, 7), "defines only 6 steps"),

@@ -122,7 +122,7 @@ def test_a_bad_argument_is_named(name, kwargs, message):
         make(name, **kwargs)
 
 
-@pytest.mark.parametrize("env", [TIGER_FILE, "mex/Lock-v0", "Pendulum-v1"])
+@pytest.mark.parametrize("env", [TIGER_FILE, "mex/Lock-v0", "mex_torch:mex/Tiger", "Pendulum-v1"])
 def test_the_horizon_sets_the_length_of_episodes(train, env):
     assert [row["length"] for row in episodes(train(env, horizon=9, steps=20).run_dir)] == [9, 9]
 

@@ -98,6 +98,8 @@ def test_the_belief_and_the_predictive_state_are_the_filters(seed):
         (["Flicker(print(1))"], "must be plain Python values"),
         (["AddNoise(-1)"], "at least 0"),
         (["ShowHistory(0)"], "at least 1"),
+        (["ShowHistory(1000000000000)"], "at most 256"),
+        (["HideFeatures(None)"], "needs a list"),
         (["ShowBelief"], "needs a known model"),
     ],
 )

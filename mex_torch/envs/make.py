@@ -76,7 +76,8 @@ def _id_and_kwargs(name: str, settings: Settings) -> tuple[str, dict[str, Any]]:
     kwargs = settings.env_kwargs
     if name.lower().endswith(_MODEL_FILES):
         name, kwargs = "mex/POMDP-v0", kwargs | {"model": name}
-    spec = gymnasium.registry.get(name)
+    unprefixed = name.rpartition(":")[2]
+    spec = gymnasium.registry.get(unprefixed) or gymnasium.registry.get(f"{unprefixed}-v0")
     if settings.horizon != "auto" and spec and str(spec.entry_point).startswith(_FINITE_HORIZON_MODULES):
         kwargs = kwargs | {"horizon": settings.horizon}
     return name, kwargs

@@ -18,6 +18,8 @@ from mex_torch.errors import MexError
 from mex_torch.exact import POMDP, PSR, to_psr
 from mex_torch.exact.model import Model, whole_number
 
+_LONGEST_HISTORY = 256
+
 
 class HideFeatures(gymnasium.ObservationWrapper, RecordConstructorArgs):
     """Drops `features`: keys of a Dict, positions in a Tuple, or indices into a flattened array."""
@@ -34,7 +36,7 @@ class HideFeatures(gymnasium.ObservationWrapper, RecordConstructorArgs):
             known = range(int(np.prod(space.shape)))
         else:
             raise MexError(f"HideFeatures needs a space with parts, not {space}.")
-        if isinstance(features, str | int) or any(feature not in known for feature in features):
+        if np.ndim(features) != 1 or any(feature not in known for feature in features):
             raise MexError(f"HideFeatures needs a list of features from {known}, not {features!r}.")
         kept = self._kept = [feature for feature in known if feature not in features]
         if not kept:
@@ -112,7 +114,9 @@ class ShowHistory(gymnasium.Wrapper, RecordConstructorArgs):
         RecordConstructorArgs.__init__(self, length=length)
         super().__init__(env)
         earlier = [_with_blank(env.observation_space), _with_blank(env.action_space)]
-        earlier *= whole_number("ShowHistory's length", length) - 1
+        if whole_number("ShowHistory's length", length) > _LONGEST_HISTORY:
+            raise MexError(f"ShowHistory's length can be at most {_LONGEST_HISTORY}, not {length}.")
+        earlier *= length - 1
         self.observation_space = spaces.Tuple([*(space for space, _ in earlier), env.observation_space])
         self._blanks = [blank for _, blank in earlier]
         self._history: deque[Any] = deque(maxlen=len(earlier) + 1)

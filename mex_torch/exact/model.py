@@ -62,7 +62,7 @@ class Model(ABC):
 
     def _follow(self, history: History) -> tuple[np.ndarray | None, float]:
         sizes = [len(self.first), *[self.actions, self.observations] * (len(history) // 2)]
-        if len(history) != len(sizes) or any(x not in range(n) for x, n in zip(history, sizes, strict=True)):
+        if len(history) != len(sizes) or not all(map(_is_index, history, sizes)):
             raise MexError(
                 f"{tuple(history)} is no history. It must be a first observation below {len(self.first)}, "
                 f"then pairs of an action below {self.actions} and an observation below {self.observations}."
@@ -78,6 +78,28 @@ class Model(ABC):
                 return None, 0.0
             state, probability = state / chance, probability * chance
         return state, probability
+
+
+def _is_index(value: Any, size: int) -> bool:
+    return isinstance(value, int | np.integer) and 0 <= int(value) < size
+
+
+def check_model(model: Any) -> None:
+    if not isinstance(model, Model):
+        kind = type(model).__name__
+        raise MexError(
+            f"Expected a POMDP or a PSR, not {kind}. One of our envs has it in env.unwrapped.model."
+        )
+
+
+def check_chances(step: int, chances: np.ndarray) -> None:
+    """Over the last axis. A PSR's cannot be checked in advance: whether one is ever negative is undecidable."""
+    is_bad = (chances.min(axis=-1) < -1e-6) | (abs(chances.sum(axis=-1) - 1) > 1e-6)
+    if is_bad.any():
+        raise MexError(
+            f"After {step} steps the PSR gives the observations {chances[is_bad][0].round(6).tolist()}, "
+            "which is no distribution. Check its start, operators and normaliser."
+        )
 
 
 def whole_number(name: str, value: Any, least: int = 1) -> int:

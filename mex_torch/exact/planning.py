@@ -7,7 +7,7 @@ import numpy as np
 
 from mex_torch.errors import MexError
 from mex_torch.exact.limits import MAX_NUMBERS, Budget
-from mex_torch.exact.model import IMPOSSIBLE, History, Model
+from mex_torch.exact.model import IMPOSSIBLE, History, Model, check_chances, check_model
 
 _MAX_WORK = 2**28  # numbers in all the successor states that are computed
 _STEP_OVERHEAD = 2**13  # what a step with a single state costs, in the same unit
@@ -35,6 +35,7 @@ def solve(model: Model, horizon: int | None = None) -> Solution:
     It is dynamic programming over the distinct states that can be reached. Raises `TooLarge` once their
     successors pass 2²⁸ numbers in all, or 2²⁵ at a step.
     """
+    check_model(model)
     horizon = model.check_horizon(horizon)
     budget = Budget(f"Planning {horizon} steps ahead", _MAX_WORK, "numbers")
     budget.spend(horizon * _STEP_OVERHEAD)
@@ -80,6 +81,7 @@ def _branch(model: Model, step: int, states: np.ndarray, budget: Budget) -> tupl
     for start in range(0, len(states), size):
         scaled = model.successors(step, states[start : start + size]).reshape(-1, len(normaliser))
         chance = scaled @ normaliser
+        check_chances(step + 1, chance.reshape(-1, model.observations))
         possible = np.flatnonzero(chance > IMPOSSIBLE)
         memory.spend(len(possible) * (len(normaliser) + 8))  # with their indices
         parts.append((start * ways + possible, chance[possible], scaled[possible] / chance[possible, None]))
@@ -99,8 +101,10 @@ def _last_action_values(model: Model, horizon: int, states: np.ndarray, budget: 
         Budget("Planning two steps ahead", MAX_NUMBERS, "numbers at once").spend(ways * states.shape[1])
         budget.spend(len(states) * ways * (1 + states.shape[1] / 32) / 4)  # products of matrices are cheap
         last_rewards = model.pull_back(step, model.rewards(step + 1))
+        chances = model.pull_back(step, model.normaliser(step + 1)[None])[0]
         size = max(1, _CHUNK // ways)
         for start in range(0, len(states), size):
+            check_chances(step + 1, np.tensordot(states[start : start + size], chances, axes=(1, 2)))
             rewards = np.tensordot(last_rewards, states[start : start + size], axes=(3, 1))
             q[start : start + size] += rewards.max(axis=0).sum(axis=1).T
     return q
@@ -112,6 +116,7 @@ def policy_value(model: Model, policy: Any, horizon: int | None = None) -> float
     `policy` is one that `mex_torch.load` gave, or a function from a history to an action or to each action's
     probability. Raises `TooLarge` beyond 2¹⁹ histories.
     """
+    check_model(model)
     horizon = model.check_horizon(horizon)
     budget = Budget(f"Following a policy for {horizon} steps", _MAX_HISTORIES, "histories")
     budget.spend(horizon)
@@ -136,6 +141,7 @@ def policy_value(model: Model, policy: Any, horizon: int | None = None) -> float
             room.spend(len(rows) * (model.observations * len(normaliser) + histories.shape[1]))
             scaled = model.successors(step, states[rows], slice(action, action + 1))[:, 0]
             chance = scaled @ normaliser
+            check_chances(step + 1, chance)
             row, seen = np.nonzero(chance > IMPOSSIBLE)
             budget.spend(len(row))
             parts.append((rows[row], np.full_like(seen, action), seen, chance[row, seen], scaled[row, seen]))

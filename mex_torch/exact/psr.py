@@ -6,7 +6,7 @@ import numpy as np
 
 from mex_torch.errors import MexError
 from mex_torch.exact.limits import MAX_NUMBERS, Budget
-from mex_torch.exact.model import Model, check_shape, finite_array
+from mex_torch.exact.model import Model, check_chances, check_model, check_shape, finite_array
 
 RANK_TOLERANCE = 1e-9
 _MAX_WORK = 2**31
@@ -39,11 +39,9 @@ class PSR(Model):
         self._operators = [
             finite_array("operators", step, 4) for step in (operators if per_step else [operators])
         ]
+        if per_step and (given := len(rewards) if _axes(rewards) else 0) != self.steps:
+            raise MexError(f"There are operators for {self.steps} steps, but rewards for {given}.")
         self._rewards = [finite_array("rewards", step, 2) for step in (rewards if per_step else [rewards])]
-        if len(self._rewards) != len(self._operators):
-            raise MexError(
-                f"There are operators for {self.steps} steps, but rewards for {len(self._rewards)}."
-            )
         self.actions, self.observations = self._operators[0].shape[:2]
         start = finite_array("start", start, 1, 2)
         size = start.shape[-1]
@@ -86,14 +84,9 @@ class PSR(Model):
         return np.tensordot(predictions, self.operators(step), axes=(1, 2))
 
     def chances(self, step: int, outcomes: np.ndarray) -> np.ndarray:
-        """The distribution over `outcomes`, [observations, size]. Operators cannot be checked in advance:
-        whether they ever give a negative probability is undecidable."""
+        """The distribution over `outcomes`, [observations, size]."""
         chances = outcomes @ self.normaliser(step)
-        if chances.min() < -1e-6 or abs(chances.sum() - 1) > 1e-6:
-            raise MexError(
-                f"After {step} steps the PSR gives the observations {chances.round(6).tolist()}, "
-                "which is no distribution. Check its start, operators and normaliser."
-            )
+        check_chances(step, chances)
         return chances.clip(min=0) / chances.clip(min=0).sum()
 
 
@@ -108,6 +101,7 @@ def to_psr(model: Model, rewards: bool = True) -> PSR:
 
     Without `rewards` the tests are of observations alone. They may be fewer, and the PSR pays nothing.
     """
+    check_model(model)
     return to_psr_over(model, model.steps, rewards)
 
 

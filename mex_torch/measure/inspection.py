@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import closing
 from typing import Any
 
-from mex_torch.envs.make import make_env
+from mex_torch.envs.make import make_env, time_limit
 from mex_torch.envs.sampled import SampledEnv
 from mex_torch.errors import MexError
 from mex_torch.exact import POMDP, TooLarge, solve, structure
@@ -22,7 +22,7 @@ def inspect(settings: Settings) -> dict[str, Any]:
         raise MexError(
             f"{settings.env} has no known model. Give a .POMDP file, or a POMDP such as mex/Tiger-v0."
         )
-    model, horizon = core.model, core.horizon
+    model, horizon = core.model, time_limit(env) or core.horizon
     figures: dict[str, Any] = {
         "actions": model.actions,
         "observations": model.observations,
