@@ -123,7 +123,7 @@ class _Learning(_Section):
     )
     latent_states: Annotated[int, Field(ge=1, le=256)] | Literal["auto"] = Field(
         "auto",
-        description="for mex-pomdp and mex-psr: the size of the model's state. auto is 24 on most tasks",
+        description="for mex-pomdp and mex-psr: the most states in a model. auto is 24 on most tasks",
     )
     learning_rate: float = Field(1e-3, gt=0, description="Adam's step size")
     discount: float = Field(0.99, ge=0, le=1, description="the weight of the next step's value")

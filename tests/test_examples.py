@@ -28,9 +28,14 @@ def test_the_example_hypothesis_class_learns(tmp_path):
     assert output.endswith("return 0.99\n")
 
 
-def test_the_python_sample_in_the_docs_runs(tmp_path, monkeypatch):
+def run_sample(page):
+    (sample,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(encoding="utf-8"), re.S)
+    exec(sample, names := {})
+    return names
+
+
+def test_the_python_samples_in_the_docs_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (sample,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/usage.md").read_text(encoding="utf-8"), re.S)
-    names = {}
-    exec(sample, names)
+    names = run_sample("usage.md")
     assert names["env"].action_space.contains(names["action"])
+    assert run_sample("pomdps.md")["value"] == pytest.approx(2.42125)

@@ -9,15 +9,18 @@ from brute_force import random_pomdp
 
 from mex_torch.data.alphabet import MAX_REWARDS, Alphabet
 from mex_torch.data.replay import Transition
+from mex_torch.envs.pomdps import Tiger
 from mex_torch.exact import solve
-from mex_torch.hypotheses.belief_planning import Process, plan, reachable_points, soft_value
-from mex_torch.hypotheses.operators import (
+from mex_torch.hypotheses.latent.belief_planning import Process, plan, reachable_points, soft_value
+from mex_torch.hypotheses.latent.operators import (
     LatentStates,
+    Outline,
     SignedOperators,
     Trajectories,
     negative_log_likelihood,
     operators_of,
 )
+from mex_torch.hypotheses.latent.population import MEMBERS, Population
 from mex_torch.optimiser import Adam
 
 FORMS = [LatentStates, SignedOperators]
@@ -78,9 +81,40 @@ def test_the_gradient_is_that_of_the_optimal_value(seed):
         assert (gradient * direction).sum().item() == pytest.approx((up - down).item() / 2e-6, rel=1e-5)
 
 
+def test_equal_beliefs_take_one_point():
+    process = process_of(Tiger().model)
+    process = Process(*(part.float() if part.is_floating_point() else part for part in process))
+    assert planned(process, 6, points=24).value.item() == pytest.approx(
+        solve(Tiger().model, 6).value, abs=1e-3
+    )
+
+
+def test_a_forbidden_action_is_never_counted_however_few_the_points():
+    size = 12  # a state shows itself, allows one action, and would pay for any other
+    shown = torch.eye(size)[:, None].expand(size, size, size) / size
+    process = Process(
+        torch.eye(size)[None],
+        torch.full((size,), 1 / size),
+        shown.expand(1, size, -1, -1, -1),
+        1 - torch.eye(size)[None],
+        torch.eye(size, dtype=torch.bool),
+    )
+    assert planned(process, 4, points=4).value.item() == 0
+    assert planned(process._replace(allowed=torch.ones(size, size) > 0), 4, points=4).value.item() > 3
+
+
+@pytest.mark.parametrize(("chance", "is_possible"), [(1.0, True), (3.0, False)])
+def test_a_value_that_only_negative_chances_could_give_is_flagged(chance, is_possible):
+    operators = torch.tensor([[[chance, 0], [chance, 0]], [[0, 1 - chance], [0, 1 - chance]]])
+    rewards, allowed = torch.tensor([[[1.0, 0]]]), torch.ones(2, 1, dtype=torch.bool)
+    process = Process(torch.eye(2)[None], torch.tensor([1.0, 0]), operators[None, None], rewards, allowed)
+    assert planned(process, 4).is_possible.item() == is_possible
+
+
 def new_model(form, size, symbols, members=8):
     model = form(members, size, 2, symbols)
-    model.initialise(3, symbols, generator())
+    for member in range(members):
+        model.initialise(member, size, Outline(3, symbols, 2), generator(member))
     return model
 
 
@@ -112,7 +146,7 @@ def test_a_psr_with_no_deviation_has_its_pomdps_likelihood():
 
 
 def test_only_signed_operators_can_learn_a_process_that_needs_them():
-    """After the nth 1 in a row, a rotation sets the chance of another. Three states hold that only with signs."""
+    """A rotation sets the chance that a run of ones goes on. Three states hold that only with signs."""
     steps = 8
     chances = torch.tensor([0.6 * (1 + 0.3 * np.cos(1.8 * n)) / 1.3 for n in range(steps + 1)])
     chances = (chances[1:] / chances[:-1] * 0.55).float()
@@ -125,14 +159,27 @@ def test_only_signed_operators_can_learn_a_process_that_needs_them():
 
     def excess_loss(form):
         model = new_model(form, 3, 3, members=16)
-        optimiser = Adam(model.parameters(), 2e-3)
+        optimiser = Adam(model.parameters(), 1e-3)
         for _ in range(600):
             losses = (negative_log_likelihood(model(3, 1), data) * scored).sum(dim=(1, 2))
             optimiser.ascend(-losses.sum())
-            model.keep_in_bounds()
         return (losses.min() + (weight * weight.log()).sum()).item()
 
     assert excess_loss(SignedOperators) < excess_loss(LatentStates) / 5
+
+
+def test_the_worst_member_of_each_group_is_started_again_once_it_has_had_time():
+    population, outline = Population(LatentStates(MEMBERS, 8, 2, 3), generator()), Outline(3, 3, 2)
+    population.start(outline)
+    population.losses = torch.arange(MEMBERS).roll(2).float()
+    before = population.model.transition.detach().clone()
+    for age, replaced in [(100, []), (300, [1, MEMBERS - 1])]:
+        population.ages.fill_(age)
+        population.replace_worst(age, outline)
+        assert (population.model.transition != before).flatten(1).any(dim=1).nonzero()[
+            :, 0
+        ].tolist() == replaced
+    assert torch.equal(population.average.transition, population.model.transition)
 
 
 def test_rewards_beyond_the_list_are_rounded_without_bias():

@@ -68,26 +68,39 @@ def test_an_agent_with_no_memory_stays_at_chance(train):
     assert mean_return(train(Recall, steps=2000).policy, Recall) < 0.6
 
 
-@pytest.mark.parametrize("agent", LATENT)
-def test_optimism_opens_a_lock_sooner(train, agent):
+def test_optimism_opens_a_lock_that_likelihood_alone_does_not(train):
     def openings(eta):
-        run = train("mex/Lock-v0", agent=agent, steps=3000, eta=eta, horizon=8)
-        optimism = [event.value for event in board(run.run_dir).Scalars("value/optimism")]
-        return sum(row["return"] for row in episodes(run.run_dir)), np.mean(optimism)
+        run = train("mex/Lock-v0", agent="mex-pomdp", steps=2000, eta=eta)
+        return sum(row["return"] for row in episodes(run.run_dir))
 
-    (opened, optimism), (control, _) = openings(1), openings(math.inf)
-    print(opened, optimism, control, _)
-    assert opened > 10 + 2 * control
+    assert openings(1) > 10 + 2 * openings(math.inf)
 
 
-@pytest.mark.parametrize("agent", LATENT)
-def test_the_models_value_is_the_return_in_the_envs_units(train, agent):
-    def make():
-        return gymnasium.wrappers.TransformReward(Recall(), lambda reward: 500 * reward)
+class Sale(gymnasium.Env):
+    """Waiting pays 1, and selling pays `price` and ends the episode. It declares no time limit."""
 
-    scalars = board(train(make, agent=agent, steps=2000, eta=math.inf, dither=0.3).run_dir).Scalars
-    assert scalars("value/predicted")[-1].value == pytest.approx(500, rel=0.15)
-    assert -1 < scalars("model/held_out_log_likelihood")[-1].value < 0
+    observation_space, action_space = spaces.Discrete(1), spaces.Discrete(2)
+
+    def __init__(self, price, length):
+        self.price, self.length = price, length
+
+    def reset(self, *, seed=None, options=None):
+        self.steps = 0
+        return 0, {}
+
+    def step(self, sell):
+        self.steps += 1
+        return 0, self.price if sell else 1, bool(sell), self.steps == self.length, {}
+
+
+def test_a_long_horizon_is_planned_to_its_end_and_valued_in_the_envs_units(train):
+    run = train(Sale(price=20, length=None), agent="mex-pomdp", horizon=40, steps=700, eta=math.inf)
+    assert run.summary["eval_return"] == 39 + 20
+    assert board(run.run_dir).Scalars("value/predicted")[-1].value == pytest.approx(39 + 20, rel=0.05)
+
+
+def test_a_horizon_that_is_not_declared_is_found(train):
+    assert train(Sale(price=2, length=25), agent="mex-pomdp", steps=700).summary["eval_return"] >= 25
 
 
 def test_a_saved_policys_exact_value_is_its_mean_return(train):
@@ -97,13 +110,20 @@ def test_a_saved_policys_exact_value_is_its_mean_return(train):
     assert value == pytest.approx(np.mean(returns), abs=4 * np.std(returns) / 500**0.5)
 
 
-@pytest.mark.parametrize("agent", LATENT)
-@pytest.mark.parametrize(("env", "space"), [("CartPole-v1", "observation"), ("Pendulum-v1", "action")])
-def test_a_latent_model_refuses_a_continuous_space_before_anything_is_written(
-    train, tmp_path, agent, env, space
+@pytest.mark.parametrize(
+    ("env", "settings", "message"),
+    [
+        ("CartPole-v1", {}, "needs a discrete observation space.* mex-rnn"),
+        ("Pendulum-v1", {}, "needs a discrete action space.* mex-rnn"),
+        ("Taxi-v4", {"latent_states": 256}, "--latent-states can be at most 37"),
+        ("mex/Tiger-v0", {"value_term": "authors"}, "is for Q-networks"),
+    ],
+)
+def test_what_a_latent_model_cannot_take_is_refused_before_anything_is_written(
+    train, tmp_path, env, settings, message
 ):
-    with pytest.raises(MexError, match=f"needs a discrete {space} space.* mex-rnn"):
-        train(env, agent=agent, run_dir=tmp_path / "run")
+    with pytest.raises(MexError, match=message):
+        train(env, agent="mex-psr", run_dir=tmp_path / "run", **settings)
     assert not (tmp_path / "run").exists()
 
 
@@ -131,5 +151,5 @@ def test_windows_score_each_transition_once_with_its_own_episodes_past(replay_si
             assert min(steps[number], 3, number - oldest) <= place == number - numbers[0] <= steps[number]
             assert action[place] == (number - 1) % 7 or number in (oldest, 0)
     assert sorted(scored_in) == list(range(oldest, len(steps)))
-    newest = batch.newest(5)
-    assert newest.reward[newest.scored].tolist() == list(range(len(steps) - 5, len(steps)))
+    everything = batch.more_windows(1000)
+    assert sorted(everything.reward[everything.scored]) == sorted(scored_in)

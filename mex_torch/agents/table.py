@@ -13,9 +13,9 @@ from mex_torch.errors import MexError, unknown_name
 from mex_torch.hypotheses.base import Hypothesis, Spaces
 from mex_torch.hypotheses.continuous_q import ContinuousQ
 from mex_torch.hypotheses.discrete_q import DiscreteQ
-from mex_torch.hypotheses.latent_model import LatentModel
+from mex_torch.hypotheses.latent.hypothesis import LatentModel
+from mex_torch.hypotheses.latent.operators import LatentStates, SignedOperators
 from mex_torch.hypotheses.neural_model import NeuralModel
-from mex_torch.hypotheses.operators import LatentStates, SignedOperators
 from mex_torch.hypotheses.q_function import QFunction
 from mex_torch.hypotheses.recurrent_q import RecurrentQ
 from mex_torch.hypotheses.tabular_model import TabularModel
@@ -28,9 +28,13 @@ def _model_free(spaces: Spaces, settings: Settings, generator: torch.Generator) 
     return form(spaces.features, spaces.actions.size, settings, generator)
 
 
-def _model_based(spaces: Spaces, settings: Settings, generator: torch.Generator) -> Hypothesis:
+def _refuse_authors_term(settings: Settings) -> None:
     if settings.value_term == "authors":
         raise MexError("The authors' value term is for Q-networks. Use --agent mex-mf, or drop --value-term.")
+
+
+def _model_based(spaces: Spaces, settings: Settings, generator: torch.Generator) -> Hypothesis:
+    _refuse_authors_term(settings)
 
     def neural() -> Hypothesis:
         return NeuralModel(spaces, settings, generator, planner=_model_free(spaces, settings, generator))
@@ -46,13 +50,20 @@ def _recurrent(spaces: Spaces, settings: Settings, generator: torch.Generator) -
     )
 
 
+def _latent(
+    spaces: Spaces, settings: Settings, generator: torch.Generator, form: type[LatentStates]
+) -> Hypothesis:
+    _refuse_authors_term(settings)
+    return LatentModel(spaces, settings, generator, form)
+
+
 RULES: dict[str, Rule] = {"mex": Maximize}
 CLASSES: dict[str, HypothesisClass] = {
     "mf": _model_free,
     "mb": _model_based,
     "rnn": _recurrent,
-    "pomdp": partial(LatentModel, form=LatentStates),
-    "psr": partial(LatentModel, form=SignedOperators),
+    "pomdp": partial(_latent, form=LatentStates),
+    "psr": partial(_latent, form=SignedOperators),
 }
 
 

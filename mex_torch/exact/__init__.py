@@ -1,4 +1,4 @@
-"""Exact tools for POMDPs and PSRs, in float64. docs/partial-observability.md shows them at work."""
+"""Exact tools for POMDPs and PSRs, in float64. docs/pomdps.md shows them at work."""
 
 from mex_torch.exact.limits import TooLarge
 from mex_torch.exact.planning import policy_value, solve

@@ -93,7 +93,7 @@ def check_model(model: Any) -> None:
 
 
 def check_chances(step: int, chances: np.ndarray) -> None:
-    """Over the last axis. A PSR's cannot be checked in advance: whether one is ever negative is undecidable."""
+    """Over the last axis. Whether a PSR's are ever negative is undecidable, so they are checked as met."""
     is_bad = (chances.min(axis=-1) < -1e-6) | (abs(chances.sum(axis=-1) - 1) > 1e-6)
     if is_bad.any():
         raise MexError(

@@ -60,9 +60,11 @@ def test_bad_data_in_the_final_evaluation_cost_no_training(train, tmp_path):
 
 @pytest.mark.parametrize("continuous", [False, True])
 @pytest.mark.parametrize("learning_rate", [1e4, 1e30])
-def test_divergence_is_reported_and_never_saved(train, agent, tmp_path, continuous, learning_rate):
-    if agent.endswith("-pomdp"):
-        pytest.skip("its logits are bounded, so it cannot diverge")
+def test_divergence_is_reported_and_never_saved(
+    train, needs_discrete_spaces, tmp_path, continuous, learning_rate
+):
+    if needs_discrete_spaces and learning_rate < 1e30:
+        pytest.skip("its weights are normalised into chances, so only an overflow is a divergence")
     with pytest.raises(MexError, match=r"diverged by step \d+"):
         train(
             Walk(continuous), steps=10_000, learning_rate=learning_rate, checkpoint_every=70, run_dir=tmp_path

@@ -3,7 +3,6 @@
 States are row vectors. An action draws a reward, then moves the state and emits a symbol.
 """
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -17,7 +16,7 @@ from mex_torch.networks import Network
 # Adam moves a weight by about the learning rate, which suits networks. These must move further.
 _GAIN, _SIGNED_GAIN = 40.0, 10.0
 _LEAST_CHANCE = 1e-6  # so that nothing is ever ruled out for good
-_HINT = 3.0
+_HINT = 3.0  # in logits
 _UNSEEN = -3.0  # the first logit of the end, and of a reward that has never been seen
 _FLOOR = 1e-5
 _HINT_CHANCES = torch.tensor([0.75, 0.75, 0.25])  # shown, lasting, clocked
@@ -46,6 +45,12 @@ class Kernel(NamedTuple):
     transition: Tensor  # [actions, size, next size]
     emission: Tensor  # [actions, next size, symbols]
     signed: Tensor | None  # [actions, symbols, size, next size]: a PSR's operators
+
+    @property
+    def entries_per_step(self) -> int:
+        """About how many numbers a member's likelihood holds for each step of data."""
+        _, actions, size, symbols = self.emission.shape
+        return actions * size if self.signed is None else size**2 + actions * symbols * self.reward.shape[-1]
 
     def tables(self) -> list[Tensor]:
         return [self.starts, self.reward, self.transition, self.emission]

@@ -4,12 +4,13 @@ Likelihood has many local maxima, and a model that has settled on few data seldo
 arrive. So the worst members are replaced by new ones, at about the size that is doing best.
 """
 
+import copy
 import math
 
 import torch
 from torch import Tensor, nn
 
-from mex_torch.hypotheses.operators import Kernel, LatentStates, Outline
+from mex_torch.hypotheses.latent.operators import Kernel, LatentStates, Outline
 
 _GROUP = 8
 OPTIMISTIC, PLAIN = slice(_GROUP), slice(_GROUP, None)
@@ -21,7 +22,9 @@ _YOUTH_SHARE = 0.1  # of all the updates so far, if that is more
 _YOUNG = 4  # members of a group at a time
 _AVERAGED_SHARE = 0.2  # of a member's life
 _JUDGEMENT_RATE = 0.3
-_PENALTY = 3.0
+_COPY_CHANCE = 0.5
+_SIZE_CHANGE = (-1.2, 1.5)  # in octaves
+_PENALTY = 3.0  # nats for each parameter
 
 
 class Population(nn.Module):
@@ -31,7 +34,7 @@ class Population(nn.Module):
     def __init__(self, model: LatentStates, generator: torch.Generator) -> None:
         super().__init__()
         self.model = model
-        self.average = model.frozen_copy()
+        self.average = copy.deepcopy(model)
         self._generator = generator
         self.register_buffer("ages", torch.zeros(MEMBERS, dtype=torch.long))
         self.register_buffer("losses", torch.full((MEMBERS,), math.inf))
@@ -46,17 +49,24 @@ class Population(nn.Module):
         youth = max(_YOUTH, _YOUTH_SHARE * updates)
         if self.ages.min() < youth / _YOUNG or self.ages.max() < youth:
             return
-        best_size = int(self.model.sizes[self.losses.argmin()])
+        best = int(self.losses.argmin())
         for group in (OPTIMISTIC, PLAIN):
-            worst = self.losses[group].masked_fill(self.ages[group] < youth, -math.inf).argmax()
-            factor = 2 ** torch.empty(()).uniform_(-1.2, 1.5, generator=self._generator).item()
-            self._restart(range(MEMBERS)[group][worst], factor * best_size, outline)
+            members = range(MEMBERS)[group]
+            worst = members[self.losses[group].masked_fill(self.ages[group] < youth, -math.inf).argmax()]
+            # What one group has found, the other should not have to find again.
+            if best not in members and torch.rand((), generator=self._generator) < _COPY_CHANCE:
+                self._copy(best, worst)
+            else:
+                factor = 2 ** torch.empty(()).uniform_(*_SIZE_CHANGE, generator=self._generator).item()
+                self._restart(worst, factor * int(self.model.sizes[best]), outline)
 
     def _restart(self, member: int, size: float, outline: Outline) -> None:
-        size = min(max(2, round(size)), self.model.size)
-        self.model.initialise(member, size, outline, self._generator)
-        for name, tensor in self.average.state_dict().items():
-            tensor[member] = self.model.state_dict()[name][member]
+        self.model.initialise(member, min(max(2, round(size)), self.model.size), outline, self._generator)
+        self._copy(member, member)
+
+    def _copy(self, source: int, member: int) -> None:
+        for name, tensor in self.model.state_dict().items():
+            tensor[member] = self.average.state_dict()[name][member] = tensor[source]
         self.ages[member], self.losses[member] = 0, math.inf
 
     @torch.no_grad()
@@ -67,7 +77,7 @@ class Population(nn.Module):
             average.lerp_(weights, rate.view(-1, *[1] * (weights.ndim - 1)))
 
     def judge(self, kernel: Kernel, mean_losses: Tensor, data_size: int) -> None:
-        """Akaike's criterion. On misfit alone, the largest member would always win."""
+        """An information criterion. On misfit alone, the largest member would always win."""
         tables = kernel.tables()
         gradients = torch.autograd.grad(mean_losses.sum(), tables, materialize_grads=True)
         parameters = torch.zeros(MEMBERS)

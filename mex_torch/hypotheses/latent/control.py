@@ -11,15 +11,16 @@ from torch import Tensor
 from mex_torch.controller import AT_START, MIDWAY, UNKNOWN, Controller, normalised
 from mex_torch.data.alphabet import HOPED, Alphabet
 from mex_torch.data.replay import Transition
-from mex_torch.hypotheses import belief_planning
-from mex_torch.hypotheses.belief_planning import Plan, Process
-from mex_torch.hypotheses.operators import Kernel, operators_of
+from mex_torch.hypotheses.latent import belief_planning
+from mex_torch.hypotheses.latent.belief_planning import Plan, Process
+from mex_torch.hypotheses.latent.operators import Kernel, operators_of
 from mex_torch.storage import State
 
 _MAX_DEPTH = 128  # a longer task is planned this far ahead, afresh at each step
 _MAX_LAYERS = 32  # with more steps, all share one set of points
 _BRANCHES_AT_FULL_POINTS = 128  # with more pairs of an action and a symbol, there are fewer points
 _FEWEST_POINTS = 4
+_ENOUGH_STARTS = 4
 
 
 class Planner(NamedTuple):
@@ -62,11 +63,14 @@ class Planner(NamedTuple):
     @torch.no_grad()
     def controller(self, kernel: Kernel, graph: Plan, member: int) -> Controller:
         starts, operators = kernel.starts[member].clone(), operators_of(kernel.of(member))[0].clone()
-        # No start has been learned for an observation that has only been met midway.
-        never_first = self.alphabet.starts[: len(self.alphabet)] == 0
-        starts[AT_START, never_first] = normalised(starts.mean(dim=(0, 1)) @ operators.sum(dim=0))[
-            never_first
-        ]
+        # Where an observation has seldom come first, its start is a guess. Take it as met midway.
+        counts = self.alphabet.starts[: len(self.alphabet)]
+        if counts[1:].min() < _ENOUGH_STARTS:
+            state, by_symbol = counts @ starts[AT_START], operators.mean(dim=0)
+            for _ in range(min(self.depth, _MAX_LAYERS) // 2):
+                state = normalised(state + state @ by_symbol[1:].sum(dim=0))
+            doubt = (1 - counts / _ENOUGH_STARTS).clamp(min=0)
+            starts[AT_START].lerp_(normalised(state @ by_symbol), doubt[:, None])
         # An observation that was never met says nothing. It takes the place of the end, which none follows.
         starts[:, UNKNOWN], operators[:, UNKNOWN] = starts[:, 1:].mean(dim=1), operators[:, 1:].sum(dim=1)
         alphas = graph.alphas[:1] if self._recedes else graph.alphas

@@ -1,7 +1,6 @@
-"""The hypothesis of mex-pomdp and mex-psr. docs/memory.md derives its V."""
+"""V and L of a population of latent-state models, and which member plays."""
 
 import math
-import warnings
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -14,33 +13,29 @@ from mex_torch.data.alphabet import END, Alphabet
 from mex_torch.data.experience import Batch
 from mex_torch.data.replay import Transition
 from mex_torch.data.windows import Windows
-from mex_torch.envs.actions import DiscreteActions
-from mex_torch.errors import MexError
 from mex_torch.hypotheses.base import Choose, Hypothesis, Spaces, StartValues, View
-from mex_torch.hypotheses.belief_planning import Plan, soft_value
-from mex_torch.hypotheses.latent_control import Episodes, Planner
-from mex_torch.hypotheses.operators import (
+from mex_torch.hypotheses.latent.belief_planning import Plan, soft_value
+from mex_torch.hypotheses.latent.control import Episodes, Planner
+from mex_torch.hypotheses.latent.operators import (
     Kernel,
     LatentStates,
     Outline,
     Trajectories,
     negative_log_likelihood,
 )
-from mex_torch.hypotheses.population import MEMBERS, OPTIMISTIC, PLAIN, Population
+from mex_torch.hypotheses.latent.population import MEMBERS, OPTIMISTIC, PLAIN, Population
+from mex_torch.hypotheses.latent.sizes import sizes_of
 from mex_torch.objective import Terms
 from mex_torch.settings import Settings
 from mex_torch.storage import State
 
-_MAX_BRANCHES = 2**12  # actions × observations
-_OPERATOR_ENTRIES = 2**18
-_USUAL_SIZE = 24
+_VALUE_WEIGHT = 1.5
+_TEMPERATURE = 0.5
 _POINTS, _SAVED_POINTS = 32, 256
 _PLAN_EVERY = 8  # updates, or more for a deep plan
 _CHOOSE_EVERY = 32  # steps, within an episode
-_MAX_OPERATOR_ENTRIES = 2**22
-_TEMPERATURE = 0.5
-_JUDGE_EVERY, _JUDGED_ON = 32, 2048
-_VALUE_WEIGHT = 4.0
+_JUDGE_EVERY = 32  # updates
+_JUDGED_STEPS, _JUDGED_ENTRIES = 2048, 2**21  # the second limits memory
 
 
 class _Plans(NamedTuple):
@@ -63,15 +58,10 @@ class LatentModel(Hypothesis):
     def __init__(
         self, spaces: Spaces, settings: Settings, generator: torch.Generator, form: type[LatentStates]
     ) -> None:
-        observations, self._actions = _discrete_sizes(spaces, settings)
+        observations, self._actions, size = sizes_of(spaces, settings)
         self._discount = settings.discount
         self._generator = generator
         self.alphabet = Alphabet(observations, self._actions)
-        size = settings.latent_states
-        if size == "auto":
-            size = _default_size(observations, self._actions)
-        if size > (most := math.isqrt(_MAX_OPERATOR_ENTRIES // (self._actions * observations))):
-            raise MexError(f"With these spaces, --latent-states can be at most {most}, not {size}.")
         self.population = Population(form(MEMBERS, size, self._actions, 1 + observations), generator)
         self._episodes = Episodes(settings.sequence_length, spaces.time_limit)
         self._updates = 0
@@ -129,9 +119,9 @@ class LatentModel(Hypothesis):
 
     def _judge(self, batch: Batch) -> None:
         assert batch.more_windows is not None
-        kernel = self._kernel(self.population.average.requires_grad_())
-        losses = self._mean_loss(kernel, batch.more_windows(_JUDGED_ON))
-        self.population.judge(kernel, losses, batch.data_size)
+        kernel = self._kernel(self.population.average)
+        windows = batch.more_windows(min(_JUDGED_STEPS, _JUDGED_ENTRIES // kernel.entries_per_step))
+        self.population.judge(kernel, self._mean_loss(kernel, windows), batch.data_size)
         self.population.replace_worst(self._updates, self._outline)
 
     def _plan(self, batch: Batch) -> _Plans:
@@ -148,6 +138,7 @@ class LatentModel(Hypothesis):
         self.model.retreat((~graph.is_possible).nonzero()[:, 0])
         return _Plans(
             values=graph.value.clamp(max=bound).where(graph.is_possible, -2 * planner.depth),
+            # An impossible plan's values may have overflowed.
             gradients=[gradient[OPTIMISTIC].nan_to_num(0, 0, 0) for gradient in gradients],
             controllers=[planner.controller(kernel, graph, member) for member in range(len(value))],
             plain_value=self._plain_plan(_POINTS, self._generator)[1].value.item(),
@@ -230,27 +221,3 @@ class LatentModel(Hypothesis):
                 controllers=[Controller.from_state_dict(each) for each in plans["controllers"]],
             )
         self._playing = Controller.from_state_dict(state["playing"]) if state["playing"] else None
-
-
-def _default_size(observations: int, actions: int) -> int:
-    affordable = math.isqrt(_OPERATOR_ENTRIES // (actions * observations))
-    if affordable < observations:
-        warnings.warn(
-            f"For speed the model has {affordable} states, fewer than the {observations:,} observations. "
-            "If the task has more, raise --latent-states, or use --agent mex-rnn.",
-            stacklevel=2,
-        )
-    return min(max(_USUAL_SIZE, 3 * observations // 2), affordable)
-
-
-def _discrete_sizes(spaces: Spaces, settings: Settings) -> tuple[int, int]:
-    observations, actions = spaces.observations.countable, spaces.actions.size
-    instead = "Use --agent mex-rnn, which takes any."
-    if not isinstance(spaces.actions, DiscreteActions):
-        raise MexError(f"{settings.agent} needs a discrete action space. {instead}")
-    if observations * actions > _MAX_BRANCHES:
-        raise MexError(
-            f"{settings.agent} needs a discrete observation space, with at most {_MAX_BRANCHES:,} pairs "
-            f"of an observation and an action. {instead}"
-        )
-    return int(observations), actions

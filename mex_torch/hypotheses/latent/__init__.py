@@ -1,0 +1,1 @@
+"""Latent-state models, the class of mex-pomdp and mex-psr. docs/memory.md explains it."""
