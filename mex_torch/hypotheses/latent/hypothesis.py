@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -97,6 +98,7 @@ class LatentModel(Hypothesis):
         if self._plans is None or self._updates % max(_PLAN_EVERY, self._planner.depth // 4) == 0:
             self._plans = self._plan(batch)
         losses = self._mean_loss(self._kernel(self.model), batch.windows)
+        losses = losses + self.model.prior_loss() / batch.data_size
         self._updates += 1
 
         # Between plans, V is followed along its latest gradient.
@@ -121,7 +123,7 @@ class LatentModel(Hypothesis):
         assert batch.more_windows is not None
         kernel = self._kernel(self.population.average)
         windows = batch.more_windows(min(_JUDGED_STEPS, _JUDGED_ENTRIES // kernel.entries_per_step))
-        self.population.judge(kernel, self._mean_loss(kernel, windows), batch.data_size)
+        self.population.judge(kernel, partial(self._mean_loss, windows=windows), batch.data_size)
         self.population.replace_worst(self._updates, self._outline)
 
     def _plan(self, batch: Batch) -> _Plans:

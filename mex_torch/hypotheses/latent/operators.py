@@ -19,6 +19,7 @@ _LEAST_CHANCE = 1e-6  # so that nothing is ever ruled out for good
 _HINT = 3.0  # in logits
 _UNSEEN = -3.0  # the first logit of the end, and of a reward that has never been seen
 _FLOOR = 1e-5
+_SIGNED_PRIOR = 5.0
 _HINT_CHANCES = torch.tensor([0.75, 0.75, 0.25])  # shown, lasting, clocked
 
 
@@ -105,6 +106,10 @@ class LatentStates(Network):
             logits[..., columns:] = _UNSEEN
             logits.copy_(((logits - logits[..., :columns].logsumexp(dim=-1, keepdim=True)) / 2).exp() / _GAIN)
 
+    def prior_loss(self) -> Tensor:
+        """[members], in nats."""
+        return torch.zeros(len(self.sizes))
+
     def retreat(self, members: Tensor) -> None:
         """Moves `members`, whose operators have proved invalid, towards valid ones. A POMDP's never do."""
 
@@ -140,6 +145,10 @@ class SignedOperators(LatentStates):
         super().__init__(members, size, actions, symbols)
         self.deviation = nn.Parameter(torch.zeros(members, actions, symbols, size, size))
         self.weights = list(self.parameters())
+
+    def prior_loss(self) -> Tensor:
+        """Gaussian, so that S stays at zero unless the data ask for it. Free, it fits their noise."""
+        return _SIGNED_PRIOR * _SIGNED_GAIN**2 * self.deviation.square().flatten(1).sum(dim=1)
 
     @torch.no_grad()
     def retreat(self, members: Tensor) -> None:

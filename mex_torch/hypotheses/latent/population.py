@@ -1,11 +1,12 @@
 """Latent-state models of several sizes, which are compared and started again.
 
 Likelihood has many local maxima, and a model that has settled on few data seldom leaves its own when more
-arrive. So the worst members are replaced by new ones, at about the size that is doing best.
+arrive. So the worst members are replaced by new ones, at full size or near the best size so far.
 """
 
 import copy
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +24,7 @@ _YOUNG = 4  # members of a group at a time
 _AVERAGED_SHARE = 0.2  # of a member's life
 _JUDGEMENT_RATE = 0.3
 _COPY_CHANCE = 0.5
+_FULL_SIZE_CHANCE = 0.4  # a structure may pay off only once it is whole, as a lock's does
 _SIZE_CHANGE = (-1.2, 1.5)  # in octaves
 _PENALTY = 3.0  # nats for each parameter
 
@@ -54,11 +56,15 @@ class Population(nn.Module):
             members = range(MEMBERS)[group]
             worst = members[self.losses[group].masked_fill(self.ages[group] < youth, -math.inf).argmax()]
             # What one group has found, the other should not have to find again.
-            if best not in members and torch.rand((), generator=self._generator) < _COPY_CHANCE:
+            if best not in members and self._draw() < _COPY_CHANCE:
                 self._copy(best, worst)
+            elif self._draw() < _FULL_SIZE_CHANCE:
+                self._restart(worst, self.model.size, outline)
             else:
-                factor = 2 ** torch.empty(()).uniform_(*_SIZE_CHANGE, generator=self._generator).item()
-                self._restart(worst, factor * int(self.model.sizes[best]), outline)
+                self._restart(worst, 2 ** self._draw(*_SIZE_CHANGE) * int(self.model.sizes[best]), outline)
+
+    def _draw(self, low: float = 0, high: float = 1) -> float:
+        return torch.empty(()).uniform_(low, high, generator=self._generator).item()
 
     def _restart(self, member: int, size: float, outline: Outline) -> None:
         self.model.initialise(member, min(max(2, round(size)), self.model.size), outline, self._generator)
@@ -76,16 +82,19 @@ class Population(nn.Module):
         for average, weights in zip(self.average.weights, self.model.weights, strict=True):
             average.lerp_(weights, rate.view(-1, *[1] * (weights.ndim - 1)))
 
-    def judge(self, kernel: Kernel, mean_losses: Tensor, data_size: int) -> None:
+    def judge(self, kernel: Kernel, mean_loss: Callable[[Kernel], Tensor], data_size: int) -> None:
         """An information criterion. On misfit alone, the largest member would always win."""
-        tables = kernel.tables()
-        gradients = torch.autograd.grad(mean_losses.sum(), tables, materialize_grads=True)
+        tables, losses = kernel.tables(), mean_loss(kernel._replace(signed=None))
+        # Only in a POMDP's likelihood is the gradient a count.
+        gradients = torch.autograd.grad(losses.sum(), tables, materialize_grads=True)
         parameters = torch.zeros(MEMBERS)
         for table, gradient in zip(tables, gradients, strict=True):
             # How often the data are expected to have used each probability. A row's last one is not free.
             uses = (-data_size * table.detach() * gradient).clamp(min=0)
             parameters += (_in_use(uses).sum(dim=-1) - _in_use(uses.sum(dim=-1))).flatten(1).sum(dim=1)
-        latest = mean_losses.detach() + _PENALTY * parameters / data_size
+        with torch.no_grad():
+            losses = losses if kernel.signed is None else mean_loss(kernel)
+            latest = losses + _PENALTY * (parameters + self.average.prior_loss()) / data_size
         # Only differences count, and they are far steadier than the level, which moves with the data.
         latest -= latest.min()
         is_settled = self.losses.isfinite() & (self.ages >= _YOUTH)
