@@ -171,7 +171,7 @@ def test_only_signed_operators_can_learn_a_process_that_needs_them():
 def test_the_worst_member_of_each_group_is_started_again_once_it_has_had_time():
     population, outline = Population(LatentStates(MEMBERS, 8, 2, 3), generator()), Outline(3, 3, 2)
     population.start(outline)
-    population.losses = torch.arange(MEMBERS).roll(2).float()
+    population.losses = 1000.0 * torch.arange(MEMBERS).roll(2)
     before = population.model.transition.detach().clone()
     for age, replaced in [(100, []), (300, [1, MEMBERS - 1])]:
         population.ages.fill_(age)

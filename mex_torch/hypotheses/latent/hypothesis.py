@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -123,7 +122,7 @@ class LatentModel(Hypothesis):
         assert batch.more_windows is not None
         kernel = self._kernel(self.population.average)
         windows = batch.more_windows(min(_JUDGED_STEPS, _JUDGED_ENTRIES // kernel.entries_per_step))
-        self.population.judge(kernel, partial(self._mean_loss, windows=windows), batch.data_size)
+        self.population.judge(self._mean_loss(kernel, windows), batch.data_size)
         self.population.replace_worst(self._updates, self._outline)
 
     def _plan(self, batch: Batch) -> _Plans:
@@ -152,7 +151,7 @@ class LatentModel(Hypothesis):
     @torch.no_grad()
     def _plain_plan(self, points: int, generator: torch.Generator) -> tuple[Kernel, Plan]:
         """In the best plain member whose operators are valid, or failing that in the best one's POMDP."""
-        planner, members = self._planner, PLAIN.start + self.population.losses[PLAIN].argsort(stable=True)
+        planner, members = self._planner, PLAIN.start + self.population.standing(PLAIN).argsort(stable=True)
         for rank, member in enumerate([*members.tolist(), int(members[0])]):
             kernel = self._kernel(self.population.average, slice(member, member + 1))
             kernel = kernel if rank < len(members) else kernel._replace(signed=None)
@@ -172,7 +171,8 @@ class LatentModel(Hypothesis):
         if new_episode:
             self._episodes.restart()
         if (plans := self._plans) and self._episodes.step % _CHOOSE_EVERY == 0:
-            standing = Terms(plans.weight * plans.values, self.population.losses[OPTIMISTIC], plans.data_size)
+            mean_losses = self.population.standing(OPTIMISTIC) / plans.data_size
+            standing = Terms(plans.weight * plans.values, mean_losses, plans.data_size)
             self._playing = plans.controllers[choose(standing)]
 
     def act(self, view: View) -> Tensor:
@@ -193,7 +193,7 @@ class LatentModel(Hypothesis):
     def measurements(self) -> dict[str, float]:
         if not self._updates:
             return {}
-        return {"model/states": float(self.model.sizes[PLAIN][self.population.losses[PLAIN].argmin()])}
+        return {"model/states": float(self.model.sizes[PLAIN][self.population.standing(PLAIN).argmin()])}
 
     @torch.no_grad()
     def policy_network(self) -> Controller:

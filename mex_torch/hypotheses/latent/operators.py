@@ -53,9 +53,6 @@ class Kernel(NamedTuple):
         _, actions, size, symbols = self.emission.shape
         return actions * size if self.signed is None else size**2 + actions * symbols * self.reward.shape[-1]
 
-    def tables(self) -> list[Tensor]:
-        return [self.starts, self.reward, self.transition, self.emission]
-
     def of(self, member: int) -> "Kernel":
         return Kernel._make(part if part is None else part[member : member + 1] for part in self)
 
@@ -74,7 +71,7 @@ class LatentStates(Network):
         self.emission = nn.Parameter(torch.zeros(members, 1, size, symbols))
         self.action_emission = nn.Parameter(torch.zeros(members, actions, size, symbols))
         self.weights = list(self.parameters())
-        self.size = size
+        self.size, self.actions = size, actions
         self.register_buffer("sizes", torch.full((members,), size))
 
     @torch.no_grad()

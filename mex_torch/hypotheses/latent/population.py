@@ -4,14 +4,12 @@ Likelihood has many local maxima, and a model that has settled on few data seldo
 arrive. So the worst members are replaced by new ones, at full size or near the best size so far.
 """
 
-import copy
 import math
-from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 
-from mex_torch.hypotheses.latent.operators import Kernel, LatentStates, Outline
+from mex_torch.hypotheses.latent.operators import LatentStates, Outline
 
 _GROUP = 8
 OPTIMISTIC, PLAIN = slice(_GROUP), slice(_GROUP, None)
@@ -26,17 +24,17 @@ _JUDGEMENT_RATE = 0.3
 _COPY_CHANCE = 0.5
 _FULL_SIZE_CHANCE = 0.4  # a structure may pay off only once it is whole, as a lock's does
 _SIZE_CHANGE = (-1.2, 1.5)  # in octaves
-_PENALTY = 3.0  # nats for each parameter
+_PENALTY, _PLAYING_PENALTY = 5.0, 1.0  # nats for each state and action
 
 
 class Population(nn.Module):
     ages: Tensor
-    losses: Tensor  # for each transition: the misfit to all the data, and a penalty for each parameter in use
+    losses: Tensor  # L, in nats, less the best member's
 
     def __init__(self, model: LatentStates, generator: torch.Generator) -> None:
         super().__init__()
         self.model = model
-        self.average = copy.deepcopy(model)
+        self.average = model.frozen_copy()
         self._generator = generator
         self.register_buffer("ages", torch.zeros(MEMBERS, dtype=torch.long))
         self.register_buffer("losses", torch.full((MEMBERS,), math.inf))
@@ -51,10 +49,10 @@ class Population(nn.Module):
         youth = max(_YOUTH, _YOUTH_SHARE * updates)
         if self.ages.min() < youth / _YOUNG or self.ages.max() < youth:
             return
-        best = int(self.losses.argmin())
+        best = int(self._penalised(_PENALTY).argmin())
         for group in (OPTIMISTIC, PLAIN):
             members = range(MEMBERS)[group]
-            worst = members[self.losses[group].masked_fill(self.ages[group] < youth, -math.inf).argmax()]
+            worst = members[self.standing(group).masked_fill(self.ages[group] < youth, -math.inf).argmax()]
             # What one group has found, the other should not have to find again.
             if best not in members and self._draw() < _COPY_CHANCE:
                 self._copy(best, worst)
@@ -82,24 +80,18 @@ class Population(nn.Module):
         for average, weights in zip(self.average.weights, self.model.weights, strict=True):
             average.lerp_(weights, rate.view(-1, *[1] * (weights.ndim - 1)))
 
-    def judge(self, kernel: Kernel, mean_loss: Callable[[Kernel], Tensor], data_size: int) -> None:
-        """An information criterion. On misfit alone, the largest member would always win."""
-        tables, losses = kernel.tables(), mean_loss(kernel._replace(signed=None))
-        # Only in a POMDP's likelihood is the gradient a count.
-        gradients = torch.autograd.grad(losses.sum(), tables, materialize_grads=True)
-        parameters = torch.zeros(MEMBERS)
-        for table, gradient in zip(tables, gradients, strict=True):
-            # How often the data are expected to have used each probability. A row's last one is not free.
-            uses = (-data_size * table.detach() * gradient).clamp(min=0)
-            parameters += (_in_use(uses).sum(dim=-1) - _in_use(uses.sum(dim=-1))).flatten(1).sum(dim=1)
-        with torch.no_grad():
-            losses = losses if kernel.signed is None else mean_loss(kernel)
-            latest = losses + _PENALTY * (parameters + self.average.prior_loss()) / data_size
-        # Only differences count, and they are far steadier than the level, which moves with the data.
+    def judge(self, mean_losses: Tensor, data_size: int) -> None:
+        """`mean_losses` are those of `average`, on a fair sample of all the data."""
+        latest = data_size * mean_losses + self.average.prior_loss()
+        # Only differences count, and they are far steadier than the level, which moves with the sample.
         latest -= latest.min()
         is_settled = self.losses.isfinite() & (self.ages >= _YOUTH)
         self.losses = torch.where(is_settled, self.losses.lerp(latest, _JUDGEMENT_RATE), latest)
 
+    def standing(self, group: slice) -> Tensor:
+        """`losses` with a penalty for size, without which the largest member would always win. It is light
+        for those that play: only a large model can hope for what a small one has not found."""
+        return self._penalised(_PLAYING_PENALTY if group == OPTIMISTIC else _PENALTY)[group]
 
-def _in_use(uses: Tensor) -> Tensor:
-    return -torch.expm1(-uses)
+    def _penalised(self, penalty: float) -> Tensor:
+        return self.losses + penalty * self.model.actions * self.model.sizes
