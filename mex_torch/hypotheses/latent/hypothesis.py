@@ -151,8 +151,8 @@ class LatentModel(Hypothesis):
     @torch.no_grad()
     def _plain_plan(self, points: int, generator: torch.Generator) -> tuple[Kernel, Plan]:
         """In the best plain member whose operators are valid, or failing that in the best one's POMDP."""
-        planner, members = self._planner, PLAIN.start + self.population.standing(PLAIN).argsort(stable=True)
-        for rank, member in enumerate([*members.tolist(), int(members[0])]):
+        planner, members = self._planner, self.population.plain_ranking()
+        for rank, member in enumerate([*members, members[0]]):
             kernel = self._kernel(self.population.average, slice(member, member + 1))
             kernel = kernel if rank < len(members) else kernel._replace(signed=None)
             graph = planner.plan(planner.process(kernel, hopes=False), points, generator)
@@ -171,7 +171,7 @@ class LatentModel(Hypothesis):
         if new_episode:
             self._episodes.restart()
         if (plans := self._plans) and self._episodes.step % _CHOOSE_EVERY == 0:
-            mean_losses = self.population.standing(OPTIMISTIC) / plans.data_size
+            mean_losses = self.population.playing_losses() / plans.data_size
             standing = Terms(plans.weight * plans.values, mean_losses, plans.data_size)
             self._playing = plans.controllers[choose(standing)]
 
@@ -193,7 +193,7 @@ class LatentModel(Hypothesis):
     def measurements(self) -> dict[str, float]:
         if not self._updates:
             return {}
-        return {"model/states": float(self.model.sizes[PLAIN][self.population.standing(PLAIN).argmin()])}
+        return {"model/states": float(self.model.sizes[self.population.plain_ranking()[0]])}
 
     @torch.no_grad()
     def policy_network(self) -> Controller:

@@ -24,7 +24,9 @@ _JUDGEMENT_RATE = 0.3
 _COPY_CHANCE = 0.5
 _FULL_SIZE_CHANCE = 0.4  # a structure may pay off only once it is whole, as a lock's does
 _SIZE_CHANGE = (-1.2, 1.5)  # in octaves
-_PENALTY, _PLAYING_PENALTY = 5.0, 1.0  # nats for each state and action
+# In nats for each state and action. With none, the largest member would always win by fitting noise. With the
+# heavy one alone, only small members would play, and they cannot hope for what they have no states for.
+_PENALTY, _LIGHT_PENALTY = 5.0, 1.0
 
 
 class Population(nn.Module):
@@ -52,7 +54,7 @@ class Population(nn.Module):
         best = int(self._penalised(_PENALTY).argmin())
         for group in (OPTIMISTIC, PLAIN):
             members = range(MEMBERS)[group]
-            worst = members[self.standing(group).masked_fill(self.ages[group] < youth, -math.inf).argmax()]
+            worst = members[self._shortfalls(group).masked_fill(self.ages[group] < youth, -math.inf).argmax()]
             # What one group has found, the other should not have to find again.
             if best not in members and self._draw() < _COPY_CHANCE:
                 self._copy(best, worst)
@@ -88,10 +90,18 @@ class Population(nn.Module):
         is_settled = self.losses.isfinite() & (self.ages >= _YOUTH)
         self.losses = torch.where(is_settled, self.losses.lerp(latest, _JUDGEMENT_RATE), latest)
 
-    def standing(self, group: slice) -> Tensor:
-        """`losses` with a penalty for size, without which the largest member would always win. It is light
-        for those that play: only a large model can hope for what a small one has not found."""
-        return self._penalised(_PLAYING_PENALTY if group == OPTIMISTIC else _PENALTY)[group]
+    def playing_losses(self) -> Tensor:
+        """Of the optimistic members, with one penalty or the other at random."""
+        return self._penalised(_PENALTY if self._draw() < 0.5 else _LIGHT_PENALTY)[OPTIMISTIC]
+
+    def plain_ranking(self) -> list[int]:
+        """The plain members, from the best."""
+        return (PLAIN.start + self._penalised(_PENALTY)[PLAIN].argsort(stable=True)).tolist()
+
+    def _shortfalls(self, group: slice) -> Tensor:
+        """From the group's best, by whichever penalty is kinder to each member."""
+        heavy, light = (self._penalised(penalty)[group] for penalty in (_PENALTY, _LIGHT_PENALTY))
+        return torch.minimum(heavy - heavy.min(), light - light.min())
 
     def _penalised(self, penalty: float) -> Tensor:
         return self.losses + penalty * self.model.actions * self.model.sizes
