@@ -42,7 +42,7 @@ class LinearQ(Hypothesis):
             target = bellman.bellman_target(next_value, batch)
         return Terms(
             value=bellman.leverage_value(q, batch.leverage, batch),
-            mean_loss=bellman.squared_bellman_error(q.gather(-1, batch.action.view(1, -1, 1)), target),
+            mean_loss=bellman.squared_error(q.gather(-1, batch.action.view(1, -1, 1)) - target),
             data_size=batch.data_size,
         )
 

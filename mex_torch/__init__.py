@@ -18,6 +18,8 @@ for _name in ("POMDP", "PSR"):
     gymnasium.register(f"mex/{_name}-v0", entry_point=f"mex_torch.envs.sampled:{_name}Env")
 for _name in ("Tiger", "Lock", "TMaze", "Revealing", "Decodable", "LatentMDP", "LowRank"):
     gymnasium.register(f"mex/{_name}-v0", entry_point=f"mex_torch.envs.pomdps:{_name}")
+for _name in ("RiverSwim", "LinearMDP"):
+    gymnasium.register(f"mex/{_name}-v0", entry_point=f"mex_torch.envs.mdps:{_name}")
 
 # Imported on first use, so that `--help` does not wait for torch.
 _LAZY = {"load": "mex_torch.policy", "train": "mex_torch.run.training"}

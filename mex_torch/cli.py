@@ -173,7 +173,7 @@ def _parser() -> argparse.ArgumentParser:
 def _default_text(name: str, default: Any) -> str:
     text = (" ".join(map(str, default)) or "none") if isinstance(default, tuple) else str(default)
     for hypothesis_class, defaults in CLASS_DEFAULTS.items():
-        text += f", {defaults[name]} for mex-{hypothesis_class}" if name in defaults else ""
+        text += f", {defaults[name]} for {hypothesis_class}" if name in defaults else ""
     return f"{text}, or {IMAGE_DEFAULTS[name]} with images" if name in IMAGE_DEFAULTS else text
 
 

@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 
 from mex_torch.action_table import key_of, keys_as_tensor, keys_from_tensor
+from mex_torch.claims import Claims, Layer
 from mex_torch.storage import State
 
 UNKNOWN = 0  # the symbol of an observation that training never met
 AT_START, MIDWAY = 0, 1
+_LEAST_SUM = 0.01  # of a signed state, which can be all but zero where a history is all but impossible
 
 
 class Controller(NamedTuple):
@@ -51,6 +53,26 @@ class Controller(NamedTuple):
         filtered = self.filter(state, previous[:, :-1].argmax(dim=1), symbol)
         state = torch.where(step > 0, filtered, self.starts[AT_START, symbol])
         return self.action_values(state, step[:, 0].long()), torch.cat([state, step + 1], dim=1)
+
+    def claims(
+        self, step: int, layer: Layer, records: np.ndarray, before: tuple[Tensor, Tensor] | None
+    ) -> tuple[Claims, tuple[Tensor, Tensor]]:
+        """Of a layer of histories, in the controller's units. `before` is what the last layer gave."""
+        symbol, origin, action = self.symbols(records), *map(torch.from_numpy, (layer.origin, layer.action))
+        state, arrival = self.starts[AT_START, symbol], torch.ones(len(symbol))
+        if before:
+            arrival = before[1][origin, action, symbol]
+            for each_action, each_symbol in torch.stack([action, symbol], dim=1).unique(dim=0):
+                rows = (action == each_action) & (symbol == each_symbol)
+                state[rows] = normalised(before[0][origin[rows]] @ self.operators[each_action, each_symbol])
+        belief = state / state.sum(dim=1, keepdim=True).clamp(min=_LEAST_SUM)
+        chances = torch.einsum("ns,aos->nao", belief, self.operators.sum(dim=-1)).clamp(min=0)
+        chances[..., UNKNOWN] = 0
+        chances /= chances.sum(dim=-1, keepdim=True).clamp(min=1)
+        q = self.action_values(belief, torch.full((len(state),), step))
+        # With one step to go, every α-vector is the reward.
+        parts = q, belief @ self.alphas[-1, 0].T, arrival, (1 - chances.sum(dim=-1)).clamp(min=0)
+        return Claims._make(part.double().numpy() for part in parts), (state, chances)
 
     def state_dict(self) -> State:
         tensors = {name: getattr(self, name).clone() for name in self._fields[1:]}

@@ -53,7 +53,7 @@ class MLP(Network):
         self.weights = list(self.parameters())
 
     def forward(self, inputs: Tensor) -> Tensor:
-        """[batch, inputs] → [members, batch, outputs]."""
+        """[batch, inputs] or [members, batch, inputs] → [members, batch, outputs]."""
         hidden = inputs.expand(self.members, -1, -1)
         for weight, bias in self.layers[:-1]:
             hidden = torch.baddbmm(bias, hidden, weight)
@@ -62,8 +62,8 @@ class MLP(Network):
         return torch.baddbmm(bias, hidden, weight)
 
     def select_head(self, head: int, width: int) -> "MLP":
-        """A frozen copy that computes only the `head`-th group of `width` outputs."""
-        weights = self.state_dict()
+        """A frozen copy of the first member, which computes only the `head`-th group of `width` outputs."""
+        weights = {name: each.detach()[:1] for name, each in self.named_parameters()}
         last = len(self.layers) - 1
         for name in (f"weight{last}", f"bias{last}"):
             weights[name] = weights[name][..., head * width : (head + 1) * width]

@@ -19,6 +19,7 @@ from pydantic import (
 )
 
 from mex_torch.errors import MexError, unknown_name
+from mex_torch.exploration import Exploration
 
 
 def _parse_kwargs(value: Any) -> Any:
@@ -58,8 +59,9 @@ class _Task(_Section):
 
     agent: str = Field(
         "mex-mf",
-        description="mex-mf learns a Q-network; mex-mb learns a model, and plans in it. For tasks that need "
-        "memory: mex-rnn learns a recurrent Q-network, mex-pomdp a latent-state model, and mex-psr a PSR",
+        description="RULE-CLASS. The rule is mex, ps (posterior sampling) or ucb (a confidence set). The "
+        "class is mf (a Q-network) or mb (a model to plan in); or, for tasks that need memory, rnn (a "
+        "recurrent Q-network), pomdp (a latent-state model) or psr",
     )
     env: str = Field(
         "CartPole-v1", description="a Gymnasium id, module:Id-v0 to import its module first, or a .POMDP file"
@@ -100,6 +102,36 @@ class _Exploration(_Section):
         le=1,
         description="ordinary random exploration: the chance of a random discrete action, or the deviation "
         "of noise on a continuous one as a share of half its range",
+    )
+
+
+class _Framework(_Section):
+    """the other rules, losses and measurements of the theory"""
+
+    value_weight: float = Field(
+        1.0, ge=0, description="for ps: the w of exp(w*V - eta*L). --eta inf makes it 0"
+    )
+    members: int = Field(8, ge=1, le=256, description="for ps: the Q-networks that it draws among")
+    prior_scale: float = Field(1.0, ge=0, description="for ps: how far its draws spread where data are few")
+    radius: float = Field(
+        1.0, ge=0, description="for ucb: the beta of L - min L <= beta, as a multiple of the class's own"
+    )
+    bellman_loss: Literal["minimax", "average"] = Field(
+        "minimax",
+        description="for mf and rnn: average squares the mean error of each step over a round of episodes",
+    )
+    batch_episodes: int = Field(
+        8, ge=1, le=2**12, description="for --bellman-loss average: N_batch, the episodes in a round"
+    )
+    exploration: Exploration = Field(
+        "q-type",
+        description="q-type follows the policy; v-type acts uniformly at one step of each episode; psr does "
+        "so from that step on",
+    )
+    measure: Literal["off", "regret"] = Field(
+        "off",
+        description="regret logs each episode's exact regret and the run's GEC, where the env's model is "
+        "known. The agent then sees the step, has discount 1, and learns only between episodes",
     )
 
 
@@ -147,7 +179,7 @@ class _Running(_Section):
     threads: int = Field(1, ge=1, description="torch's threads; small networks are fastest on one")
 
 
-class Settings(_Running, _Learning, _Exploration, _Task):
+class Settings(_Running, _Learning, _Framework, _Exploration, _Task):
     """The resolved settings of a run."""
 
     def with_defaults(self, defaults: dict[str, Any]) -> "Settings":
@@ -166,7 +198,7 @@ class Settings(_Running, _Learning, _Exploration, _Task):
         raise MexError("env_kwargs can be saved only if they are plain data. Pass the env as a factory.")
 
 
-SECTIONS = (_Task, _Exploration, _Learning, _Running)
+SECTIONS = (_Task, _Exploration, _Learning, _Running, _Framework)
 
 # A resumed run may change these: none of them alters what has been learned so far, or how.
 # The replay refuses a size that would have.

@@ -17,8 +17,8 @@ def resume(folder, **settings):
     return mex_torch.train(resume=folder, quiet=True, **settings)
 
 
-def episodes(run_dir):
-    with (run_dir / "episodes.csv").open() as file:
+def episodes(run_dir, file="episodes.csv"):
+    with (run_dir / file).open() as file:
         return [{name: float(value) for name, value in row.items()} for row in csv.DictReader(file)]
 
 

@@ -70,10 +70,10 @@ def agent_with_data(env, steps, **settings):
 
 def ascend(agent, updates, eta=1.0, learning_rate=1e-3):
     hypothesis = agent.hypothesis
-    rule = Maximize(hypothesis.parameters(), Settings(eta=eta, learning_rate=learning_rate))
+    rule = Maximize(hypothesis.parameters(), Settings(eta=eta, learning_rate=learning_rate), None)
     for _ in range(updates):
         batch = agent.experience.sample(agent.settings.batch_size)
-        rule.step(hypothesis.terms(batch))
+        rule.step(hypothesis.terms(batch), None)
         hypothesis.upkeep(batch)
 
 

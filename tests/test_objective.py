@@ -39,9 +39,9 @@ def maximiser(batch, **settings):
     actions = batch.leverage.shape[1]
     hypothesis = DiscreteQ(1, actions, Settings(**settings), torch.Generator().manual_seed(0))
     for learning_rate in (3e-3, 1e-4):
-        rule = Maximize(hypothesis.parameters(), Settings(**settings, learning_rate=learning_rate))
+        rule = Maximize(hypothesis.parameters(), Settings(**settings, learning_rate=learning_rate), None)
         for _ in range(400):
-            rule.step(hypothesis.terms(batch))
+            rule.step(hypothesis.terms(batch), None)
     return hypothesis.online(batch.observation[:1]).view(2, actions).tolist()
 
 
@@ -50,9 +50,11 @@ def maximiser(batch, **settings):
 def test_optimism_about_a_mean_is_one_over_two_eta_n(eta, copies):
     data = torch.tensor([0.0, 0.3, 0.9] * copies)
     f = torch.nn.Parameter(torch.zeros(1))
-    rule = Maximize([f], Settings(eta=eta, learning_rate=0.01))
+    rule = Maximize([f], Settings(eta=eta, learning_rate=0.01), None)
     for _ in range(600):
-        rule.step(Terms(value=f, mean_loss=(f - data).square().mean(0, keepdim=True), data_size=len(data)))
+        rule.step(
+            Terms(value=f, mean_loss=(f - data).square().mean(0, keepdim=True), data_size=len(data)), None
+        )
     assert f.item() == pytest.approx(0.4 + 1 / (2 * eta * len(data)), abs=2e-3)
 
 

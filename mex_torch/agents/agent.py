@@ -7,12 +7,14 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 import torch
-from torch import nn
 
 from mex_torch.agents.mask_model import UPDATES_BETWEEN_FITS, MaskModel
 from mex_torch.agents.perception import Perception
+from mex_torch.agents.rounds import Rounds
+from mex_torch.claims import Claims, Layer
 from mex_torch.data.experience import Experience
 from mex_torch.data.memory import fitting_in_memory
+from mex_torch.data.observation_scale import ObservationScale
 from mex_torch.data.replay import Transition
 from mex_torch.envs.actions import Actions
 from mex_torch.envs.observations import Observations
@@ -20,12 +22,11 @@ from mex_torch.errors import MexError
 from mex_torch.hypotheses.base import Hypothesis, Spaces, StartValues, View
 from mex_torch.objective import Terms
 from mex_torch.policy import Policy
-from mex_torch.rules.maximize import Maximize
+from mex_torch.rules.base import Rule
 from mex_torch.settings import Settings
 from mex_torch.storage import State
 
 HypothesisClass = Callable[[Spaces, Settings, torch.Generator], Hypothesis]
-Rule = Callable[[Iterable[nn.Parameter], Settings], Maximize]
 
 # Uniform actions and no updates, until the scales of observations and rewards mean something.
 WARM_UP_STEPS = 200
@@ -42,7 +43,7 @@ class Agent:
         observations: Observations,
         actions: Actions,
         hypothesis_class: HypothesisClass,
-        rule: Rule,
+        rule: type[Rule],
         settings: Settings,
         seed: int,
         time_limit: int | None,
@@ -55,8 +56,13 @@ class Agent:
         self._perception = Perception(observations, settings, self._generator)
         self._new_rule = rule
         spaces = Spaces(observations, self._perception.encoder.size, actions, time_limit)
-        self._adopt(hypothesis_class(spaces, settings, self._generator))
+        undrawn = {} if rule.draws else {"members": 1, "prior_scale": 0.0}
+        self._adopt(hypothesis_class(spaces, settings.model_copy(update=undrawn), self._generator))
         self.experience = Experience(observations, actions, settings, self._rng, self.hypothesis.has_memory)
+        self.rounds = Rounds(settings)
+        # A policy that is held reads observations as it did when its round began.
+        self._held_scale: ObservationScale | None = None
+        self._hold_scale()
         self._successions = 0
         self._mask_model: MaskModel | None = None
         self._updates = 0
@@ -65,15 +71,25 @@ class Agent:
     def _adopt(self, hypothesis: Hypothesis) -> None:
         self.hypothesis = hypothesis
         self._weights = [*self._perception.encoder.parameters(), *hypothesis.parameters()]
-        self._rule = self._new_rule(self._weights, self.settings)
+        self._rule = self._new_rule(self._weights, self.settings, self._generator)
+
+    def _hold_scale(self) -> None:
+        if self.rounds.holds_policy:
+            self._held_scale = copy.deepcopy(self.experience.observation_scale)
+
+    @property
+    def _is_warming_up(self) -> bool:
+        return not self._updates if self.rounds.holds_policy else self.experience.replay.added < WARM_UP_STEPS
 
     @torch.no_grad()
     def act(self, observation: np.ndarray, forbidden: np.ndarray | None) -> np.ndarray:
-        if self.experience.replay.added < WARM_UP_STEPS:
+        if self._is_warming_up:
             return self.actions.sample(self._rng, forbidden)
         action = self.hypothesis.act(self._view(observation, forbidden)).cpu().numpy()
         if not np.isfinite(action).all():
             raise self._diverged()
+        if self.rounds.acts_uniformly:  # after the hypothesis has acted, so that its memory keeps up
+            return self.actions.sample(self._rng, forbidden)
         dither = self.settings.dither
         return self.actions.dither(action, dither, self._rng, forbidden) if dither else action
 
@@ -84,17 +100,26 @@ class Agent:
             self.hypothesis.observe(
                 transition, lambda: self._perception.encode_batch(self.experience.latest())
             )
+        self._move_on(transition.terminated or transition.truncated)
+
+    def abandon_episode(self) -> None:
+        self.experience.end_episode(bootstrapped=False)
+        self._move_on(new_episode=True)
+
+    def _move_on(self, new_episode: bool) -> None:
+        new_round = self.rounds.advance(new_episode)
+        if new_round or not self.rounds.holds_policy:
+            self._learn()
+            self._hold_scale()
+        self.hypothesis.prepare(self._rule.choose, new_episode, new_round)
+
+    def _learn(self) -> None:
         # A form is judged on the warm-up's data at the least.
         if self.experience.replay.added >= WARM_UP_STEPS and not self.hypothesis.suits_data():
             self._change_form()
         due = int((self.experience.replay.added - WARM_UP_STEPS) * self.settings.updates_per_step)
         while self._updates < due:
             self._update()
-        self.hypothesis.prepare(self._rule.choose, transition.terminated or transition.truncated)
-
-    def abandon_episode(self) -> None:
-        self.experience.end_episode(bootstrapped=False)
-        self.hypothesis.prepare(self._rule.choose, new_episode=True)
 
     def _change_form(self) -> None:
         with fitting_in_memory():
@@ -110,7 +135,7 @@ class Agent:
     def _update(self) -> None:
         batch = self._perception.encode_batch(self.experience.sample(self.settings.batch_size))
         terms = self.hypothesis.terms(batch)
-        self._rule.step(terms)
+        self._rule.step(terms, lambda: self.hypothesis.excess(batch))
         batch = self._perception.upkeep(batch)
         self.hypothesis.upkeep(batch)
         self.terms = Terms(terms.value.detach(), terms.mean_loss.detach(), terms.data_size)
@@ -126,6 +151,21 @@ class Agent:
         """The discounted return predicted from `observation`, in the env's reward units."""
         values = self.hypothesis.start_values(self._view(observation, forbidden))
         return StartValues(*(value * self.experience.value_scale.unit for value in values))
+
+    @torch.no_grad()
+    def claims(self, questions: Iterable[tuple[Layer, np.ndarray]]) -> list[Claims]:
+        """What `f` believes at each step, given each layer and its observations.
+
+        The warm-up's `f` expects nothing, so its greedy policy is the uniform one that is played.
+        """
+        answers, carried = [], None
+        for step, (layer, records) in enumerate(questions):
+            claims, carried = self.hypothesis.claims(step, layer, self._view(records, None), carried)
+            answers.append(claims.blank() if self._is_warming_up else claims)
+        return answers
+
+    def measurements(self) -> dict[str, float]:
+        return self.hypothesis.measurements() | self._rule.measurements()
 
     def check_health(self) -> None:
         loss_is_sane = self.terms is None or self.terms.mean_loss.abs().max() < _DIVERGED_LOSS
@@ -144,9 +184,10 @@ class Agent:
         )
 
     def _view(self, observation: np.ndarray, forbidden: np.ndarray | None) -> View:
-        features = self._perception.encoder(self.experience.inputs(observation))
+        features = self._perception.encoder(self.experience.inputs(observation, self._held_scale))
         mask = None if forbidden is None else torch.from_numpy(forbidden[None]).to(features.device)
-        return View(observation, features, mask, self.experience.value_scale.unit)
+        values = self.experience.value_scale
+        return View(observation, features, mask, values.unit, values.horizon)
 
     def _new_mask_model(self) -> MaskModel:
         return MaskModel(self._perception.encoder.size, self.actions.size, self.settings, self._generator)
@@ -167,6 +208,8 @@ class Agent:
             "rule": self._rule.state_dict(),
             "mask_model": self._mask_model.state_dict() if self._mask_model else None,
             "experience": self.experience.state_dict(),
+            "rounds": self.rounds.state_dict(),
+            "held_scale": self._held_scale.state_dict() if self._held_scale else None,
             "rng": self._rng.bit_generator.state,
             "generator": self._generator.get_state(),
             "updates": self._updates,
@@ -186,6 +229,10 @@ class Agent:
             self._mask_model = self._new_mask_model()
             self._mask_model.load_state_dict(state["mask_model"])
         self.experience.load_state_dict(state["experience"])
+        if "rounds" in state:  # a run from before there were rounds does not use them
+            self.rounds.load_state_dict(state["rounds"])
+        if self._held_scale:
+            self._held_scale.load_state_dict(state["held_scale"])
         self._rng.bit_generator.state = state["rng"]
         self._generator.set_state(state["generator"].clone())
         self._updates = state["updates"]

@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from gymnasium import Space
 
-from mex_torch.agents.agent import Agent, HypothesisClass, Rule
+from mex_torch.agents.agent import Agent, HypothesisClass
 from mex_torch.data.memory import fitting_in_memory
 from mex_torch.envs.actions import DiscreteActions, actions_of
 from mex_torch.envs.observations import Observations
@@ -19,7 +19,7 @@ from mex_torch.hypotheses.neural_model import NeuralModel
 from mex_torch.hypotheses.q_function import QFunction
 from mex_torch.hypotheses.recurrent_q import RecurrentQ
 from mex_torch.hypotheses.tabular_model import TabularModel
-from mex_torch.rules.maximize import Maximize
+from mex_torch.rules import RULES
 from mex_torch.settings import CLASS_DEFAULTS, IMAGE_DEFAULTS, Settings
 
 
@@ -28,13 +28,15 @@ def _model_free(spaces: Spaces, settings: Settings, generator: torch.Generator) 
     return form(spaces.features, spaces.actions.size, settings, generator)
 
 
-def _refuse_authors_term(settings: Settings) -> None:
+def _refuse_what_needs_q(settings: Settings) -> None:
+    if settings.bellman_loss == "average":
+        raise MexError("A model's loss is its likelihood. Use --agent mex-mf, or drop --bellman-loss.")
     if settings.value_term == "authors":
         raise MexError("The authors' value term is for Q-networks. Use --agent mex-mf, or drop --value-term.")
 
 
 def _model_based(spaces: Spaces, settings: Settings, generator: torch.Generator) -> Hypothesis:
-    _refuse_authors_term(settings)
+    _refuse_what_needs_q(settings)
 
     def neural() -> Hypothesis:
         return NeuralModel(spaces, settings, generator, planner=_model_free(spaces, settings, generator))
@@ -53,11 +55,10 @@ def _recurrent(spaces: Spaces, settings: Settings, generator: torch.Generator) -
 def _latent(
     spaces: Spaces, settings: Settings, generator: torch.Generator, form: type[LatentStates]
 ) -> Hypothesis:
-    _refuse_authors_term(settings)
+    _refuse_what_needs_q(settings)
     return LatentModel(spaces, settings, generator, form)
 
 
-RULES: dict[str, Rule] = {"mex": Maximize}
 CLASSES: dict[str, HypothesisClass] = {
     "mf": _model_free,
     "mb": _model_based,
@@ -85,7 +86,7 @@ def build_agent(
     observations, actions = Observations.of(observation_space), actions_of(action_space)
     rule, _, hypothesis_class = settings.agent.partition("-")
     defaults = CLASS_DEFAULTS.get(hypothesis_class, {}) | (IMAGE_DEFAULTS if observations.images else {})
-    settings = settings.with_defaults(defaults)
+    settings = settings.with_defaults(defaults | ({"discount": 1.0} if settings.measure == "regret" else {}))
     with fitting_in_memory():
         return Agent(
             observations, actions, CLASSES[hypothesis_class], RULES[rule], settings, seed, time_limit

@@ -8,6 +8,7 @@ from mex_torch.data.replay import Transition
 from mex_torch.storage import State
 
 END = -1  # stands for the next state when the episode terminates
+UNMET = -2  # stands for a state that has never been met
 
 # Beyond these, planning in a table is slower than planning in a network.
 _MAX_PAIRS, _MAX_OUTCOMES = 2**15, 2**16
@@ -57,6 +58,15 @@ class Counts:
 
     def find(self, observation: np.ndarray) -> int | None:
         return self.state_of.get(key_of(observation["features"][0]))
+
+    def find_all(self, observations: np.ndarray) -> np.ndarray:
+        return np.array([self.state_of.get(key_of(each), UNMET) for each in observations["features"]])
+
+    def outcomes(self, state: np.ndarray, action: np.ndarray, following: np.ndarray | int) -> np.ndarray:
+        """Their indices, or −1 for those that have never happened. The arguments broadcast."""
+        pair, following = np.broadcast_arrays(state * self._by_state["visits"].shape[1] + action, following)
+        keys = zip(pair.ravel().tolist(), following.ravel().tolist(), strict=True)
+        return np.array([self._outcome_of.get(key, -1) for key in keys]).reshape(pair.shape)
 
     def record_of(self, transition: Transition) -> tuple[float, float, float]:
         """The count of this outcome, and the visits and mean reward of its state and action."""

@@ -1,5 +1,6 @@
 """All the data an agent has, served as batches in the networks' units."""
 
+import math
 from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mex_torch.data.groups import GroupIndex
 from mex_torch.data.leverage import Leverage
 from mex_torch.data.memory import check_replay_fits
 from mex_torch.data.observation_scale import ObservationScale
@@ -46,6 +48,9 @@ class Batch(NamedTuple):
     pixels: Tensor | None = None  # [batch, pixels]: the images behind `observation`, once it is encoded
     windows: Windows | None = None  # for a hypothesis with memory: the stretches that these steps are from
     more_windows: Callable[[int], Windows] | None = None  # about that many steps, none of them twice
+    slot: Tensor | None = None  # [batch]: a number that stays with each transition
+    group: Tensor | None = None  # [batch], for the trajectory average: the same for a round's same step
+    pairs: int = 1  # the cells that the data have met, times the action bins
 
 
 class Experience:
@@ -66,6 +71,8 @@ class Experience:
         check_replay_fits(capacity, observations, actions)
         self.replay = Replay(capacity, observations, actions)
         self._windows = WindowIndex(self.replay, settings.sequence_length) if in_windows else None
+        is_averaged = settings.bellman_loss == "average"
+        self._groups = GroupIndex(self.replay, settings.batch_episodes) if is_averaged else None
         bins = actions.size if isinstance(actions, DiscreteActions) else 2 * actions.size + 1
         self.leverage = Leverage(self.replay, observations, bins)
         self.observation_scale = ObservationScale(observations)
@@ -84,8 +91,9 @@ class Experience:
         if transition.terminated or transition.truncated:
             self.end_episode(bootstrapped=not transition.terminated)
         slot = self.replay.add(transition)
-        if self._windows:
-            self._windows.add(begins_episode)
+        for index in (self._windows, self._groups):
+            if index:
+                index.add(begins_episode)
         if self.replay.added < self._next_redraw:
             self.leverage.count(slot)
         else:
@@ -97,19 +105,25 @@ class Experience:
         self._episode_over = True
         self.value_scale.end_episode(bootstrapped)
 
-    def inputs(self, observations: np.ndarray) -> Tensor:
+    def inputs(self, observations: np.ndarray, scale: ObservationScale | None = None) -> Tensor:
         """Observation records → a network's inputs."""
-        return self._tensor(self.observation_scale.normalise(observations))
+        return self._tensor((scale or self.observation_scale).normalise(observations))
 
     def sample(self, size: int) -> Batch:
-        if not self._windows:
-            return self._batch(self._choose_slots(size))
-        index = self._windows
-        slots, scored = index.draw(size, self._rng)
-        return self._batch(slots[scored])._replace(
-            windows=self._gather(index, slots, scored),
-            more_windows=lambda transitions: self._gather(index, *index.spread(transitions, self._rng)),
-        )
+        index, groups = self._windows, self._groups
+        if index:
+            padded, scored = index.draw(size, self._rng, groups)
+            slots = padded[scored]
+            batch = self._batch(slots)._replace(
+                windows=self._gather(index, padded, scored),
+                more_windows=lambda transitions: self._gather(index, *index.spread(transitions, self._rng)),
+            )
+        else:
+            slots = self._choose_slots(math.ceil(size / groups.size) if groups else size)
+            if groups:
+                slots = groups.fellows(self.replay.numbers(slots)) % self.replay.capacity
+            batch = self._batch(slots)
+        return batch._replace(group=self._tensor(groups.labels(slots))) if groups else batch
 
     def _gather(self, index: WindowIndex, slots: np.ndarray, scored: np.ndarray) -> Windows:
         replay = self.replay
@@ -144,6 +158,8 @@ class Experience:
             horizon=values.horizon,
             bound=values.bound,
             unit=values.unit,
+            slot=self._tensor(slots),
+            pairs=self.leverage.pairs,
         )
         if not replay.masked:
             return batch
@@ -180,6 +196,7 @@ class Experience:
             "episode_over": self._episode_over,
             "next_redraw": self._next_redraw,
             "windows": self._windows.state_dict() if self._windows else None,
+            "groups": self._groups.state_dict() if self._groups else None,
         }
 
     def load_state_dict(self, state: State) -> None:
@@ -195,3 +212,5 @@ class Experience:
         self._next_redraw = state["next_redraw"]
         if self._windows:
             self._windows.load_state_dict(state["windows"])
+        if self._groups:
+            self._groups.load_state_dict(state["groups"])

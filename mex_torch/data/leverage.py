@@ -63,6 +63,10 @@ class Leverage:
     def cells(self) -> int:
         return len(self._cell_of)
 
+    @property
+    def pairs(self) -> int:
+        return self.cells * self._counts.shape[1]
+
     def of_all_actions(self, slots: np.ndarray) -> np.ndarray:
         """[batch, bins]: u at the states in `slots`."""
         return self.resolution / (self._ridge + self._counts[self._cell[slots]])

@@ -74,6 +74,10 @@ class Replay:
         """Where the transitions are that came `steps_back` before the latest."""
         return (self.added - 1 - steps_back) % self.capacity
 
+    def numbers(self, slots: np.ndarray) -> np.ndarray:
+        """How many transitions came before those in `slots`."""
+        return self.added - 1 - (self.added - 1 - slots) % self.capacity
+
     def _columns(self) -> dict[str, np.ndarray]:
         names = ("state", "action", "reward", "next_state", "terminated")
         columns = {name: getattr(self, name) for name in names} | {"forbidden_bits": self._forbidden_bits}

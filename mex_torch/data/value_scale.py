@@ -46,7 +46,7 @@ class ValueScale:
     @property
     def horizon(self) -> float:
         """The longest episode, or the steps over which the discount fades, whichever is shorter."""
-        return 1 / max(1 / self._longest, 1 - self._discount)
+        return 1 / max(1 / max(1, self._longest), 1 - self._discount)
 
     def state_dict(self) -> State:
         return {name.lstrip("_"): value for name, value in vars(self).items()}

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mex_torch.data.groups import GroupIndex
 from mex_torch.data.replay import Replay
 from mex_torch.storage import State
 
@@ -51,17 +52,25 @@ class WindowIndex:
         while self._oldest < self._count - 1 and self._firsts[self._oldest % rows] < dropped:
             self._oldest += 1
 
-    def draw(self, transitions: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    def draw(
+        self, transitions: int, rng: np.random.Generator, groups: GroupIndex | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Slots and which of them are scored, both [windows, steps]. About `transitions` are scored.
 
-        A quarter of the windows are recent.
+        A quarter of the windows are recent. With `groups`, each comes with its fellows from the same round.
         """
         stored = self._count - self._oldest
         per_transition = stored / len(self._replay)
-        count = max(_FEWEST_WINDOWS, round(transitions * per_transition))
+        count = max(_FEWEST_WINDOWS, round(transitions * per_transition / (groups.size if groups else 1)))
         among = np.full(count, stored)
         among[: count // 4] = min(stored, 1 + int(_RECENT_STEPS * per_transition))
-        return self._lay_out(self._count - 1 - rng.integers(among))
+        chosen = self._count - 1 - rng.integers(among)
+        if groups:
+            firsts = self._firsts[np.arange(self._oldest, self._count) % len(self._firsts)]
+            firsts = firsts.clip(min=self._replay.added - len(self._replay))
+            fellows = groups.fellows(firsts[chosen - self._oldest])
+            chosen = self._oldest + np.unique((firsts.searchsorted(fellows, side="right") - 1).clip(min=0))
+        return self._lay_out(chosen)
 
     def spread(self, transitions: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """As `draw`, but uniformly and without replacement."""

@@ -1,5 +1,6 @@
 """DeepSea, by the rules of bsuite (Osband et al., arXiv 1908.03568)."""
 
+from functools import cached_property
 from typing import Any
 
 import gymnasium
@@ -7,6 +8,8 @@ import numpy as np
 from gymnasium import spaces
 
 from mex_torch.errors import MexError
+from mex_torch.exact import MDP
+from mex_torch.exact.limits import MAX_NUMBERS, Budget
 
 _COST_OF_CROSSING = 0.01
 _WATER, _TREASURE, _DIVER = (12, 44, 84), (255, 196, 0), (255, 255, 255)
@@ -71,7 +74,26 @@ class DeepSea(gymnasium.Env[np.ndarray, np.int64]):
         return image if self.render_mode == "rgb_array" else None
 
     def _observe(self) -> np.ndarray:
+        return self.shown(self._row * self.size + self._column)
+
+    def shown(self, state: int) -> np.ndarray:
         grid = np.zeros((self.size, self.size), np.float32)
-        if self._row < self.size:
-            grid[self._row, self._column] = 1.0
+        if state < grid.size:
+            grid.flat[state] = 1.0
         return grid
+
+    @cached_property
+    def model(self) -> MDP:
+        """Its states are the cells, row by row, and then one for the end."""
+        size, end = self.size, self.size**2
+        Budget("This sea's model", MAX_NUMBERS, "probabilities").spend(2 * (end + 1) ** 2)
+        cell, right = np.arange(end), self._right_action.ravel()
+        row, column = np.divmod(cell, size)
+        slip = self.noisy / size
+        transitions, rewards = np.zeros((2, end + 1, end + 1)), np.zeros((2, end + 1))
+        for action, move, chance in [(right, 1, 1 - slip), (right, 0, slip), (1 - right, -1, 1)]:
+            following = ((row + 1) * size + (column + move).clip(0, size - 1)).clip(max=end)
+            transitions[action, cell, following] += chance
+        transitions[:, end, end] = 1
+        rewards[right, cell] = (column == size - 1) - _COST_OF_CROSSING / size
+        return MDP(transitions, rewards, np.arange(end + 1) == 0)

@@ -14,8 +14,8 @@ import gymnasium
 from gymnasium.wrappers import TimeLimit
 
 from mex_torch.envs.api import OLD_API, traceback_modules
+from mex_torch.envs.known import FiniteHorizon, time_limit
 from mex_torch.envs.randomness import seeded_globals
-from mex_torch.envs.sampled import SampledEnv
 from mex_torch.errors import MexError, unknown_name
 from mex_torch.settings import Settings
 
@@ -31,7 +31,7 @@ _EXTRAS = {"mujoco": "mujoco", "imageio": "mujoco", "glfw": "mujoco", "Box2D": "
 _PACKAGES = {"ALE/": "ale_py", "MiniGrid-": "minigrid", "BabyAI-": "minigrid"}
 
 _MODEL_FILES = (".pomdp", ".mdp")
-_FINITE_HORIZON_MODULES = ("mex_torch.envs.sampled:", "mex_torch.envs.pomdps:")
+_FINITE_HORIZON_MODULES = ("mex_torch.envs.sampled:", "mex_torch.envs.pomdps:", "mex_torch.envs.mdps:")
 
 _NOT_THE_USERS = ("gymnasium", "importlib", "mex_torch")
 
@@ -47,17 +47,10 @@ def make_env(source: EnvSource, settings: Settings, seed: int) -> gymnasium.Env:
             env = TimeLimit(env, int(settings.horizon))
         for name in settings.wrappers:
             env = _checked(_wrap(env, name))
+    if settings.measure == "regret":
+        # A latent-state model plans by the step already, and its observations must stay few.
+        return FiniteHorizon(env, shows_step=not settings.agent.endswith(("-pomdp", "-psr")))
     return env
-
-
-def time_limit(env: gymnasium.Env) -> int | None:
-    """The most steps that `env` says an episode can take."""
-    limits = [env.unwrapped.horizon] if isinstance(env.unwrapped, SampledEnv) else []
-    while isinstance(env, gymnasium.Wrapper):
-        if isinstance(env, TimeLimit):
-            limits.append(env._max_episode_steps)  # its spec has it only if the env is registered
-        env = env.env
-    return min(limits, default=None)
 
 
 def _from_source(source: EnvSource, settings: Settings) -> gymnasium.Env:

@@ -41,8 +41,8 @@ class Lock(POMDPEnv):
     def __init__(
         self, horizon: int = 6, actions: int = 2, accuracy: float = 0.8, model_seed: int = 0
     ) -> None:
-        _check_size(2, 2, horizon=horizon, actions=actions)
-        combination = _generator(model_seed).integers(actions, size=horizon)
+        check_size(2, 2, horizon=horizon, actions=actions)
+        combination = generator(model_seed).integers(actions, size=horizon)
         transitions = np.tile([0.0, 1.0], (horizon, actions, 2, 1))
         transitions[np.arange(horizon), combination, 0] = 1, 0
         rewards = np.zeros((horizon, actions, 2))
@@ -62,7 +62,7 @@ class TMaze(POMDPEnv):
     def __init__(self, length: int = 20, horizon: int | None = None) -> None:
         places = whole_number("length", length) + 1
         end = 2 * places
-        _check_size(end + 1, 5, actions=4)
+        check_size(end + 1, 5, actions=4)
         following, rewards = np.full((4, end + 1), end), np.zeros((4, end + 1))
         seen = np.full(end + 1, self.END)
         for state in range(end):
@@ -75,9 +75,6 @@ class TMaze(POMDPEnv):
         emissions = np.eye(5)[seen]
         model = POMDP(np.eye(end + 1)[following], emissions, rewards, emissions[:, :2].sum(1) / 2, emissions)
         super().__init__(model, 4 * places if horizon is None else horizon)
-
-    def _ends_on(self, observation: int) -> bool:
-        return observation == self.END
 
 
 class Revealing(POMDPEnv):
@@ -96,7 +93,7 @@ class Revealing(POMDPEnv):
         horizon: int = 4,
         model_seed: int = 0,
     ) -> None:
-        rng, states = _generator(model_seed), _queue_states(symbols, steps, actions, symbols)
+        rng, states = generator(model_seed), _queue_states(symbols, steps, actions, symbols)
         # The matrix is a Kronecker power of the noise, stacked once for each sequence of actions.
         signal = (_share("alpha", alpha) / actions ** ((steps - 1) / 2)) ** (1 / steps)
         noise = signal * np.eye(symbols) + (1 - signal) / symbols
@@ -122,7 +119,7 @@ class Decodable(POMDPEnv):
         horizon: int = 4,
         model_seed: int = 0,
     ) -> None:
-        rng = _generator(model_seed)
+        rng = generator(model_seed)
         states = _queue_states(symbols, steps, actions, symbols * whole_number("variants", variants))
         blocks = np.eye(symbols)[:, :, None] * rng.dirichlet(np.ones(variants), symbols)[:, None]
         emissions = blocks.reshape(symbols, -1)[np.arange(states) % symbols]
@@ -140,9 +137,9 @@ class LatentMDP(POMDPEnv):
         self, contexts: int = 2, states: int = 3, actions: int = 2, horizon: int = 4, model_seed: int = 0
     ) -> None:
         size = whole_number("contexts", contexts) * whole_number("states", states)
-        _check_size(size, states, actions=actions)
-        rng = _generator(model_seed)
-        within = _rows(rng, actions, contexts, states, states)
+        check_size(size, states, actions=actions)
+        rng = generator(model_seed)
+        within = random_rows(rng, actions, contexts, states, states)
         transitions = np.einsum("acst,cd->acsdt", within, np.eye(contexts)).reshape(actions, size, size)
         emissions = np.tile(np.eye(states), (contexts, 1))
         super().__init__(
@@ -163,16 +160,16 @@ class LowRank(POMDPEnv):
         model_seed: int = 0,
     ) -> None:
         size = max(whole_number("states", states), whole_number("rank", rank))
-        _check_size(size, whole_number("observations", observations), actions=actions)
-        rng = _generator(model_seed)
-        transitions = _rows(rng, actions, states, rank) @ _rows(rng, rank, states)
-        emissions = _rows(rng, states, observations)
+        check_size(size, whole_number("observations", observations), actions=actions)
+        rng = generator(model_seed)
+        transitions = random_rows(rng, actions, states, rank) @ random_rows(rng, rank, states)
+        emissions = random_rows(rng, states, observations)
         super().__init__(
             POMDP(transitions, emissions, _rewards(rng, actions, states), None, emissions), horizon
         )
 
 
-def _generator(model_seed: int) -> np.random.Generator:
+def generator(model_seed: int) -> np.random.Generator:
     return np.random.default_rng(whole_number("model_seed", model_seed, least=0))
 
 
@@ -182,7 +179,7 @@ def _share(name: str, value: Any) -> float:
     return value
 
 
-def _check_size(states: int, observations: int, **factors: int) -> None:
+def check_size(states: int, observations: int, **factors: int) -> None:
     copies = math.prod(whole_number(name, value) for name, value in factors.items())
     Budget("A model of this size", MAX_NUMBERS, "probabilities").spend(
         copies * states * (states + observations)
@@ -193,7 +190,7 @@ def _confusion(size: int, accuracy: float) -> np.ndarray:
     return np.where(np.eye(size), accuracy, (1 - accuracy) / (size - 1))
 
 
-def _rows(rng: np.random.Generator, *shape: int) -> np.ndarray:
+def random_rows(rng: np.random.Generator, *shape: int) -> np.ndarray:
     return rng.dirichlet(np.full(shape[-1], _CONCENTRATION), shape[:-1])
 
 
@@ -204,14 +201,14 @@ def _rewards(rng: np.random.Generator, actions: int, states: int) -> np.ndarray:
 
 def _queue_states(symbols: int, steps: int, actions: int, observations: int) -> int:
     states = whole_number("symbols", symbols, least=2) ** min(whole_number("steps", steps), 64)
-    _check_size(states, observations, actions=actions)
+    check_size(states, observations, actions=actions)
     return states
 
 
 def _queue_transitions(rng: np.random.Generator, symbols: int, states: int, actions: int) -> np.ndarray:
     """A state is a number in base `symbols`. Its leading digit leaves, and a random one is appended."""
     transitions, state = np.zeros((actions, states, states)), np.arange(states)[:, None]
-    transitions[:, state, state * symbols % states + np.arange(symbols)] = _rows(
+    transitions[:, state, state * symbols % states + np.arange(symbols)] = random_rows(
         rng, actions, states, symbols
     )
     return transitions

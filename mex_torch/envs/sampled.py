@@ -17,6 +17,9 @@ class SampledEnv(gymnasium.Env[Any, Any]):
     """The episode terminates after `horizon` actions. Unless the model observes its first state, `reset`
     gives the null observation, which is the last of the space."""
 
+    # An observation that ends the episode early. The model must pay nothing from then on.
+    END: int | None = None
+
     def __init__(self, model: Model, horizon: int | None) -> None:
         self.model = model
         self.horizon = model.check_horizon(horizon)
@@ -26,29 +29,28 @@ class SampledEnv(gymnasium.Env[Any, Any]):
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[int, dict[str, Any]]:
+    ) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
         self._step = 0
-        return self._begin(), {}
+        return self.shown(self._begin()), {}
 
-    def step(self, action: int) -> tuple[int, float, bool, bool, dict[str, Any]]:
+    def step(self, action: int) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         if self._step == self.horizon:
             raise MexError("No episode is under way. Call reset().")
         if action not in range(self.model.actions):
             raise MexError(f"The action {action!r} is not in {self.action_space}.")
         observation, reward = self._move(int(action))
-        self._step = self.horizon if self._ends_on(observation) else self._step + 1
-        return observation, reward, self._step == self.horizon, False, {}
+        self._step = self.horizon if observation == self.END else self._step + 1
+        return self.shown(observation), reward, self._step == self.horizon, False, {}
+
+    def shown(self, observation: int) -> Any:
+        return observation
 
     @abstractmethod
     def _begin(self) -> int: ...
 
     @abstractmethod
     def _move(self, action: int) -> tuple[int, float]: ...
-
-    def _ends_on(self, observation: int) -> bool:
-        """Only where the model pays nothing from then on, so that exact values still hold."""
-        return False
 
     def _draw(self, chances: np.ndarray) -> int:
         cumulative = chances.cumsum()

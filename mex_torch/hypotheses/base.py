@@ -2,15 +2,17 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor, nn
 
+from mex_torch.claims import Claims, Layer
 from mex_torch.data.experience import Batch
 from mex_torch.data.replay import Transition
 from mex_torch.envs.actions import Actions
 from mex_torch.envs.observations import Observations
+from mex_torch.errors import MexError
 from mex_torch.objective import Terms
 from mex_torch.optimiser import Adam
 from mex_torch.policy import PolicyNetwork
@@ -27,12 +29,13 @@ class Spaces(NamedTuple):
 
 
 class View(NamedTuple):
-    """One observation."""
+    """One observation. For `claims`, it has a row for each situation."""
 
     record: np.ndarray  # as the env gave it, for classes that tell observations apart exactly
     features: Tensor  # [1, features]
     forbidden: Tensor | None  # [1, actions]
     unit: float  # one value unit, in the env's rewards
+    horizon: float = 1.0
 
 
 class StartValues(NamedTuple):
@@ -40,8 +43,8 @@ class StartValues(NamedTuple):
     plain: float  # the value of a hypothesis fitted to the same data by L alone
 
 
-# A rule's choice among members.
-Choose = Callable[[Terms], int]
+# A rule's choice among members, given their V and L and the β that suits that L.
+Choose = Callable[[Terms, float], int]
 
 
 class Hypothesis(ABC):
@@ -77,8 +80,19 @@ class Hypothesis(ABC):
     def observe(self, transition: Transition, as_batch: Callable[[], Batch]) -> None:  # noqa: B027
         """Shown each transition before any update has used it."""
 
-    def prepare(self, choose: Choose, new_episode: bool) -> None:  # noqa: B027
-        """Follows each transition's updates, and so comes before each action."""
+    def prepare(self, choose: Choose, new_episode: bool, new_round: bool) -> None:  # noqa: B027
+        """Follows each transition's updates, and so comes before each action.
+
+        A round is one episode, or the several that are to be played by one member.
+        """
+
+    def excess(self, batch: Batch) -> float:
+        """`L(f) − min L`, divided by the β that suits this class. It follows `terms`, on the same batch."""
+        raise MexError(f"{type(self).__name__} does not define `excess`, which ucb needs. Use mex or ps.")
+
+    def claims(self, step: int, layer: Layer, view: View, carried: Any) -> tuple[Claims, Any]:
+        """What the playing member believes of `layer`, and whatever it wants back with the next one."""
+        raise MexError(f"{type(self).__name__} does not define `claims`, which --measure needs.")
 
     def suits_data(self) -> bool:
         """False once the data have ruled out this form of hypothesis."""

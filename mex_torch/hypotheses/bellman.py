@@ -6,6 +6,7 @@ trained on V and L, and it acts. The plain head is trained on L alone, and is th
 
 import math
 
+import torch
 from torch import Tensor
 
 from mex_torch.data.experience import Batch
@@ -40,9 +41,17 @@ def bellman_target(next_value: Tensor, batch: Batch) -> Tensor:
     return batch.reward.view(size, -1) + batch.discount.view(size, -1) * next_value.clamp(max=batch.bound)
 
 
-def squared_bellman_error(q_taken: Tensor, target: Tensor) -> Tensor:
-    """L / data_size, each head against its own target. [members, batch, heads] → [members]."""
-    return (q_taken - target).square().sum(dim=(1, 2)) / q_taken.shape[1]
+def squared_error(errors: Tensor, weights: Tensor | None = None) -> Tensor:
+    """L / data_size, from `Q − target`, each head against its own. [members, batch, heads] → [members]."""
+    squares = errors.square() if weights is None else weights * errors.square()
+    return squares.sum(dim=(1, 2)) / errors.shape[1]
+
+
+def squared_average_error(errors: Tensor, group: Tensor, weights: Tensor | None = None) -> Tensor:
+    """The same, with each error replaced by the mean of its group's. That is N_batch times the theory's L."""
+    weights = torch.ones_like(errors) if weights is None else weights
+    sums, counts = (torch.zeros_like(each).index_add(1, group, each) for each in (weights * errors, weights))
+    return (sums.square() / counts.clamp(min=1)).sum(dim=(1, 2)) / errors.shape[1]
 
 
 def leverage_value(q: Tensor, leverage: Tensor, batch: Batch) -> Tensor:

@@ -14,6 +14,8 @@ from mex_torch.hypotheses.value_iteration import Mdp
 # Adam moves a weight by about the learning rate, which suits networks. A table must keep up with each visit.
 _GAIN, _UNSEEN_GAIN = 30.0, 100.0
 _MAX_LOGIT = 10.0
+_SPREAD = 0.5  # of a draw, in standard errors, at --prior-scale 1
+_PRIOR = 4.0  # the value units that stand for one of those. A draw must be able to outweigh a unit of costs
 _LEAST_UNSEEN = 1e-3  # in visits. It keeps every likelihood finite
 
 
@@ -38,20 +40,24 @@ class Categorical(nn.Module):
         self.unseen = nn.Parameter(torch.zeros(counts.max_states, actions))
         self.unseen_value = nn.Parameter(torch.zeros(()))
 
-    def forward(self, unit: float, deviation: float) -> Prediction:
+    def forward(self, unit: float, deviation: float, draw: "Draw | None" = None) -> Prediction:
         """`unit` is one value unit in the env's rewards, and `deviation` is the reward's, in value units."""
         count, pair, visits = self._counts["count"], self._counts["pair"], self._counts["visits"]
         states = len(visits)
-        logits = count.log() + _GAIN * self.logits[: len(count)] / count.sqrt()
+        shifts, rewards = self.logits[: len(count)], self.rewards[:states]
+        if draw:
+            shifts, rewards = shifts + draw.logits[: len(count)], rewards + draw.rewards[:states]
+        logits = count.log() + _GAIN * shifts / count.sqrt()
         total = visits.new_zeros(visits.numel()).index_add(0, pair, logits.exp())
         unseen_visits = _LEAST_UNSEEN + _UNSEEN_GAIN * self.unseen[:states].double()
         unseen = unseen_visits / (unseen_visits + visits)
         standard_error = deviation * visits.clamp(min=1).rsqrt() * (visits > 0)
+        reward = self._counts["mean_reward"] / unit + _GAIN * rewards * standard_error
         return Prediction(
             log_probability=logits + ((1 - unseen).take(pair) / total.take(pair)).log(),
             unseen=unseen,
             unseen_value=_GAIN * self.unseen_value.double(),
-            reward=self._counts["mean_reward"] / unit + _GAIN * self.rewards[:states] * standard_error,
+            reward=reward + _PRIOR * _GAIN * draw.rewards[:states] * unseen if draw else reward,
         )
 
     @torch.no_grad()
@@ -61,12 +67,41 @@ class Categorical(nn.Module):
         self.unseen_value.clamp_(max=bound / _GAIN)
 
 
+class Draw(nn.Module):
+    """Offsets that make a `Categorical` a draw from its posterior's Gaussian approximation.
+
+    Its weights are in standard errors, so they are independent and alike. What lies beyond the unseen has
+    only its prior.
+    """
+
+    logits: Tensor
+    rewards: Tensor
+
+    def __init__(self, model: Categorical, scale: float, generator: torch.Generator) -> None:
+        super().__init__()
+        self._deviation, self._generator = scale * _SPREAD / _GAIN, generator
+        self.register_buffer("logits", torch.zeros_like(model.logits))
+        self.register_buffer("rewards", torch.zeros_like(model.rewards))
+
+    def renew(self, counts: Counts) -> None:
+        for offsets in (self.logits[: len(counts["count"])], self.rewards[: len(counts["visits"])]):
+            offsets.normal_(0, self._deviation, generator=self._generator)
+
+
 def mean_loss(prediction: Prediction, counts: Counts, unit: float, deviation: float) -> Tensor:
     """The negative log-likelihood of all the data, exactly, divided by their number."""
     bias = prediction.reward - counts["mean_reward"] / unit
     squares = (counts["visits"] * bias.square()).sum() + counts["reward_scatter"].sum() / unit**2
     reward_loss = gaussian_loss(squares / (counts.size * deviation**2), math.log(deviation))
     return reward_loss - counts["count"] @ prediction.log_probability / counts.size
+
+
+def excess_loss(prediction: Prediction, counts: Counts, unit: float, deviation: float) -> float:
+    """`L(f) − min L`, in nats."""
+    count, visits = counts["count"], counts["visits"]
+    bias = (prediction.reward - counts["mean_reward"] / unit) / deviation
+    divergence = count @ ((count / visits.take(counts["pair"])).log() - prediction.log_probability)
+    return (divergence + (visits * bias.square()).sum() / 2).item()
 
 
 def plain_log_likelihood(transition: Transition, counts: Counts, unit: float, deviation: float) -> float:

@@ -12,6 +12,7 @@ from mex_torch.data.experience import Batch
 from mex_torch.data.leverage import action_bins
 from mex_torch.hypotheses import bellman
 from mex_torch.hypotheses.bellman import HEADS, OPTIMISTIC, PLAIN
+from mex_torch.hypotheses.priors import q_network
 from mex_torch.hypotheses.q_function import QFunction
 from mex_torch.networks import MLP, Average
 from mex_torch.objective import Terms
@@ -26,17 +27,23 @@ _TARGET_NOISE, _TARGET_NOISE_LIMIT = 0.2, 0.5
 _SATURATION_PENALTY = 5e-4
 
 
+def _for_each_twin(by_member: Tensor) -> Tensor:
+    """[members, ...] → [critics, ...]. One member is left to broadcast."""
+    return by_member if len(by_member) == 1 else by_member.repeat_interleave(_TWINS, dim=0)
+
+
+def _smaller_twin(by_critic: Tensor) -> Tensor:
+    return by_critic.unflatten(0, (-1, _TWINS)).amin(dim=1)
+
+
 class ContinuousQ(QFunction):
     def __init__(self, features: int, actions: int, settings: Settings, generator: torch.Generator) -> None:
-        self._actions = actions
-        self._value_term = settings.value_term
-        self._generator = generator
+        super().__init__(features, actions, settings, generator)
         self._updates = 0
-        self.online = MLP([features + actions, *settings.hidden, HEADS], _TWINS, generator).to(
-            settings.device
-        )
+        self.online = q_network([features + actions, *settings.hidden, HEADS], _TWINS, settings, generator)
         self.target = self.online.frozen_copy()
-        self.actor = MLP([features, *settings.hidden, HEADS * actions], 1, generator).to(settings.device)
+        self.actor = MLP([features, *settings.hidden, HEADS * actions], settings.members, generator)
+        self.actor.to(settings.device)
         self.actor_optimiser = Adam(self.actor.parameters(), settings.learning_rate)
         self.average = Average(self.actor)
 
@@ -52,14 +59,14 @@ class ContinuousQ(QFunction):
         probes = self._uniform_actions(len(probed)).to(probed.device)
         q = self._q(self.online, torch.cat([batch.observation, probed]), torch.cat([batch.action, probes]))
         return Terms(
-            value=self._value(q[..., OPTIMISTIC], probes, next_action[:, OPTIMISTIC], batch),
-            mean_loss=bellman.squared_bellman_error(q[:, :size], target),
+            value=self._value(q[..., OPTIMISTIC], probes, next_action[:, :, OPTIMISTIC], batch),
+            mean_loss=self._bellman_loss(q[:, :size] - target, batch),
             data_size=batch.data_size,
         )
 
     def mean_loss(self, batch: Batch) -> Tensor:
         q = self._q(self.online, batch.observation, batch.action)
-        return bellman.squared_bellman_error(q, self._target(batch)[0])
+        return self._bellman_loss(q - self._target(batch)[0], batch)
 
     @torch.no_grad()
     def _target(self, batch: Batch) -> tuple[Tensor, Tensor]:
@@ -68,12 +75,12 @@ class ContinuousQ(QFunction):
         noise = torch.randn(next_action.shape, generator=self._generator).to(next_action.device)
         noise = (_TARGET_NOISE * noise).clamp(-_TARGET_NOISE_LIMIT, _TARGET_NOISE_LIMIT)
         next_q = self._q_by_head(self.target, batch.next_observation, (next_action + noise).clamp(-1, 1))
-        return bellman.bellman_target(next_q.amin(dim=0), batch), next_action
+        return _for_each_twin(bellman.bellman_target(_smaller_twin(next_q), batch)), next_action
 
     def _value(self, q: Tensor, probes: Tensor, next_action: Tensor, batch: Batch) -> Tensor:
-        """`q` is [twins, batch + probes]: at the replayed actions, and then at the probes."""
+        """`q` is [critics, batch + probes]: at the replayed actions, and then at the probes."""
         size = len(batch.action)
-        match self._value_term:
+        match self._settings.value_term:
             case "leverage":
                 replayed = batch.leverage.gather(1, action_bins(batch.action)[:, None])
                 probed = batch.leverage[::2].gather(1, action_bins(probes)[:, None])
@@ -84,7 +91,7 @@ class ContinuousQ(QFunction):
                 return bellman.literal_value(self._greedy_value(batch.starts()[0]), batch)
             case "authors":
                 probed = batch.observation[::2]
-                q_next_action = self._q(self.online, probed, next_action[::2])[..., OPTIMISTIC]
+                q_next_action = self._q(self.online, probed, next_action[:, ::2])[..., OPTIMISTIC]
                 three = torch.stack([q[:, :size:2], q_next_action, q[:, size:]], dim=-1)
                 return bellman.authors_value(self._greedy_value(probed), three, batch)
 
@@ -97,40 +104,43 @@ class ContinuousQ(QFunction):
 
     def _improve_actor(self, batch: Batch) -> None:
         observation = batch.observation[::2]  # each is valued once per head, so half make a full batch
-        unsquashed = self.actor(observation).view(-1, HEADS, self._actions)
+        unsquashed = bellman.by_head(self.actor, observation, self._actions)
         q = self._q_by_head(self.online, observation, unsquashed.tanh())
         # Times the horizon, so that one action's effect on the value is of order 1 on any task.
         value = batch.horizon * q.mean()
         self.actor_optimiser.ascend(value - _SATURATION_PENALTY * unsquashed.square().sum(dim=-1).mean())
 
     def greedy(self, observation: Tensor, forbidden: Tensor | None) -> Tensor:
-        return self._policies(observation)
+        return self._policies(observation)[self._playing]
 
     def values(self, observation: Tensor, forbidden: Tensor | None) -> Tensor:
-        return self._q_by_head(self.online, observation, self._policies(observation)).amin(dim=0)
+        q = self._q_by_head(self.online, observation, self._policies(observation))
+        return _smaller_twin(q)[self._playing]
 
     def policy_network(self) -> MLP:
         return self.average.network.select_head(PLAIN, self._actions)
 
     def _policies(self, observation: Tensor) -> Tensor:
-        """[batch, heads, actions]: each head's own action."""
-        return bellman.by_head(self.actor, observation, self._actions)[0].tanh()
+        """[members, batch, heads, actions]: each head's own action."""
+        return bellman.by_head(self.actor, observation, self._actions).tanh()
 
     def _uniform_actions(self, count: int) -> Tensor:
         return torch.empty(count, self._actions).uniform_(-1, 1, generator=self._generator)
 
     def _q(self, critics: MLP, observation: Tensor, action: Tensor) -> Tensor:
-        """[twins, batch, heads]."""
-        return critics(torch.cat([observation, action], dim=-1))
+        """[critics, batch, heads]. `action` may have a leading axis of members."""
+        inputs = torch.cat([observation.expand(*action.shape[:-1], -1), action], dim=-1)
+        return critics(inputs if inputs.ndim == 2 else _for_each_twin(inputs))
 
     def _q_by_head(self, critics: MLP, observation: Tensor, actions: Tensor) -> Tensor:
-        """[twins, batch, heads]: each head's value of its own action in `actions`."""
-        observations = observation.view(len(actions), -1, observation.shape[-1]).expand(-1, HEADS, -1)
-        return bellman.by_head(critics, torch.cat([observations, actions], dim=-1), 1)[..., 0]
+        """[critics, batch, heads]: each head's value of its own action in `actions`."""
+        observations = observation.view(actions.shape[1], -1, observation.shape[-1]).expand(-1, HEADS, -1)
+        q = self._q(critics, observations.flatten(end_dim=1), actions.flatten(1, 2))
+        return q.unflatten(1, (-1, HEADS)).diagonal(dim1=2, dim2=3)
 
     def _greedy_value(self, observation: Tensor) -> Tensor:
-        """[twins, batch]: Q_f(s, π_f(s)), with no gradient to the actor."""
-        action = self._policies(observation)[:, OPTIMISTIC].detach()
+        """[critics, batch]: Q_f(s, π_f(s)), with no gradient to the actor."""
+        action = self._policies(observation)[:, :, OPTIMISTIC].detach()
         return self._q(self.online, observation, action)[..., OPTIMISTIC]
 
     def state_dict(self) -> State:

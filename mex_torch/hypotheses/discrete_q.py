@@ -1,13 +1,17 @@
 """The model-free hypothesis for discrete actions: a Q-network."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from mex_torch.claims import Claims, Layer
 from mex_torch.data.experience import Batch
 from mex_torch.hypotheses import bellman
+from mex_torch.hypotheses.base import View
 from mex_torch.hypotheses.bellman import HEADS, OPTIMISTIC, PLAIN
+from mex_torch.hypotheses.priors import q_network
 from mex_torch.hypotheses.q_function import QFunction
 from mex_torch.networks import MLP, Average
 from mex_torch.objective import Terms
@@ -19,9 +23,8 @@ _GAP_WIDENING = 0.3
 
 class DiscreteQ(QFunction):
     def __init__(self, features: int, actions: int, settings: Settings, generator: torch.Generator) -> None:
-        self._actions = actions
-        self._value_term = settings.value_term
-        self.online = MLP([features, *settings.hidden, HEADS * actions], 1, generator).to(settings.device)
+        super().__init__(features, actions, settings, generator)
+        self.online = q_network([features, *settings.hidden, HEADS * actions], 1, settings, generator)
         self.target = self.online.frozen_copy()
         self.average = Average(self.online)
 
@@ -36,15 +39,15 @@ class DiscreteQ(QFunction):
         return self._loss(self._q(self.online, batch.observation), batch)
 
     def _loss(self, q: Tensor, batch: Batch) -> Tensor:
-        q_taken = q.gather(-1, batch.action.view(1, -1, 1, 1).expand(-1, -1, HEADS, 1)).squeeze(-1)
+        q_taken = q.gather(-1, batch.action.view(1, -1, 1, 1).expand(len(q), -1, HEADS, 1)).squeeze(-1)
         with torch.no_grad():
             next_value = self._q(self.target, batch.next_observation, batch.next_forbidden).amax(dim=-1)
             gap = bellman.among_allowed(q, batch.forbidden).amax(dim=-1) - q_taken
             target = bellman.bellman_target(next_value, batch) - _GAP_WIDENING * gap
-        return bellman.squared_bellman_error(q_taken, target)
+        return self._bellman_loss(q_taken - target, batch)
 
     def _value(self, q: Tensor, batch: Batch) -> Tensor:
-        match self._value_term:
+        match self._settings.value_term:
             case "leverage":
                 return bellman.leverage_value(q[:, :, OPTIMISTIC], batch.leverage, batch)
             case "literal":
@@ -59,10 +62,14 @@ class DiscreteQ(QFunction):
         self.average.update(self.online)
 
     def greedy(self, observation: Tensor, forbidden: Tensor | None) -> Tensor:
-        return self._q(self.online, observation, forbidden)[0].argmax(dim=-1)
+        return self._q(self.online, observation, forbidden)[self._playing].argmax(dim=-1)
 
     def values(self, observation: Tensor, forbidden: Tensor | None) -> Tensor:
-        return self._q(self.online, observation, forbidden)[0].amax(dim=-1)
+        return self._q(self.online, observation, forbidden)[self._playing].amax(dim=-1)
+
+    def claims(self, step: int, layer: Layer, view: View, carried: Any) -> tuple[Claims, Any]:
+        q = self._q(self.online, view.features)[self._playing, :, OPTIMISTIC]
+        return Claims(view.unit * q.cpu().double().numpy()), None
 
     def policy_network(self) -> MLP:
         return self.average.network.select_head(PLAIN, self._actions)

@@ -1,11 +1,14 @@
-"""What both forms of transition model share in measuring their fit."""
+"""What the hypothesis classes share in measuring their fit in nats."""
 
 import math
 from collections.abc import Callable
 
 from torch import Tensor, nn
 
+from mex_torch.data.experience import Batch
+
 _HELD_OUT_WINDOW = 250
+_RADIUS = 0.02
 
 
 def reward_deviation(horizon: float) -> float:
@@ -14,6 +17,11 @@ def reward_deviation(horizon: float) -> float:
     It is not fitted. A few equal rewards would drive it to zero, and leave V no room to move the mean.
     """
     return 1 / math.sqrt(horizon)
+
+
+def confidence_radius(batch: Batch) -> float:
+    """β, in nats. It grows as the theory's does, with the class's dimension and the log of the data."""
+    return _RADIUS * batch.pairs * math.log(1 + batch.data_size)
 
 
 def gaussian_loss(squared_standard_error: Tensor, log_deviation: Tensor | float) -> Tensor:

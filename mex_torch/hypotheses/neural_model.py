@@ -6,19 +6,21 @@ docs/model-based.md derives its V.
 import math
 from collections.abc import Callable, Iterator
 from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from mex_torch.claims import Claims, Layer
 from mex_torch.data.experience import Batch
 from mex_torch.data.leverage import action_bins
 from mex_torch.data.replay import Transition
 from mex_torch.envs.actions import DiscreteActions
-from mex_torch.hypotheses.base import Hypothesis, Spaces, StartValues, View
+from mex_torch.hypotheses.base import Choose, Hypothesis, Spaces, StartValues, View
 from mex_torch.hypotheses.bellman import HEADS, OPTIMISTIC, PLAIN
 from mex_torch.hypotheses.ensemble import MEMBERS, Ensemble
 from mex_torch.hypotheses.forecast import Forecast
-from mex_torch.hypotheses.likelihood import HeldOutScore
+from mex_torch.hypotheses.likelihood import HeldOutScore, confidence_radius
 from mex_torch.hypotheses.q_function import QFunction
 from mex_torch.networks import MLP
 from mex_torch.objective import Terms
@@ -74,6 +76,11 @@ class NeuralModel(Hypothesis):
         else:
             value = self._leverage_value(probes, batch.leverage[::2])
         return Terms(value[None], loss[None], batch.data_size)
+
+    @torch.no_grad()
+    def excess(self, batch: Batch) -> float:
+        """The divergence is what the difference of the heads' losses estimates, without its noise."""
+        return batch.data_size * self.model(batch).bend().item() / confidence_radius(batch)
 
     def _leverage_value(self, probes: Forecast, leverage: Tensor) -> Tensor:
         """`1/8 · Σ_data Σ_a u(s,a)·min(Q_f(s,a), bound)`, estimated from `probes`."""
@@ -149,6 +156,13 @@ class NeuralModel(Hypothesis):
         if not isinstance(self._actions, DiscreteActions):
             return 2 * draws - 1
         return (draws if forbidden is None else draws.masked_fill(forbidden, -1)).argmax(dim=1)
+
+    def prepare(self, choose: Choose, new_episode: bool, new_round: bool) -> None:
+        self.planner.prepare(choose, new_episode, new_round)
+
+    def claims(self, step: int, layer: Layer, view: View, carried: Any) -> tuple[Claims, Any]:
+        """Its densities give no chance to any one state, so it is judged as its planner's Q-function."""
+        return self.planner.claims(step, layer, view, carried)
 
     def act(self, view: View) -> Tensor:
         return self.planner.act(view)

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from mex_torch.claims import Claims, Layer
 from mex_torch.data.experience import Batch
 from mex_torch.data.replay import Transition
 from mex_torch.hypotheses.base import Choose, Hypothesis, Spaces, StartValues, View
@@ -57,6 +59,9 @@ class RecurrentQ(Hypothesis):
         )
         return self.q.terms(self._summarised)
 
+    def excess(self, batch: Batch) -> float:
+        return self.q.excess(self._summarised)
+
     def upkeep(self, batch: Batch) -> None:
         self.q.upkeep(self._summarised._replace(observation=self._summarised.observation.detach()))
         self.average.update(self.recurrence)
@@ -68,13 +73,20 @@ class RecurrentQ(Hypothesis):
     def observe(self, transition: Transition, as_batch: Callable[[], Batch]) -> None:
         self._previous[0, 0] = as_previous(torch.tensor(transition.action), self._actions)
 
-    def prepare(self, choose: Choose, new_episode: bool) -> None:
+    def prepare(self, choose: Choose, new_episode: bool, new_round: bool) -> None:
+        self.q.prepare(choose, new_episode, new_round)
         if new_episode:
             self._memory.zero_()
             self._previous.zero_()
 
     def start_values(self, view: View) -> StartValues:
         return self.q.start_values(view._replace(features=self._at_start(view.features)))
+
+    def claims(self, step: int, layer: Layer, view: View, carried: Any) -> tuple[Claims, Any]:
+        previous = as_previous(torch.from_numpy(layer.action), self._actions).to(view.features) * (step > 0)
+        memory = carried[torch.from_numpy(layer.origin)] if step else None
+        summary, memory = self.recurrence(view.features[:, None], previous[:, None], memory)
+        return self.q.claims(step, layer, view._replace(features=summary[:, 0]), None)[0], memory
 
     def _at_start(self, observation: Tensor) -> Tensor:
         nothing = observation.new_zeros(len(observation), 1, self._actions + 1)

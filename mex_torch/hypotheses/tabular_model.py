@@ -2,18 +2,20 @@
 
 import math
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from mex_torch.action_table import ActionTable
-from mex_torch.data.counts import Counts
+from mex_torch.claims import Claims, Layer
+from mex_torch.data.counts import END, UNMET, Counts
 from mex_torch.data.experience import Batch
 from mex_torch.data.replay import Transition
 from mex_torch.hypotheses import categorical
 from mex_torch.hypotheses.base import Choose, Hypothesis, Spaces, StartValues, View
-from mex_torch.hypotheses.likelihood import HeldOutScore, reward_deviation
+from mex_torch.hypotheses.likelihood import HeldOutScore, confidence_radius, reward_deviation
 from mex_torch.hypotheses.value_iteration import Planner, action_values, start_value
 from mex_torch.objective import Terms
 from mex_torch.settings import Settings
@@ -24,6 +26,7 @@ _SWEEPS, _TOLERANCE = 8, 1e-3  # at each update, going on from the last
 _FINAL_SWEEPS, _FINAL_TOLERANCE = 3_000, 1e-7  # for the saved policy
 # V's weight on a deterministic task, where one visit tells all, and what is added on a wholly random one.
 _LEAST_WEIGHT, _NOISE_WEIGHT = 0.05, 0.3
+_LONGEST_DRAW = 1_000  # steps, where episodes are long or endless
 _NEVER = -1e30  # finite, so that it still ranks above an action that a mask forbids
 
 
@@ -42,6 +45,9 @@ class TabularModel(Hypothesis):
         self._successor = successor
         self.counts = Counts(spaces.observations.distinct, spaces.actions.size)
         self.model = categorical.Categorical(self.counts, spaces.actions.size)
+        self.draw = None
+        if settings.prior_scale:
+            self.draw = categorical.Draw(self.model, settings.prior_scale, generator)
         self.held_out = HeldOutScore()
         self._unit = 1.0
         shape = (self.counts.max_states, spaces.actions.size)
@@ -58,8 +64,12 @@ class TabularModel(Hypothesis):
             lambda: categorical.plain_log_likelihood(transition, self.counts, batch.unit, deviation)
         )
         self.counts.add(transition)
+        ended = transition.terminated or transition.truncated
+        # Now, so that the updates that follow have planned in it by the next action.
+        if self.draw and (ended or self.counts.size % _LONGEST_DRAW == 0):
+            self.draw.renew(self.counts)
 
-    def prepare(self, choose: Choose, new_episode: bool) -> None:
+    def prepare(self, choose: Choose, new_episode: bool, new_round: bool) -> None:
         self.counts.episode_over = new_episode
 
     def suits_data(self) -> bool:
@@ -71,8 +81,9 @@ class TabularModel(Hypothesis):
     def terms(self, batch: Batch) -> Terms:
         counts, deviation = self.counts, reward_deviation(batch.horizon)
         plan = {name: table[: len(counts.state_of)] for name, table in self._plan.items()}
-        prediction = self.model(batch.unit, deviation)
-        mdp = categorical.as_mdp(prediction, counts, self._settings.discount)
+        self._fitted = prediction = self.model(batch.unit, deviation)
+        drawn = self.model(batch.unit, deviation, self.draw) if self.draw else prediction
+        mdp = categorical.as_mdp(drawn, counts, self._settings.discount)
         planner = Planner(_TEMPERATURE / batch.horizon, batch.bound, _SWEEPS, _TOLERANCE / batch.horizon)
         start = counts["starts"] / counts["starts"].sum()
         values = planner.values(mdp, plan["values"])
@@ -87,6 +98,10 @@ class TabularModel(Hypothesis):
             value = self._value_weight(batch.unit, deviation) * (value / batch.horizon + everywhere)
         loss = categorical.mean_loss(prediction, counts, batch.unit, deviation)
         return Terms(value[None], loss[None], counts.size)
+
+    def excess(self, batch: Batch) -> float:
+        nats = categorical.excess_loss(self._fitted, self.counts, batch.unit, reward_deviation(batch.horizon))
+        return nats / confidence_radius(batch._replace(pairs=self.counts["visits"].numel()))
 
     def _value_weight(self, unit: float, deviation: float) -> float:
         """It grows as √data, as the theory's 1/η does, and with how often a repeated action surprises."""
@@ -117,6 +132,21 @@ class TabularModel(Hypothesis):
         if state is None:
             return StartValues(0.0, 0.0)
         return StartValues(self._plan["values"][state].item(), self._plan["plain_values"][state].item())
+
+    def claims(self, step: int, layer: Layer, view: View, carried: Any) -> tuple[Claims, Any]:
+        """Each table gains a last entry of zero, for what has never been met."""
+        counts, actions = self.counts, self._plan["q"].shape[1]
+        if not step:
+            prediction = self.model(view.unit, reward_deviation(view.horizon), self.draw)
+            tables = self._plan["q"][: len(counts.state_of)], prediction.reward
+            q, reward = (np.pad(view.unit * table.numpy(), ((0, 1), (0, 0))) for table in tables)
+            carried = q, reward, np.pad(prediction.log_probability.exp().numpy(), (0, 1)), np.array([UNMET])
+        q, reward, chance, before = carried
+        states = counts.find_all(view.record)
+        arrival = chance[counts.outcomes(before[layer.origin], layer.action, states[layer.situation])]
+        ending = chance[counts.outcomes(states[:, None], np.arange(actions), END)]
+        rows = states.clip(min=-1)
+        return Claims(q[rows], reward[rows], arrival, ending), (q, reward, chance, states)
 
     def policy_network(self) -> ActionTable:
         counts = self.counts

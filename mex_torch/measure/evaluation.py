@@ -9,7 +9,7 @@ import gymnasium
 from scipy.special import stdtrit
 
 from mex_torch.envs import api
-from mex_torch.envs.make import time_limit
+from mex_torch.envs.known import time_limit
 from mex_torch.envs.randomness import seeded_globals
 from mex_torch.errors import BadData
 from mex_torch.policy import Policy

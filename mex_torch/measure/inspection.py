@@ -4,7 +4,8 @@ from collections.abc import Callable
 from contextlib import closing
 from typing import Any
 
-from mex_torch.envs.make import make_env, time_limit
+from mex_torch.envs.known import time_limit
+from mex_torch.envs.make import make_env
 from mex_torch.envs.sampled import SampledEnv
 from mex_torch.errors import MexError
 from mex_torch.exact import POMDP, TooLarge, solve, structure

@@ -13,6 +13,11 @@ from mex_torch.run.loop import Step
 from mex_torch.settings import Settings
 
 _LOG_EVERY = 250
+# One for each field of a `Measurement`.
+_MEASURED_TAGS = (
+    *(f"regret/{name}" for name in ("episode", "total", "prediction_error", "bias", "played")),
+    *(f"gec/{name}" for name in ("training_error", "lower_bound", "ratio")),
+)
 
 
 class Board:
@@ -40,6 +45,9 @@ class Board:
                     "value/optimism": episode.predicted.optimistic - episode.predicted.plain,
                 },
             )
+            if measured := episode.measured:
+                figures = zip(_MEASURED_TAGS, measured, strict=True)
+                self._log(step.number, {tag: value for tag, value in figures if not math.isnan(value)})
         if step.number % _LOG_EVERY == 0 or step.number == self._settings.steps:
             self._log_training(step)
 

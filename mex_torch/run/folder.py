@@ -4,7 +4,7 @@ import itertools
 import json
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,13 +13,15 @@ from filelock import FileLock, Timeout
 
 from mex_torch import storage
 from mex_torch.errors import MexError
+from mex_torch.measure.regret import Measurement
 from mex_torch.policy import POLICY_FILE, Policy
 from mex_torch.run.loop import Episode
 from mex_torch.settings import Settings, read_toml, resolve
 
 BEST_POLICY_FILE = "best_policy.pt"
 _LOCK_FILE = ".lock"
-_EPISODES_HEADER = b"episode,step,return,length\n"
+_EPISODE_COLUMNS = ("episode", "step", "return", "length")
+_REGRET_COLUMNS = ("episode", "step", *Measurement._fields)
 
 
 class Score(NamedTuple):
@@ -33,6 +35,7 @@ class RunFolder:
         self._config = path / "config.toml"
         self._checkpoint = path / "checkpoint.pt"
         self._episodes = path / "episodes.csv"
+        self._regret = path / "regret.csv"
         self._summary = path / "summary.json"
         self._policy = path / POLICY_FILE
         self._best_policy = path / BEST_POLICY_FILE
@@ -70,7 +73,8 @@ class RunFolder:
             )
 
     def _any_result(self) -> Path | None:
-        results = (self._checkpoint, self._episodes, self._summary, self._policy, self._best_policy)
+        logs = self._episodes, self._regret, self._summary
+        results = (self._checkpoint, *logs, self._policy, self._best_policy)
         return next((file for file in results if file.exists()), None)
 
     def read_settings(self) -> Settings:
@@ -89,8 +93,8 @@ class RunFolder:
                 load(state)
 
     def write_checkpoint(self, state: storage.State, policy: Policy) -> None:
-        if self._episodes.exists():
-            with storage.writing(self._episodes), self._episodes.open("ab") as file:
+        for log in filter(Path.exists, (self._episodes, self._regret)):
+            with storage.writing(log), log.open("ab") as file:
                 storage.sync(file)
         storage.write(self._checkpoint, "checkpoint", state)
         storage.write(self._policy, "policy", policy.state_dict())
@@ -116,15 +120,31 @@ class RunFolder:
         with storage.replacing(self._summary) as file:
             file.write(json.dumps(summary, indent=2).encode() + b"\n")
 
-    def keep_episodes(self, count: int) -> None:
+    def keep_episodes(self, count: int, measured: bool) -> None:
         """Drop the rows after the first `count`, which a resumed run is about to play again."""
-        rows = self._episodes.read_bytes().splitlines(keepends=True)[1:] if self._episodes.exists() else []
-        with storage.replacing(self._episodes) as file:
-            file.writelines([_EPISODES_HEADER, *rows[:count]])
+        _keep_rows(self._episodes, _EPISODE_COLUMNS, count)
+        if measured:
+            _keep_rows(self._regret, _REGRET_COLUMNS, count)
 
     def append_episode(self, step: int, episode: Episode) -> None:
-        with storage.writing(self._episodes), self._episodes.open("ab") as file:
-            file.write(f"{episode.number},{step},{episode.total_reward},{episode.length}\n".encode())
+        _append_row(self._episodes, (episode.number, step, episode.total_reward, episode.length))
+        if episode.measured:
+            _append_row(self._regret, (episode.number, step, *episode.measured))
+
+
+def _row(cells: Iterable[object]) -> bytes:
+    return ",".join(map(str, cells)).encode() + b"\n"
+
+
+def _keep_rows(path: Path, columns: Iterable[str], count: int) -> None:
+    rows = path.read_bytes().splitlines(keepends=True)[1:] if path.exists() else []
+    with storage.replacing(path) as file:
+        file.writelines([_row(columns), *rows[:count]])
+
+
+def _append_row(path: Path, cells: Iterable[object]) -> None:
+    with storage.writing(path), path.open("ab") as file:
+        file.write(_row(cells))
 
 
 def _create_under_runs(settings: Settings) -> Path:

@@ -10,9 +10,12 @@ import torch
 
 from mex_torch.agents.agent import Agent
 from mex_torch.envs.api import blame_env
+from mex_torch.envs.known import FiniteHorizon
 from mex_torch.errors import BadData
 from mex_torch.hypotheses.base import StartValues
+from mex_torch.measure.regret import Measurement
 from mex_torch.objective import Terms
+from mex_torch.run.meter import Meter
 from mex_torch.run.player import Player
 from mex_torch.storage import State
 
@@ -23,6 +26,7 @@ class Episode(NamedTuple):
     length: int
     discounted_return: float
     predicted: StartValues  # at its first observation, before it was played
+    measured: Measurement | None
 
 
 class Step(NamedTuple):
@@ -31,7 +35,7 @@ class Step(NamedTuple):
     info: dict[str, Any]
     terms: Terms | None  # of the latest update
     episode: Episode | None  # if this step ended one
-    measurements: Callable[[], dict[str, float]]  # the hypothesis's own
+    measurements: Callable[[], dict[str, float]]  # the agent's own
 
 
 class Loop:
@@ -43,6 +47,7 @@ class Loop:
         self.is_whole = True  # false while a step is half done, and the loop may not be saved
         self._unplayed_action: np.ndarray | None = None  # chosen, but the env did not answer it
         self._to_retrace: State | None = None
+        self._meter = Meter(agent, player.env) if isinstance(player.env, FiniteHorizon) else None
         self._begin_episode(seed)
 
     def run(self, until: int) -> Iterator[Step]:
@@ -67,9 +72,7 @@ class Loop:
             info = dict(player.info)  # an env may reuse it in the reset below
             episode = self._end_episode() if transition.terminated or transition.truncated else None
             self.is_whole = True
-            yield Step(
-                self.steps, transition.reward, info, agent.terms, episode, agent.hypothesis.measurements
-            )
+            yield Step(self.steps, transition.reward, info, agent.terms, episode, agent.measurements)
 
     def _begin_episode(self, seed: int | None = None) -> None:
         try:
@@ -77,13 +80,13 @@ class Loop:
         except BadData as error:
             raise blame_env(error, f"At the reset after step {self.steps}") from None
         self._predicted = self.agent.start_values(self.player.observation, self.player.forbidden)
+        self._measured = self._meter.measure() if self._meter else None
 
     def _end_episode(self) -> Episode:
         self.episodes += 1
         player = self.player
-        episode = Episode(
-            self.episodes, player.total_reward, player.length, player.discounted_return, self._predicted
-        )
+        played = player.total_reward, player.length, player.discounted_return
+        episode = Episode(self.episodes, *played, self._predicted, self._measured)
         self._begin_episode()
         return episode
 
@@ -95,6 +98,8 @@ class Loop:
             "episodes": self.episodes,
             "unplayed_action": None if self._unplayed_action is None else torch.tensor(self._unplayed_action),
             "predicted": list(self._predicted),
+            "meter": self._meter.state_dict() if self._meter else None,
+            "measured": self._measured._asdict() if self._measured else None,
         }
 
     def load_state_dict(self, state: State) -> None:
@@ -102,6 +107,9 @@ class Loop:
         self.agent.load_state_dict(state["agent"])
         self.steps, self.episodes = state["steps"], state["episodes"]
         self._predicted = StartValues(*state["predicted"])
+        if self._meter:
+            self._meter.load_state_dict(state["meter"])
+            self._measured = Measurement(**state["measured"])
         if state["unplayed_action"] is not None:
             self._unplayed_action = state["unplayed_action"].numpy().copy()
         self._to_retrace = copy.deepcopy(state["player"])

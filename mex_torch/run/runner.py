@@ -74,7 +74,7 @@ class Runner:
         event_log.cut_back(self._folder.path, self._event_sizes)
         if self._loop.steps == 0:
             self._save()
-        self._folder.keep_episodes(self._loop.episodes)
+        self._folder.keep_episodes(self._loop.episodes, self._settings.measure == "regret")
 
     def _train(self, board: Board, progress: ProgressDisplay) -> dict[str, Any]:
         loop, settings = self._loop, self._settings

@@ -11,7 +11,8 @@ import gymnasium
 import torch
 
 from mex_torch.agents.table import build_agent
-from mex_torch.envs.make import PYTHON_OBJECT, EnvSource, make_env, time_limit
+from mex_torch.envs.known import time_limit
+from mex_torch.envs.make import PYTHON_OBJECT, EnvSource, make_env
 from mex_torch.envs.randomness import seeded_globals
 from mex_torch.errors import MexError
 from mex_torch.policy import Policy

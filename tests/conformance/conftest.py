@@ -1,12 +1,15 @@
-"""What every agent must pass. An agent that is added to the table is tested here with no further change."""
+"""What every hypothesis class must pass. One that is added to the table is tested with no further change.
+
+A rule touches no space, file or error, so test_every_agent.py alone repeats itself for each.
+"""
 
 import pytest
 
 from mex_torch import MexError
-from mex_torch.agents.table import agent_names
+from mex_torch.agents.table import CLASSES
 
 
-@pytest.fixture(params=agent_names())
+@pytest.fixture(params=[f"mex-{name}" for name in CLASSES])
 def agent(request):
     return request.param
 

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from mex_torch.claims import Claims, Layer
 from mex_torch.controller import AT_START, MIDWAY, Controller
 from mex_torch.data.alphabet import END, Alphabet
 from mex_torch.data.experience import Batch
@@ -31,6 +32,7 @@ from mex_torch.storage import State
 
 _VALUE_WEIGHT = 1.5
 _TEMPERATURE = 0.5
+_DOUBT = 0.05
 _POINTS, _SAVED_POINTS = 32, 256
 _PLAN_EVERY = 8  # updates, or more for a deep plan
 _CHOOSE_EVERY = 32  # steps, within an episode
@@ -48,6 +50,11 @@ class _Plans(NamedTuple):
     weight: float  # on V
     reward_size: float
     data_size: int
+
+
+def _radius(data_size: int) -> float:
+    """β, in nats: `log(data / δ)`."""
+    return math.log(data_size / _DOUBT)
 
 
 class LatentModel(Hypothesis):
@@ -160,6 +167,9 @@ class LatentModel(Hypothesis):
                 break
         return kernel, graph
 
+    def excess(self, batch: Batch) -> float:
+        return self.population.excess() / _radius(batch.data_size)
+
     def upkeep(self, batch: Batch) -> None:
         self.population.grow_older()
 
@@ -167,13 +177,13 @@ class LatentModel(Hypothesis):
         symbol = self.alphabet.add(transition, begins_episode=self._episodes.step == 0)
         self._episodes.add(symbol, transition)
 
-    def prepare(self, choose: Choose, new_episode: bool) -> None:
+    def prepare(self, choose: Choose, new_episode: bool, new_round: bool) -> None:
         if new_episode:
             self._episodes.restart()
         if (plans := self._plans) and self._episodes.step % _CHOOSE_EVERY == 0:
             mean_losses = self.population.playing_losses() / plans.data_size
             standing = Terms(plans.weight * plans.values, mean_losses, plans.data_size)
-            self._playing = plans.controllers[choose(standing)]
+            self._playing = plans.controllers[choose(standing, _radius(plans.data_size))]
 
     def act(self, view: View) -> Tensor:
         q = self._action_values(view)
@@ -189,6 +199,13 @@ class LatentModel(Hypothesis):
             return StartValues(0.0, 0.0)
         values = self._action_values(view).max().item(), self._plans.plain_value
         return StartValues(*(value * self._plans.reward_size / view.unit for value in values))
+
+    def claims(self, step: int, layer: Layer, view: View, carried: Any) -> tuple[Claims, Any]:
+        controller = self._playing or Controller.blank(self._actions)
+        claims, carried = controller.claims(step, layer, view.record, carried)
+        unit = self._plans.reward_size if self._plans else 1.0
+        assert claims.reward is not None
+        return claims._replace(q=unit * claims.q, reward=unit * claims.reward), carried
 
     def measurements(self) -> dict[str, float]:
         if not self._updates:

@@ -94,6 +94,11 @@ class Population(nn.Module):
         """Of the optimistic members, with one penalty or the other at random."""
         return self._penalised(_PENALTY if self._draw() < 0.5 else _LIGHT_PENALTY)[OPTIMISTIC]
 
+    def excess(self) -> float:
+        """Of the best optimistic member over the best of all."""
+        losses = self._penalised(_PENALTY)
+        return (losses[OPTIMISTIC].min() - losses.min()).item()
+
     def plain_ranking(self) -> list[int]:
         """The plain members, from the best."""
         return (PLAIN.start + self._penalised(_PENALTY)[PLAIN].argsort(stable=True)).tolist()

@@ -1,0 +1,80 @@
+"""Q-networks as approximate posterior draws: each member has a random prior function and its own bootstrap
+of the data (Osband, Aslanides and Cassirer, arXiv 1806.03335)."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from mex_torch.data.experience import Batch
+from mex_torch.hypotheses.base import Choose
+from mex_torch.hypotheses.bellman import HEADS, OPTIMISTIC
+from mex_torch.networks import MLP
+from mex_torch.objective import Terms
+from mex_torch.settings import Settings
+
+_WAVES = 32
+_FREQUENCY = 2.0  # two different one-hot inputs then have all but independent priors
+_DEVIATION = 2.0  # in value units, at --prior-scale 1. A draw must be able to outweigh a unit of costs
+_MASKS = 4_093  # a prime, so that no episode length lines up with it
+
+
+class WithPrior(MLP):
+    """Its optimistic head has a fixed random function added. Where data are, the network cancels it."""
+
+    frequencies: Tensor
+    phases: Tensor
+    amplitudes: Tensor
+
+    def __init__(self, sizes: list[int], twins: int, settings: Settings, generator: torch.Generator) -> None:
+        super().__init__(sizes, settings.members * twins, generator)
+        shapes = {"frequencies": (sizes[0], _WAVES), "phases": (1, _WAVES), "amplitudes": (_WAVES, sizes[-1])}
+        for name, shape in shapes.items():
+            draws = torch.randn(settings.members, *shape, generator=generator)
+            self.register_buffer(name, draws.repeat_interleave(twins, dim=0))
+        self.frequencies *= _FREQUENCY
+        self.phases *= math.tau
+        is_optimistic = torch.arange(sizes[-1]) // (sizes[-1] // HEADS) == OPTIMISTIC
+        self.amplitudes *= is_optimistic * settings.prior_scale * _DEVIATION * math.sqrt(2 / _WAVES)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        # Kept within the unit ball, or the prior would get rougher with each further feature.
+        bounded = inputs * (1 + inputs.square().sum(dim=-1, keepdim=True)).rsqrt()
+        waves = torch.baddbmm(self.phases, bounded.expand(self.members, -1, -1), self.frequencies).cos()
+        return torch.baddbmm(super().forward(inputs), waves, self.amplitudes)
+
+
+def q_network(sizes: list[int], twins: int, settings: Settings, generator: torch.Generator) -> MLP:
+    """`twins` networks for each member, side by side."""
+    if settings.prior_scale:
+        return WithPrior(sizes, twins, settings, generator).to(settings.device)
+    return MLP(sizes, settings.members * twins, generator).to(settings.device)
+
+
+class Members(nn.Module):
+    """Which member plays, and how much each transition counts for each: twice, or not at all."""
+
+    masks: Tensor
+
+    def __init__(self, members: int, generator: torch.Generator) -> None:
+        super().__init__()
+        self.playing = 0
+        masks = torch.ones(members, _MASKS, HEADS)
+        masks[..., OPTIMISTIC] = 2 * torch.randint(2, (members, _MASKS), generator=generator)
+        self.register_buffer("masks", masks)
+
+    def weights(self, batch: Batch) -> Tensor:
+        """[members, batch, heads]. The episodes of a group are kept or dropped apart, as any others are."""
+        assert batch.slot is not None
+        return self.masks[:, batch.slot % _MASKS]
+
+    def draw(self, choose: Choose) -> None:
+        """V and L have already shaped each member, so they all stand equal."""
+        equal = torch.zeros(len(self.masks))
+        self.playing = choose(Terms(equal, equal, 1), 1.0)
+
+    def get_extra_state(self) -> int:
+        return self.playing
+
+    def set_extra_state(self, state: int) -> None:
+        self.playing = state
