@@ -12,7 +12,8 @@ SIZE = 100
 
 
 def rivers(env: gymnasium.Env, rng: np.random.Generator) -> list[exact.MDP]:
-    """Each has its own current, its own pay at the far bank, and a decoy: one more place where drifting pays."""
+    """Half say that the far bank pays nothing. Half have a decoy: a place where drifting may, by a chance
+    of up to 0.2, end on the far bank. Each has a current of its own."""
     truth = env.unwrapped.model
     models = [truth]
     for _ in range(SIZE - 1):
@@ -20,7 +21,8 @@ def rivers(env: gymnasium.Env, rng: np.random.Generator) -> list[exact.MDP]:
         for row in transitions[1]:
             row[row > 0] = rng.dirichlet(20 * row[row > 0])
         rewards[1, -1] = rng.random() < 0.5
-        rewards[0, rng.integers(1, truth.states)] = rng.random() * rng.integers(2)
+        place, chance = rng.integers(truth.states - 2), rng.uniform(0, 0.2) * rng.integers(2)
+        transitions[0, place] = (1 - chance) * transitions[0, place] + chance * np.eye(truth.states)[-1]
         models.append(exact.MDP(transitions, rewards, truth.start))
     return _shuffled(models, rng)
 

@@ -4,21 +4,19 @@ Each finished run is appended to OUT/AGENT.jsonl, so running it again does only 
 """
 
 import argparse
-import json
 import math
 import resource
 import statistics
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor, as_completed
 from dataclasses import dataclass, field
-from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
 import gymnasium
 import numpy as np
 from gymnasium.wrappers import TransformObservation, TransformReward
+from jobs import run_missing
 
 import mex_torch
 from mex_torch import exact
@@ -58,10 +56,11 @@ class DeepSeaTask:
     variants: list[str] = field(default_factory=lambda: ["default"])
     reward_scale: float = 1.0
     dense_features: int = 0
-    patience: int = 2
+    patience: float = 2
+    noisy: bool = False
 
     def make(self, seed: int) -> gymnasium.Env:
-        env = gymnasium.make("mex/DeepSea-v0", size=self.size, mapping_seed=seed)
+        env = gymnasium.make("mex/DeepSea-v0", size=self.size, noisy=self.noisy, mapping_seed=seed)
         env = TransformReward(env, lambda reward: float(reward) * self.reward_scale)
         if self.dense_features:
             codes = np.random.default_rng(seed).standard_normal(
@@ -172,6 +171,7 @@ MODEL_FREE: dict[str, Task] = {
     "DeepSea-20-x1000": DeepSeaTask(20, reward_scale=1000),
     "DeepSea-20-x0.001": DeepSeaTask(20, reward_scale=0.001),
     "DeepSea-20-dense": DeepSeaTask(20, ["default", "eta-inf"], dense_features=32),
+    "DeepSea-20-noisy": DeepSeaTask(20, ["default", "eta-inf"], patience=12.5, noisy=True),
     "DeepSea-30": DeepSeaTask(30, ["default", "eta-inf"], patience=1),
     "DeepSea-50": DeepSeaTask(50, patience=1),
     "CartPole": ReturnTask("CartPole-v1", 50_000, ["default", "dithered"]),
@@ -228,7 +228,6 @@ TASKS = {
 
 
 def measure(agent: str, task: str, variant: str, seed: int) -> dict[str, Any]:
-    """Needs a process of its own, or the peak memory would be an earlier run's."""
     start = time.perf_counter()
     with tempfile.TemporaryDirectory() as run_dir:
         settings = {"agent": agent, "run_dir": run_dir, "eval_every": 0, "quiet": True} | VARIANTS[variant]
@@ -237,14 +236,14 @@ def measure(agent: str, task: str, variant: str, seed: int) -> dict[str, Any]:
         "seconds": round(time.perf_counter() - start),
         "peak_mib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024,  # Linux counts KiB
     }
-    return {"task": task, "variant": variant, "seed": seed, "score": score} | costs
+    return {"score": score} | costs
 
 
-def print_row(runs: list[dict[str, Any]]) -> None:
+def print_row(task: str, variant: str, runs: list[dict[str, Any]]) -> None:
     scores = [run["score"] for run in runs]
     cells = [
-        runs[0]["task"],
-        runs[0]["variant"],
+        task,
+        variant,
         f"{statistics.median(scores):.4g}",
         ", ".join(f"{score:.4g}" for score in scores),
         max(run["seconds"] for run in runs),
@@ -267,27 +266,16 @@ def main() -> None:
     if unknown := set(arguments.tasks or ()) - set(tasks):
         parser.error(f"{agent} has no task {min(unknown)}. Choose from {', '.join(tasks)}.")
 
-    arguments.out.mkdir(parents=True, exist_ok=True)
     rows = [
         (task, variant)
         for task in arguments.tasks or tasks
         for variant in arguments.variants or tasks[task].variants
     ]
-    with (arguments.out / f"{agent}.jsonl").open("a+", buffering=1) as log:
-        log.seek(0)
-        results = [json.loads(line) for line in log]
-        done = {(result["task"], result["variant"], result["seed"]) for result in results}
-        missing = [(*row, seed) for row in rows for seed in arguments.seeds if (*row, seed) not in done]
-        with ProcessPoolExecutor(arguments.workers, get_context("spawn"), max_tasks_per_child=1) as pool:
-            for future in as_completed([pool.submit(measure, agent, *job) for job in missing]):
-                results.append(future.result())
-                print(json.dumps(results[-1]), file=log)
-                print(*results[-1].values(), flush=True)
-
-    runs = {(result["task"], result["variant"], result["seed"]): result for result in results}
+    jobs = [(agent, *row, seed) for row in rows for seed in arguments.seeds]
+    runs = run_missing(measure, jobs, arguments.out / f"{agent}.jsonl", arguments.workers, isolated=True)
     print("\n| Task | Variant | Median | Each seed | Most seconds | Most MiB |\n|---|---|---|---|---|---|")
     for row in rows:
-        print_row([runs[*row, seed] for seed in arguments.seeds])
+        print_row(*row, [runs[agent, *row, seed] for seed in arguments.seeds])
 
 
 if __name__ == "__main__":

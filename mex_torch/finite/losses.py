@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import logsumexp
+import torch
 
 from mex_torch.exact.limits import MAX_NUMBERS, Budget
 from mex_torch.finite.hypotheses import FiniteClass
@@ -102,9 +102,8 @@ class Minimax(_Bellman):
     def totals(self, temperature: float) -> np.ndarray:
         """With a temperature, the minimum is the log-partition function `−log E_g exp(−η·E_h(g, f)) / η`."""
         if temperature:
-            best = -temperature * (
-                logsumexp(-self.errors / temperature, axis=1) - math.log(len(self.errors[0]))
-            )
+            log_sums = torch.from_numpy(self.errors / -temperature).logsumexp(dim=1).numpy()
+            best = -temperature * (log_sums - math.log(self._members.size))
         else:
             best = self.errors.min(axis=1)
         return (self.errors.diagonal(axis1=1, axis2=2) - best).sum(axis=0)
