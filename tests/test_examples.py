@@ -39,3 +39,5 @@ def test_the_python_samples_in_the_docs_run(tmp_path, monkeypatch):
     names = run_sample("usage.md")
     assert names["env"].action_space.contains(names["action"])
     assert run_sample("pomdps.md")["value"] == pytest.approx(2.42125)
+    names = run_sample("rules.md")
+    assert (names["result"].chosen[-1], names["greedy"].chosen[-1]) == (2, 0)

@@ -10,6 +10,7 @@ from helpers import assert_same_run, episodes, raw_points
 from tasks import Cue
 
 from mex_torch import MexError
+from mex_torch.agents.rounds import Rounds
 from mex_torch.agents.table import build_agent
 from mex_torch.data.replay import Transition
 from mex_torch.hypotheses.bellman import OPTIMISTIC, PLAIN, squared_average_error
@@ -153,3 +154,9 @@ def test_one_policy_plays_a_whole_round(train):
 def test_a_model_refuses_a_bellman_loss(train):
     with pytest.raises(MexError, match="likelihood"):
         train("FrozenLake-v1", agent="ps-mb", bellman_loss="average")
+
+
+def test_a_round_that_never_ends_gets_a_warning():
+    rounds = Rounds(Settings(bellman_loss="average"))
+    with pytest.warns(UserWarning, match="only between episodes"):
+        assert not any(rounds.advance(ends_episode=False) for _ in range(10_000))

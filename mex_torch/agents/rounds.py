@@ -1,8 +1,12 @@
 """The theory's schedule: a round is the episodes that are played with one `f` and one π_exp(f, h)."""
 
+import warnings
+
 from mex_torch.exploration import is_uniform
 from mex_torch.settings import Settings
 from mex_torch.storage import State
+
+_LONG_EPISODE = 10_000
 
 
 class Rounds:
@@ -23,6 +27,12 @@ class Rounds:
     def advance(self, ends_episode: bool) -> bool:
         """Follows each step. Returns whether the round is over."""
         self._step += 1
+        if self.holds_policy and self._step == _LONG_EPISODE:
+            warnings.warn(
+                f"An episode has run for {_LONG_EPISODE:,} steps, and this run learns only between episodes. "
+                "Give --horizon.",
+                stacklevel=2,
+            )
         if not ends_episode:
             return False
         self._episodes, self._step, self._longest = self._episodes + 1, 0, max(self._longest, self._step)

@@ -56,15 +56,15 @@ class Members(nn.Module):
 
     masks: Tensor
 
-    def __init__(self, members: int, generator: torch.Generator) -> None:
+    def __init__(self, settings: Settings, generator: torch.Generator) -> None:
         super().__init__()
         self.playing = 0
-        masks = torch.ones(members, _MASKS, HEADS)
-        masks[..., OPTIMISTIC] = 2 * torch.randint(2, (members, _MASKS), generator=generator)
-        self.register_buffer("masks", masks)
+        masks = torch.ones(settings.members, _MASKS, HEADS)
+        masks[..., OPTIMISTIC] = 2 * torch.randint(2, masks.shape[:2], generator=generator)
+        self.register_buffer("masks", masks.to(settings.device))
 
     def weights(self, batch: Batch) -> Tensor:
-        """[members, batch, heads]. The episodes of a group are kept or dropped apart, as any others are."""
+        """[members, batch, heads]."""
         assert batch.slot is not None
         return self.masks[:, batch.slot % _MASKS]
 

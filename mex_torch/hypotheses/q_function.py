@@ -23,7 +23,7 @@ class QFunction(Hypothesis):
         self._features, self._actions = features, actions
         self._settings = settings
         self._generator = generator
-        self.members = Members(settings.members, generator) if settings.members > 1 else None
+        self.members = Members(settings, generator) if settings.members > 1 else None
         self.reference: Reference | None = None  # made when a rule first asks for `excess`
 
     @abstractmethod
