@@ -142,6 +142,26 @@ class ExactTask:
 
 
 @dataclass(frozen=True)
+class LongLockTask:
+    """Scored in episodes until a lock of 10 steps first opens; infinite if it is still shut after 400."""
+
+    variants: list[str] = field(default_factory=lambda: ["default", "eta-inf"])
+
+    def score(self, seed: int, **settings: Any) -> float:
+        opened_at = math.inf
+
+        def stop_once_open(event: Any) -> None:
+            nonlocal opened_at
+            if event.episode_return:
+                opened_at = event.episodes
+                event.stop()
+
+        env = gymnasium.make("mex/Lock-v0", horizon=10, model_seed=seed)
+        mex_torch.train(env=env, steps=4_000, seed=seed, callbacks=stop_once_open, **settings)
+        return opened_at
+
+
+@dataclass(frozen=True)
 class TMazeTask:
     """Scored by the share of 200 episodes in which the saved policy takes the right turn."""
 
@@ -159,7 +179,7 @@ class TMazeTask:
         return right_turns / 200
 
 
-Task = DeepSeaTask | ReturnTask | ThresholdTask | ExactTask | TMazeTask
+Task = DeepSeaTask | ReturnTask | ThresholdTask | ExactTask | LongLockTask | TMazeTask
 
 SAMPLE_EFFICIENCY: dict[str, Task] = {
     "CartPole-475": ThresholdTask("CartPole-v1", 475),
@@ -211,7 +231,7 @@ NEEDING_MEMORY: dict[str, Task] = {
 LATENT: dict[str, Task] = {
     "Tiger": ExactTask("mex/Tiger-v0", 4, as_share=False),
     "Lock": ExactTask("mex/Lock-v0", 6, ["default", "eta-inf"]),
-    "Lock-10": ExactTask("mex/Lock-v0", 10, ["default", "eta-inf"]),
+    "Lock-10": LongLockTask(),
 } | {
     name: ExactTask(path, 6)
     for name in ("cheese", "paint")

@@ -91,7 +91,7 @@ def test_flags_win_over_a_config_saved_on_windows():
         ("train --env minigrid:MiniGrid-Empty-5x5-v0", "observation['mission'] is MissionSpace"),
         ("train --wrappers ClipAction", "expected MODULE:NAME"),
         ("train --wrappers gymnasium.wrappers:ClipActions", "Did you mean 'ClipAction'?"),
-        ("train --wrappers gymnasium.wrappers:TimeLimit", "takes the env alone"),
+        ("train --wrappers gymnasium.wrappers:TimeLimit", "Write what follows the env in brackets"),
         ("train --hidden 1000000 1000000", "do not fit in memory"),
         ("train --stpes 3", "Did you mean '--steps'?"),
         ("train --env nowhere:Env-v0", "No module named 'nowhere'"),

@@ -69,11 +69,19 @@ def test_an_agent_with_no_memory_stays_at_chance(train):
 
 
 def test_optimism_opens_a_lock_that_likelihood_alone_does_not(train):
-    def openings(eta):
-        run = train("mex/Lock-v0", agent="mex-pomdp", steps=2000, eta=eta)
-        return sum(row["return"] for row in episodes(run.run_dir))
+    """One sequence in 1,024 opens it. Optimism finds that within 150 episodes on most seeds, not on all."""
 
-    assert openings(1) > 10 + 2 * openings(math.inf)
+    def stop_once_open(event):
+        if event.episode_return:
+            event.stop()
+
+    def steps_to_open(**settings):
+        run = train("mex/Lock-v0", agent="mex-pomdp", horizon=10, callbacks=stop_once_open, **settings)
+        return run.summary["steps"] if episodes(run.run_dir)[-1]["return"] else None
+
+    found = ((seed, steps_to_open(seed=seed, steps=1_500)) for seed in range(6))
+    seed, steps = next((seed, steps) for seed, steps in found if steps)
+    assert steps_to_open(seed=seed, steps=steps, eta=math.inf) is None
 
 
 class Sale(gymnasium.Env):

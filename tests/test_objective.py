@@ -37,7 +37,9 @@ def bandit_batch(actions, rewards, leverage, **fields):
 def maximiser(batch, **settings):
     """The Q-values that ascent ends at, as [optimistic, plain] × actions."""
     actions = batch.leverage.shape[1]
-    hypothesis = DiscreteQ(1, actions, Settings(**settings), torch.Generator().manual_seed(0))
+    hypothesis = DiscreteQ(
+        1, actions, Settings(**settings, members=1, prior_scale=0), torch.Generator().manual_seed(0)
+    )
     for learning_rate in (3e-3, 1e-4):
         rule = Maximize(hypothesis.parameters(), Settings(**settings, learning_rate=learning_rate), None)
         for _ in range(400):

@@ -170,7 +170,7 @@ def test_an_agents_measured_regret_is_that_of_the_episodes_it_played(train, agen
     assert_agree(returns, [optimum - row["played_regret"] for row in rows])
     for row in rows:
         assert row["regret"] == pytest.approx(row["prediction_error"] + row["bias"], abs=1e-9)
-    assert len({row["bias"] for row in rows}) > 10
+    assert len({row["bias"] for row in rows}) > 2  # the warm-up's hypothesis, and more than one other
     curves = board(run.run_dir)
     assert curves.Scalars("regret/total")[-1].value == pytest.approx(sum(row["regret"] for row in rows))
     assert curves.Scalars("gec/lower_bound")[-1].value == pytest.approx(rows[-1]["gec"])

@@ -19,6 +19,8 @@ class Alphabet:
         self.symbol_of: dict[bytes, int] = {}
         self.starts = torch.zeros(1 + observations)  # how many episodes began with each symbol
         self._allowed = torch.zeros(1 + observations, actions, dtype=torch.bool)
+        # By action and next symbol, before the horizon: how often the episode ended, less how often not.
+        self._endings = torch.zeros(actions, 1 + observations)
         self._rewards: list[float] = []
 
     def __len__(self) -> int:
@@ -32,6 +34,14 @@ class Alphabet:
         self._allowed[symbol] |= True if transition.forbidden is None else torch.tensor(~transition.forbidden)
         self._note_reward(transition.reward)
         return symbol
+
+    def count_ending(self, transition: Transition) -> None:
+        """For a transition that came before the horizon."""
+        place = int(transition.action), self._meet(transition.next_observation)
+        self._endings[place] += 1 if transition.terminated else -1
+
+    def usually_ends(self, action: Tensor, symbol: Tensor) -> Tensor:
+        return self._endings[action, symbol] > 0
 
     def _meet(self, observation: np.ndarray) -> int:
         key = key_of(observation["features"][0])
@@ -76,10 +86,12 @@ class Alphabet:
 
     def state_dict(self) -> State:
         keys = keys_as_tensor(list(self.symbol_of))
-        return {"keys": keys, "starts": self.starts, "allowed": self._allowed, "rewards": self._rewards}
+        tables = {"starts": self.starts, "allowed": self._allowed, "endings": self._endings}
+        return {"keys": keys, "rewards": self._rewards} | tables
 
     def load_state_dict(self, state: State) -> None:
         self.symbol_of = {key: symbol for symbol, key in enumerate(keys_from_tensor(state["keys"]), 1)}
         self.starts.copy_(state["starts"])
         self._allowed.copy_(state["allowed"])
+        self._endings.copy_(state["endings"])
         self._rewards = list(state["rewards"])

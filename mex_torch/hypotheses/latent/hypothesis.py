@@ -116,12 +116,15 @@ class LatentModel(Hypothesis):
         return Terms(value, losses[OPTIMISTIC] + losses[PLAIN], batch.data_size)
 
     def _mean_loss(self, kernel: Kernel, windows: Windows) -> Tensor:
-        symbol = self.alphabet.symbols(windows.records)
-        # An end at the horizon is no surprise, and to model it would take a state for each step.
-        symbol[:, 1:][torch.from_numpy(windows.terminated & (windows.step + 1 < self._planner.horizon))] = END
+        symbol, action = self.alphabet.symbols(windows.records), windows.action[:, 1:].cpu()
+        # An end at the horizon is no surprise, and to model it would take a state for each step. So it
+        # counts only where it would likely have come anyway.
+        is_early = torch.from_numpy(windows.step + 1 < self._planner.horizon)
+        is_own_end = is_early | self.alphabet.usually_ends(action, symbol[:, 1:])
+        symbol[:, 1:][torch.from_numpy(windows.terminated) & is_own_end] = END
         place = torch.from_numpy(np.where(windows.step[:, 0] == 0, AT_START, MIDWAY))
         reward = self.alphabet.reward_numbers(windows.reward, self._generator)
-        data = Trajectories(place, symbol.T, windows.action[:, 1:].T.cpu(), reward.T)
+        data = Trajectories(place, symbol.T, action.T, reward.T)
         scored = windows.scored.T.cpu()
         return (negative_log_likelihood(kernel, data) * scored).sum(dim=(1, 2)) / scored.sum()
 
@@ -176,6 +179,8 @@ class LatentModel(Hypothesis):
     def observe(self, transition: Transition, as_batch: Callable[[], Batch]) -> None:
         symbol = self.alphabet.add(transition, begins_episode=self._episodes.step == 0)
         self._episodes.add(symbol, transition)
+        if self._episodes.step < self._episodes.horizon:
+            self.alphabet.count_ending(transition)
 
     def prepare(self, choose: Choose, new_episode: bool, new_round: bool) -> None:
         if new_episode:
