@@ -68,20 +68,34 @@ def test_an_agent_with_no_memory_stays_at_chance(train):
     assert mean_return(train(Recall, steps=2000).policy, Recall) < 0.6
 
 
-def test_optimism_opens_a_lock_that_likelihood_alone_does_not(train):
-    """One sequence in 1,024 opens it. Optimism finds that within 150 episodes on most seeds, not on all."""
+class Ladder(gymnasium.Env):
+    """One action climbs a rung, and the other ends the episode for a small reward. The top pays 1."""
 
-    def stop_once_open(event):
-        if event.episode_return:
-            event.stop()
+    observation_space, action_space = spaces.Discrete(13), spaces.Discrete(2)
 
-    def steps_to_open(**settings):
-        run = train("mex/Lock-v0", agent="mex-pomdp", horizon=10, callbacks=stop_once_open, **settings)
-        return run.summary["steps"] if episodes(run.run_dir)[-1]["return"] else None
+    def reset(self, *, seed=None, options=None):
+        self.rung = 0
+        return 0, {}
 
-    found = ((seed, steps_to_open(seed=seed, steps=1_500)) for seed in range(6))
-    seed, steps = next((seed, steps) for seed, steps in found if steps)
-    assert steps_to_open(seed=seed, steps=steps, eta=math.inf) is None
+    def step(self, action):
+        if action != self.rung % 2:
+            return self.rung, 0.1, True, False, {}
+        self.rung += 1
+        return self.rung, float(self.rung == 12), self.rung == 12, False, {}
+
+
+def test_optimism_climbs_past_the_rewards_at_which_likelihood_alone_stops(train):
+    def climb(**settings):
+        def stop_at_the_top(event):
+            if event.episode_return == 1:
+                event.stop()
+
+        run = train(Ladder(), agent="mex-pomdp", horizon=13, callbacks=stop_at_the_top, **settings)
+        return run.summary["steps"], max(row["return"] for row in episodes(run.run_dir))
+
+    steps, best = climb(steps=5_000)
+    assert best == 1
+    assert climb(steps=steps, eta=math.inf)[1] == 0.1
 
 
 class Sale(gymnasium.Env):
