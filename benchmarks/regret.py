@@ -1,4 +1,4 @@
-"""The regret figures of docs/results.md: `python benchmarks/regret.py --rows baseline`.
+"""Exact regret of each rule, beside two tabular baselines: `python benchmarks/regret.py --rows baseline`.
 
 Each finished run is appended to OUT/regret.jsonl, so running it again does only what is missing.
 """

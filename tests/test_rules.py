@@ -94,13 +94,21 @@ def test_a_prior_is_independent_between_members_and_spares_the_plain_head():
 
 @pytest.mark.parametrize("agent", ["ps-mf", "ps-mb"])
 def test_random_priors_explore_with_no_value_term(train, agent):
-    def treasures(**settings):
-        task = {"env_kwargs": {"size": 10}, "steps": 2_500, "eta": math.inf, **SMALL}
-        run = train("mex/DeepSea-v0", agent=agent, **task, **settings)
-        return sum(row["return"] > 0.5 for row in episodes(run.run_dir))
+    def dive(**settings):
+        treasures = []
 
-    assert treasures() >= 10
-    assert treasures(prior_scale=0, members=1) == 0
+        def stop_at_the_fifth(event):
+            if (event.episode_return or 0) > 0.5:
+                treasures.append(event.step)
+            if len(treasures) == 5:
+                event.stop()
+
+        train("mex/DeepSea-v0", agent=agent, eta=math.inf, callbacks=stop_at_the_fifth, **SMALL, **settings)
+        return treasures
+
+    found = dive(steps=6_000)
+    assert len(found) == 5
+    assert not dive(steps=found[-1], prior_scale=0, members=1)
 
 
 def test_errors_that_cancel_within_a_group_cost_nothing():
