@@ -34,16 +34,17 @@ VARIANTS: dict[str, dict[str, Any]] = {
 
 
 class StopWhenSolved:
-    """bsuite's rule: solved once under 90% of all episodes so far are bad."""
+    """bsuite's rule: solved once under 90% of all episodes so far are bad; if noisy, 80% from episode 100."""
 
-    def __init__(self) -> None:
+    def __init__(self, noisy: bool) -> None:
+        self._share, self._first_episode = (0.8, 100) if noisy else (0.9, 1)
         self.bad_episodes = 0
         self.solved_at = math.inf
 
     def __call__(self, event: Any) -> None:
         if event.episode_return is not None:
             self.bad_episodes += event.info["bad_episode"]
-            if self.bad_episodes < 0.9 * event.episodes:
+            if event.episodes >= self._first_episode and self.bad_episodes < self._share * event.episodes:
                 self.solved_at = event.episodes
                 event.stop()
 
@@ -72,7 +73,7 @@ class DeepSeaTask:
 
     def score(self, seed: int, **settings: Any) -> float:
         steps = round(0.6 * self.size**2 * self.patience) * self.size
-        rule = StopWhenSolved()
+        rule = StopWhenSolved(self.noisy)
         mex_torch.train(env=self.make(seed), steps=steps, seed=seed, callbacks=rule, **settings)
         return rule.solved_at
 
