@@ -14,8 +14,8 @@ from mex_torch.hypotheses.value_iteration import Mdp
 # Adam moves a weight by about the learning rate, which suits networks. A table must keep up with each visit.
 _GAIN, _UNSEEN_GAIN = 30.0, 100.0
 _MAX_LOGIT = 10.0
-_SPREAD = 0.5  # of a draw, in standard errors, at --prior-scale 1
-_PRIOR = 4.0  # the value units that stand for one of those. A draw must be able to outweigh a unit of costs
+_SPREAD = 0.25  # of a draw, in standard errors, at --prior-scale 1
+_PRIOR = 8.0  # the value units that stand for one of those. A draw must be able to outweigh a unit of costs
 _LEAST_UNSEEN = 1e-3  # in visits. It keeps every likelihood finite
 
 
@@ -57,7 +57,7 @@ class Categorical(nn.Module):
             log_probability=logits + ((1 - unseen).take(pair) / total.take(pair)).log(),
             unseen=unseen,
             unseen_value=_GAIN * self.unseen_value.double(),
-            reward=reward + _PRIOR * _GAIN * draw.rewards[:states] * unseen if draw else reward,
+            reward=reward + _PRIOR * _GAIN * draw.rewards[:states] * (visits == 0) if draw else reward,
         )
 
     @torch.no_grad()
@@ -70,8 +70,8 @@ class Categorical(nn.Module):
 class Draw(nn.Module):
     """Offsets that make a `Categorical` a draw from its posterior's Gaussian approximation.
 
-    Its weights are in standard errors, so they are independent and alike. What lies beyond the unseen has
-    only its prior.
+    Its weights are in standard errors, so they are independent and alike. An untried action has only its
+    prior.
     """
 
     logits: Tensor

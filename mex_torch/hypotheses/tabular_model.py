@@ -26,6 +26,7 @@ _SWEEPS, _TOLERANCE = 8, 1e-3  # at each update, going on from the last
 _FINAL_SWEEPS, _FINAL_TOLERANCE = 3_000, 1e-7  # for the saved policy
 # V's weight on a deterministic task, where one visit tells all, and what is added on a wholly random one.
 _LEAST_WEIGHT, _NOISE_WEIGHT = 0.05, 0.3
+_RADIUS_SHARE = 0.15  # of the β of networks, which must also make room for their noise
 _LONGEST_DRAW = 1_000  # steps, where episodes are long or endless
 _NEVER = -1e30  # finite, so that it still ranks above an action that a mask forbids
 
@@ -101,7 +102,8 @@ class TabularModel(Hypothesis):
 
     def excess(self, batch: Batch) -> float:
         nats = categorical.excess_loss(self._fitted, self.counts, batch.unit, reward_deviation(batch.horizon))
-        return nats / confidence_radius(batch._replace(pairs=self.counts["visits"].numel()))
+        radius = confidence_radius(batch._replace(pairs=self.counts["visits"].numel()))
+        return nats / (_RADIUS_SHARE * radius)
 
     def _value_weight(self, unit: float, deviation: float) -> float:
         """It grows as √data, as the theory's 1/η does, and with how often a repeated action surprises."""
