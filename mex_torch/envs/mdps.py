@@ -41,7 +41,8 @@ class LinearMDP(POMDPEnv):
         size = max(whole_number("states", states), whole_number("dimension", dimension))
         check_size(size, size, actions=actions)
         rng = generator(model_seed)
-        self.features = random_rows(rng, actions, states, dimension)
+        # Each φ leans on a few factors. Even mixtures of many would all be alike, whatever the dimension.
+        self.features = rng.dirichlet(np.full(dimension, 1 / dimension), (actions, states))
         transitions = self.features @ random_rows(rng, dimension, states)
         super().__init__(MDP(transitions, self.features @ rng.random(dimension)), horizon)
         self.observation_space = spaces.Box(0, 1, (actions, dimension), np.float32)
