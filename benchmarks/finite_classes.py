@@ -1,6 +1,8 @@
-"""The finite classes of the regret benchmark. Each holds the truth, at a random place."""
+"""The finite classes of the regret benchmark. Each holds the truth, at a random place.
 
-from itertools import product
+A class whose members are all far from the truth is learned in a few episodes, and has no slope to show.
+So the sizes of their errors are spread evenly on a log scale.
+"""
 
 import gymnasium
 import numpy as np
@@ -8,48 +10,75 @@ import numpy as np
 from mex_torch import exact
 from mex_torch.exact.unrolled import Unrolled
 
-SIZE = 100
+SIZE, LINEAR_SIZE = 200, 64
 
 
-def rivers(env: gymnasium.Env, rng: np.random.Generator) -> list[exact.MDP]:
-    """Half say that the far bank pays nothing. Half have a decoy: a place where drifting may, by a chance
-    of up to 0.2, end on the far bank. Each has a current of its own."""
+def rivers(env: gymnasium.Env, rng: np.random.Generator, size: int = SIZE) -> list[exact.MDP]:
+    """Half say that the far bank pays nothing. The rest have a decoy: a place where drifting may end on
+    the far bank. Each has a current of its own."""
     truth = env.unwrapped.model
     models = [truth]
-    for _ in range(SIZE - 1):
+    for index, error in enumerate(_errors(size - 1, least=0.01, most=0.5)):
         transitions, rewards = truth.transitions(0).copy(), truth.rewards(0).copy()
         for row in transitions[1]:
-            row[row > 0] = rng.dirichlet(20 * row[row > 0])
-        rewards[1, -1] = rng.random() < 0.5
-        place, chance = rng.integers(truth.states - 2), rng.uniform(0, 0.2) * rng.integers(2)
-        transitions[0, place] = (1 - chance) * transitions[0, place] + chance * np.eye(truth.states)[-1]
+            row[row > 0] += error * (rng.dirichlet(5 * row[row > 0]) - row[row > 0])
+        if index % 2:
+            rewards[1, -1] = 0
+        else:
+            decoy = transitions[0, rng.integers(truth.states - 2)]
+            decoy += error * (np.eye(truth.states)[-1] - decoy)
         models.append(exact.MDP(transitions, rewards, truth.start))
     return _shuffled(models, rng)
+
+
+def river_q_tables(env: gymnasium.Env, rng: np.random.Generator) -> list[np.ndarray]:
+    """The Q-tables of 10 wrong rivers, with their true Bellman backups, the backups of those, and so on.
+
+    That makes the class complete, as the minimax loss needs, and the last backup of each is Q*.
+    """
+    truth, horizon = env.unwrapped.model, env.unwrapped.horizon
+    tables = [_q_table(truth, horizon)]
+    for model in rivers(env, rng, 1 + SIZE // horizon):
+        table = _q_table(model, horizon)
+        for _ in range(horizon * (model is not truth)):
+            tables.append(table)
+            next_values = np.vstack([table[1:].max(axis=1), np.zeros(truth.states)])
+            table = truth.rewards(0) + np.einsum("ast,ht->has", truth.transitions(0), next_values)
+    return _shuffled(tables, rng)
 
 
 def revealing_pomdps(env: gymnasium.Env, rng: np.random.Generator) -> list[exact.POMDP]:
     """The env's emissions and rewards, with transitions from near the truth to wholly random."""
     truth = env.unwrapped.model
     models = [truth]
-    for share in rng.random(SIZE - 1):
+    for error in _errors(SIZE - 1, least=0.05, most=1):
         random = rng.dirichlet(np.full(truth.states, 0.3), (truth.actions, truth.states))
-        transitions = (1 - share) * truth.transitions(0) + share * random
+        transitions = (1 - error) * truth.transitions(0) + error * random
         rest = truth.emissions(0), truth.rewards(0), truth.start, truth.first_emission
         models.append(exact.POMDP(transitions, *rest))
     return _shuffled(models, rng)
 
 
-def linear_mdps(env: gymnasium.Env, rng: np.random.Generator) -> list[exact.MDP]:
-    """The env's features and transitions. Each factor pays what it truly does, or 1 more."""
-    truth, features = env.unwrapped.model, env.unwrapped.features
-    extras = product([0, 1], repeat=features.shape[-1])
-    return _shuffled([exact.MDP(truth.transitions(0), truth.rewards(0) + features @ x) for x in extras], rng)
+def linear_q_tables(env: gymnasium.Env, rng: np.random.Generator) -> list[np.ndarray]:
+    """Each is linear in the env's features, and has a few factors pay more than they do.
+
+    None pays more than the range of the rewards, so that no prediction error passes the range of returns.
+    There are as many tables whatever the dimension, so that their number explains nothing.
+    """
+    truth, features, horizon = env.unwrapped.model, env.unwrapped.features, env.unwrapped.horizon
+    shares = rng.dirichlet(np.full(features.shape[-1], 1 / features.shape[-1]), LINEAR_SIZE - 1)
+    extras = [np.ptp(truth.rewards(0)) * features @ each for each in shares]
+    models = [truth, *(exact.MDP(truth.transitions(0), truth.rewards(0) + extra) for extra in extras)]
+    return _shuffled([_q_table(model, horizon) for model in models], rng)
 
 
-def q_tables(models: list[exact.MDP], horizon: int) -> list[np.ndarray]:
-    unrolled = (Unrolled(model, horizon, by_history=False, whole=True) for model in models)
-    return [np.array([step.q.T for step in each.claims()]) for each in unrolled]
+def _errors(count: int, least: float, most: float) -> np.ndarray:
+    return np.geomspace(most, least, count)
 
 
-def _shuffled(models: list, rng: np.random.Generator) -> list:
-    return [models[index] for index in rng.permutation(len(models))]
+def _q_table(model: exact.MDP, horizon: int) -> np.ndarray:
+    return np.array([step.q.T for step in Unrolled(model, horizon, by_history=False, whole=True).claims()])
+
+
+def _shuffled(hypotheses: list, rng: np.random.Generator) -> list:
+    return [hypotheses[index] for index in rng.permutation(len(hypotheses))]

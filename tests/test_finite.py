@@ -105,7 +105,7 @@ def test_squared_td_error_prefers_a_wrong_table_and_both_bellman_losses_prefer_t
         minimax.add(played)
         average.add(played)
     squared_td = minimax.errors.diagonal(axis1=1, axis2=2).sum(axis=0)
-    nats = 1_000 * 2 / members.scale**2  # of a mean squared error of 1
+    nats = 1_000 * 4 / members.scale**2  # of a mean squared error of 1
     assert squared_td / nats == pytest.approx([0.25, 0.14], abs=0.01)
     assert minimax.totals(0.0) / nats == pytest.approx([0, 0.1], abs=0.01)
     assert minimax.totals(1.0).argmin() == 0
@@ -116,7 +116,7 @@ def test_the_log_partition_form_matches_its_formula():
     rng = np.random.default_rng(0)
     tables = rng.random((4, 2, 1, 3))
     result = finite.learn(tables, env_of(coin(0.5), 2), 5, "ps", eta=0.7)
-    unit = tables.max() ** 2 / 2
+    unit = tables.max() ** 2 / 4
     outcomes = [(int(1 + reward), reward) for reward in result.returns]
     for f, loss in zip(tables, result.losses, strict=True):
         first = [

@@ -68,11 +68,12 @@ class Likelihood(Loss):
 
 
 class _Bellman(Loss):
-    """Errors are in units of √2·σ, where σ, half the class's scale, is the most that a target can vary."""
+    """Errors are in units of √2·σ. A return's deviation is taken to be half the class's scale, and σ² is one
+    step's share of that variance."""
 
     def __init__(self, members: FiniteClass) -> None:
         super().__init__(members)
-        self._unit = members.scale / math.sqrt(2)
+        self._unit = members.scale / math.sqrt(2 * len(members.q))
         self._values = [q.max(axis=2) for q in members.q]
 
     def _sides(self, sample: Sample) -> tuple[np.ndarray, np.ndarray]:
@@ -109,8 +110,8 @@ class Minimax(_Bellman):
         return (self.errors.diagonal(axis1=1, axis2=2) - best).sum(axis=0)
 
     def radius(self) -> float:
-        """Each step has a minimiser of its own."""
-        return len(self.errors) * math.log(self._members.size) - math.log(_DOUBT)
+        """Each step has a minimiser of its own, and any one may hold all the variance."""
+        return len(self.errors) * math.log(self._members.size * len(self.errors) / _DOUBT)
 
 
 class TrajectoryAverage(_Bellman):
@@ -119,7 +120,7 @@ class TrajectoryAverage(_Bellman):
     def __init__(self, members: FiniteClass) -> None:
         super().__init__(members)
         self._totals = np.zeros(members.size)
-        self._terms = 0
+        self._rounds = 0
 
     def add(self, episodes: list[list[Sample]]) -> None:
         sums = np.zeros((len(self._values), self._members.size))
@@ -127,11 +128,12 @@ class TrajectoryAverage(_Bellman):
             for sample in episode:
                 sums[sample.step] += np.subtract(*self._sides(sample))
         self._totals += (sums**2).sum(axis=0) / len(episodes)
-        self._terms += len(sums)
+        self._rounds += 1
 
     def totals(self, temperature: float) -> np.ndarray:
         return self._totals
 
     def radius(self) -> float:
         """Nothing cancels the noise, so this bounds all of f*'s loss, a sum of squared sub-Gaussians."""
-        return self._terms * math.log(2) - 2 * math.log(_DOUBT)
+        steps = len(self._values)
+        return steps * (self._rounds * math.log(2) + 2 * math.log(steps / _DOUBT))
