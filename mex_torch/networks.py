@@ -3,10 +3,12 @@
 import copy
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Generic, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
+
+from mex_torch.tape.recording import fresh
 
 # A new network predicts about zero: neither hopeful nor gloomy, so any optimism is the objective's.
 _OUTPUT_INIT = 0.1
@@ -29,9 +31,10 @@ class Network(nn.Module):
         return copy.deepcopy(self).requires_grad_(False)
 
     @torch.no_grad()
-    def move_towards(self, other: Self, rate: float) -> None:
+    def move_towards(self, other: Self, rate: float | Tensor) -> None:
         """One step of Polyak averaging."""
-        torch._foreach_lerp_(tuple(self.weights), tuple(other.weights), rate)
+        rates: Any = (rate.float(),) * len(self.weights) if isinstance(rate, Tensor) else rate
+        torch._foreach_lerp_(tuple(self.weights), tuple(other.weights), rates)
 
 
 class MLP(Network):
@@ -90,10 +93,12 @@ class Average(nn.Module, Generic[_N]):
         self._updates = 0
 
     def update(self, network: _N) -> None:
+        self.network.move_towards(network, *fresh(self._next_rate, network.weights[0].device))
+
+    def _next_rate(self) -> tuple[float]:
         self._updates += 1
         # A short run gets a short window, or its average would lag far behind.
-        window = min(_AVERAGED_UPDATES, 1 + _AVERAGED_SHARE * self._updates)
-        self.network.move_towards(network, 1 / window)
+        return (1 / min(_AVERAGED_UPDATES, 1 + _AVERAGED_SHARE * self._updates),)
 
     def get_extra_state(self) -> int:
         return self._updates

@@ -4,7 +4,6 @@ from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
-from torch.optim.adam import adam
 
 from mex_torch.storage import State
 
@@ -18,7 +17,7 @@ class Adam:
         self._state = {
             "mean": [torch.zeros_like(weights) for weights in self._parameters],
             "square": [torch.zeros_like(weights) for weights in self._parameters],
-            "steps": [weights.new_zeros(()) for weights in self._parameters],
+            "steps": [weights.new_zeros(()) for weights in self._parameters[:1]] * len(self._parameters),
         }
 
     def ascend(self, objective: Tensor) -> None:
@@ -26,14 +25,14 @@ class Adam:
         # The fused kernel is silently wrong on strided gradients.
         gradients = [gradient.contiguous() for gradient in torch.autograd.grad(objective, self._parameters)]
         with torch.no_grad():
-            adam(
+            self._state["steps"][0].add_(1)  # they are all one tensor
+            torch._fused_adam_(
                 self._parameters,
                 gradients,
                 self._state["mean"],
                 self._state["square"],
                 [],
                 self._state["steps"],
-                fused=True,
                 amsgrad=False,
                 beta1=0.9,
                 beta2=0.99,  # a short memory, since a discovery changes the gradients' size abruptly

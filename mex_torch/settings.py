@@ -177,6 +177,11 @@ class _Running(_Section):
     )
     device: str = Field("cpu", description="torch's device, such as cuda")
     threads: int = Field(1, ge=1, description="torch's threads; small networks are fastest on one")
+    compile: bool = Field(
+        False,
+        description="for mex-mf and ps-mf: compile the update, which takes about a minute and a C++ compiler. "
+        "On a GPU, capture it as a CUDA graph",
+    )
 
 
 class Settings(_Running, _Learning, _Framework, _Exploration, _Task):

@@ -62,6 +62,7 @@ def agent_with_data(env, steps, **settings):
     for _ in range(steps):
         transition = player.step(agent.actions.sample(rng, None))
         agent.observe(transition)
+        agent.move_on(transition.terminated or transition.truncated)
         if transition.terminated or transition.truncated:
             player.reset(None)
     player.close()

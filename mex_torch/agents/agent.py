@@ -3,16 +3,18 @@
 import copy
 import math
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
+from functools import partial
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from mex_torch.agents.mask_model import UPDATES_BETWEEN_FITS, MaskModel
 from mex_torch.agents.perception import Perception
 from mex_torch.agents.rounds import Rounds
 from mex_torch.claims import Claims, Layer
-from mex_torch.data.experience import Experience
+from mex_torch.data.experience import Batch, Experience
 from mex_torch.data.memory import fitting_in_memory
 from mex_torch.data.observation_scale import ObservationScale
 from mex_torch.data.replay import Transition
@@ -25,6 +27,10 @@ from mex_torch.policy import Policy
 from mex_torch.rules.base import Rule
 from mex_torch.settings import Settings
 from mex_torch.storage import State
+from mex_torch.tape.compiling import compiled
+from mex_torch.tape.kernels import by_kernels
+from mex_torch.tape.recording import fresh
+from mex_torch.tape.replayer import Replayer
 
 HypothesisClass = Callable[[Spaces, Settings, torch.Generator], Hypothesis]
 
@@ -65,8 +71,10 @@ class Agent:
         self._hold_scale()
         self._successions = 0
         self._mask_model: MaskModel | None = None
-        self._updates = 0
+        self._updates = self._checks = 0
         self.terms: Terms | None = None  # of the latest update
+        self._acting = Replayer(self._policy_action)
+        self.updating = Replayer(self._update, compiled if settings.compile else by_kernels)
 
     def _adopt(self, hypothesis: Hypothesis) -> None:
         self.hypothesis = hypothesis
@@ -81,32 +89,38 @@ class Agent:
     def _is_warming_up(self) -> bool:
         return not self._updates if self.rounds.holds_policy else self.experience.replay.added < WARM_UP_STEPS
 
-    @torch.no_grad()
     def act(self, observation: np.ndarray, forbidden: np.ndarray | None) -> np.ndarray:
         if self._is_warming_up:
             return self.actions.sample(self._rng, forbidden)
-        action = self.hypothesis.act(self._view(observation, forbidden)).cpu().numpy()
-        if not np.isfinite(action).all():
+        self._seen = observation, forbidden
+        chosen = self._policy_action() if self._path() is None else self._acting(forbidden is None)
+        action = chosen.cpu().numpy().copy()
+        if action.ndim and not math.isfinite(action.sum()):
             raise self._diverged()
         if self.rounds.acts_uniformly:  # after the hypothesis has acted, so that its memory keeps up
             return self.actions.sample(self._rng, forbidden)
         dither = self.settings.dither
         return self.actions.dither(action, dither, self._rng, forbidden) if dither else action
 
+    @torch.no_grad()
+    def _policy_action(self) -> Tensor:
+        return self.hypothesis.act(self._view(lambda: self._seen))
+
     def observe(self, transition: Transition) -> None:
-        """Remember `transition`, and make the updates that are due."""
+        """`move_on` must follow."""
         self.experience.add(transition)
         with torch.no_grad():
-            self.hypothesis.observe(
-                transition, lambda: self._perception.encode_batch(self.experience.latest())
-            )
-        self._move_on(transition.terminated or transition.truncated)
+            self.hypothesis.observe(transition, self._latest)
+
+    def _latest(self) -> Batch:
+        return self._perception.encode_batch(self.experience.latest())
 
     def abandon_episode(self) -> None:
         self.experience.end_episode(bootstrapped=False)
-        self._move_on(new_episode=True)
+        self.move_on(new_episode=True)
 
-    def _move_on(self, new_episode: bool) -> None:
+    def move_on(self, new_episode: bool) -> None:
+        """Make the updates that are due, and get ready to act."""
         new_round = self.rounds.advance(new_episode)
         if new_round or not self.rounds.holds_policy:
             self._learn()
@@ -117,9 +131,31 @@ class Agent:
         # A form is judged on the warm-up's data at the least.
         if self.experience.replay.added >= WARM_UP_STEPS and not self.hypothesis.suits_data():
             self._change_form()
-        due = int((self.experience.replay.added - WARM_UP_STEPS) * self.settings.updates_per_step)
-        while self._updates < due:
-            self._update()
+        while self._is_update_due():
+            path = self._path()
+            self.count_update(*self._update() if path is None else self.updating(path))
+        if self._updates // _UPDATES_BETWEEN_CHECKS > self._checks:
+            self._checks = self._updates // _UPDATES_BETWEEN_CHECKS
+            self.check_health()
+
+    def _is_update_due(self) -> bool:
+        return self._updates < int((self.experience.replay.added - WARM_UP_STEPS) * self.settings.updates_per_step)
+
+    def _path(self) -> Hashable | None:
+        """Of the next update, or None if it cannot be replayed. With images there would be little to gain."""
+        path = self.hypothesis.update_path() if self._rule.is_steady and not self.observations.images else None
+        return None if path is None else (path, self.experience.replay.masked)
+
+    def stackable_path(self) -> Hashable | None:
+        """If an update is due that others may make, by `updating.load` and `count_update`.
+
+        Agents of the same settings and spaces can stack it where this is the same.
+        """
+        path = self._path() if self._is_update_due() and not self.rounds.holds_policy else None
+        return None if path is None else (path, self._updates)
+
+    def weights_moved(self) -> None:
+        self._acting.forget()
 
     def _change_form(self) -> None:
         with fitting_in_memory():
@@ -132,24 +168,26 @@ class Agent:
                 stacklevel=2,
             )
 
-    def _update(self) -> None:
+    def _update(self) -> tuple[Batch, Terms]:
         batch = self._perception.encode_batch(self.experience.sample(self.settings.batch_size))
         terms = self.hypothesis.terms(batch)
         self._rule.step(terms, lambda: self.hypothesis.excess(batch))
         batch = self._perception.upkeep(batch)
         self.hypothesis.upkeep(batch)
-        self.terms = Terms(terms.value.detach(), terms.mean_loss.detach(), terms.data_size)
+        return batch, Terms(terms.value.detach(), terms.mean_loss.detach(), terms.data_size)
+
+    def count_update(self, batch: Batch, terms: Terms) -> None:
+        size = terms.data_size  # a tensor, on a tape
+        self.terms = terms._replace(data_size=len(self.experience.replay)) if isinstance(size, Tensor) else terms
         self._updates += 1
         if batch.forbidden is not None and self._updates % UPDATES_BETWEEN_FITS == 0:
             self._mask_model = self._mask_model or self._new_mask_model()
             self._mask_model.fit(batch)
-        if self._updates % _UPDATES_BETWEEN_CHECKS == 0:
-            self.check_health()
 
     @torch.no_grad()
     def start_values(self, observation: np.ndarray, forbidden: np.ndarray | None) -> StartValues:
         """The discounted return predicted from `observation`, in the env's reward units."""
-        values = self.hypothesis.start_values(self._view(observation, forbidden))
+        values = self.hypothesis.start_values(self._view(lambda: (observation, forbidden)))
         return StartValues(*(value * self.experience.value_scale.unit for value in values))
 
     @torch.no_grad()
@@ -160,7 +198,7 @@ class Agent:
         """
         answers, carried = [], None
         for step, (layer, records) in enumerate(questions):
-            claims, carried = self.hypothesis.claims(step, layer, self._view(records, None), carried)
+            claims, carried = self.hypothesis.claims(step, layer, self._view(partial(tuple, (records, None))), carried)
             answers.append(claims.blank() if self._is_warming_up else claims)
         return answers
 
@@ -183,11 +221,17 @@ class Agent:
             self._mask_model.network.frozen_copy().cpu() if self._mask_model else None,
         )
 
-    def _view(self, observation: np.ndarray, forbidden: np.ndarray | None) -> View:
-        features = self._perception.encoder(self.experience.inputs(observation, self._held_scale))
-        mask = None if forbidden is None else torch.from_numpy(forbidden[None]).to(features.device)
+    def _view(self, seen: Callable[[], tuple[np.ndarray, np.ndarray | None]]) -> View:
+        """`seen` gives observation records, and what is forbidden."""
+
+        def arrays() -> tuple[np.ndarray, np.ndarray | None]:
+            records, forbidden = seen()
+            scale = self._held_scale or self.experience.observation_scale
+            return scale.normalise(records), None if forbidden is None else forbidden[None]
+
+        inputs, mask = fresh(arrays, self.experience.device)
         values = self.experience.value_scale
-        return View(observation, features, mask, values.unit, values.horizon)
+        return View(seen()[0], self._perception.encoder(inputs), mask, values.unit, values.horizon)
 
     def _new_mask_model(self) -> MaskModel:
         return MaskModel(self._perception.encoder.size, self.actions.size, self.settings, self._generator)

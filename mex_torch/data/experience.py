@@ -3,7 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,6 +20,7 @@ from mex_torch.envs.actions import Actions, DiscreteActions
 from mex_torch.envs.observations import Observations
 from mex_torch.settings import Settings
 from mex_torch.storage import State, bytes_as_tensor
+from mex_torch.tape.recording import fresh, to_device
 
 _RECENT_STEPS = 1_000
 _RARITY_CANDIDATES = 8
@@ -53,6 +54,13 @@ class Batch(NamedTuple):
     pairs: int = 1  # the cells that the data have met, times the action bins
 
 
+_FRESH_FIELDS = (
+    *("observation", "action", "reward", "next_observation", "discount", "leverage"),
+    *("forbidden", "next_forbidden", "slot"),
+    *("data_size", "horizon", "bound", "unit", "pairs"),
+)
+
+
 class Experience:
     def __init__(
         self,
@@ -63,8 +71,8 @@ class Experience:
         in_windows: bool = False,
     ) -> None:
         self._rng = rng
-        self._discount = settings.discount
-        self._device = torch.device(settings.device)
+        self._discounts = np.array([settings.discount, 0], np.float32)
+        self.device = torch.device(settings.device)
         self._observation_dtype = observations.dtype
         self._nothing_forbidden = np.zeros(actions.size, np.bool_)
         capacity = min(settings.replay_size, settings.steps)
@@ -105,24 +113,25 @@ class Experience:
         self._episode_over = True
         self.value_scale.end_episode(bootstrapped)
 
-    def inputs(self, observations: np.ndarray, scale: ObservationScale | None = None) -> Tensor:
+    def inputs(self, observations: np.ndarray) -> Tensor:
         """Observation records → a network's inputs."""
-        return self._tensor((scale or self.observation_scale).normalise(observations))
+        return self._tensor(self.observation_scale.normalise(observations))
 
     def sample(self, size: int) -> Batch:
         index, groups = self._windows, self._groups
         if index:
             padded, scored = index.draw(size, self._rng, groups)
             slots = padded[scored]
-            batch = self._batch(slots)._replace(
+            batch = self._batch(lambda: slots)._replace(
                 windows=self._gather(index, padded, scored),
                 more_windows=lambda transitions: self._gather(index, *index.spread(transitions, self._rng)),
             )
+        elif groups:
+            chosen = self._choose_slots(math.ceil(size / groups.size))
+            slots = groups.fellows(self.replay.numbers(chosen)) % self.replay.capacity
+            batch = self._batch(lambda: slots)
         else:
-            slots = self._choose_slots(math.ceil(size / groups.size) if groups else size)
-            if groups:
-                slots = groups.fellows(self.replay.numbers(slots)) % self.replay.capacity
-            batch = self._batch(slots)
+            return self._batch(lambda: self._choose_slots(size))
         return batch._replace(group=self._tensor(groups.labels(slots))) if groups else batch
 
     def _gather(self, index: WindowIndex, slots: np.ndarray, scored: np.ndarray) -> Windows:
@@ -141,31 +150,29 @@ class Experience:
 
     def latest(self) -> Batch:
         """The newest transition alone."""
-        return self._batch(self.replay.slots(np.zeros(1, np.int64)))
+        return self._batch(lambda: self.replay.slots(np.zeros(1, np.int64)))
 
-    def _batch(self, slots: np.ndarray) -> Batch:
-        replay, values = self.replay, self.value_scale
-        batch = Batch(
-            observation=self.inputs(replay.observations.take(replay.state[slots])),
-            action=self._tensor(replay.action[slots]),
-            reward=self._tensor((replay.reward[slots] / values.unit).astype(np.float32)),
-            next_observation=self.inputs(replay.observations.take(replay.next_state[slots])),
-            # A truncated episode could have gone on, so only termination stops the bootstrap.
-            discount=self._tensor(~replay.terminated[slots] * np.float32(self._discount)),
-            leverage=self._tensor(self.leverage.of_all_actions(slots)),
-            starts=self._start_tensors,
-            data_size=len(replay),
-            horizon=values.horizon,
-            bound=values.bound,
-            unit=values.unit,
-            slot=self._tensor(slots),
-            pairs=self.leverage.pairs,
+    def _batch(self, choose_slots: Callable[[], np.ndarray]) -> Batch:
+        fields = fresh(lambda: self._fields(choose_slots()), self.device)
+        return Batch(**dict(zip(_FRESH_FIELDS, fields, strict=True)), starts=self._start_tensors)
+
+    def _fields(self, slots: np.ndarray) -> tuple[Any, ...]:
+        """In the order of `_FRESH_FIELDS`."""
+        replay, values, size = self.replay, self.value_scale, len(slots)
+        rows = np.concatenate([replay.state[slots], replay.next_state[slots]])
+        inputs = self.observation_scale.normalise(replay.observations.take(rows))
+        leverage, forbidden, next_forbidden = self.leverage.of_all_actions(slots), None, None
+        if replay.masked:
+            forbidden, next_forbidden = replay.forbidden(slots).swapaxes(0, 1)
+            leverage[forbidden] = 0
+        # A truncated episode could have gone on, so only termination stops the bootstrap.
+        discount = self._discounts.take(replay.terminated[slots])
+        reward = (replay.reward[slots] / values.unit).astype(np.float32)
+        return (
+            *(inputs[:size], replay.action[slots], reward, inputs[size:], discount, leverage),
+            *(forbidden, next_forbidden, slots),
+            *(len(replay), values.horizon, values.bound, values.unit, self.leverage.pairs),
         )
-        if not replay.masked:
-            return batch
-        forbidden, next_forbidden = self._tensor(replay.forbidden(slots)).unbind(dim=1)
-        leverage = batch.leverage.masked_fill(forbidden, 0)
-        return batch._replace(leverage=leverage, forbidden=forbidden, next_forbidden=next_forbidden)
 
     def _start_tensors(self) -> tuple[Tensor, Tensor | None]:
         records, forbidden = zip(*self._starts, strict=True)
@@ -177,12 +184,14 @@ class Experience:
         stored, quarter = len(self.replay), size // 4
         recent = self.replay.slots(self._rng.integers(min(stored, _RECENT_STEPS), size=quarter))
         rare_count = int(quarter * self.leverage.resolution)
-        candidates = self._rng.integers(stored, size=(rare_count, _RARITY_CANDIDATES))
+        tried = rare_count * _RARITY_CANDIDATES
+        uniform = self._rng.integers(stored, size=tried + size - quarter - rare_count)
+        candidates = uniform[:tried].reshape(rare_count, _RARITY_CANDIDATES)
         rare = candidates[np.arange(rare_count), self.leverage.visits(candidates).argmin(axis=1)]
-        return np.concatenate([recent, rare, self._rng.integers(stored, size=size - quarter - rare_count)])
+        return np.concatenate([recent, rare, uniform[tried:]])
 
     def _tensor(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(self._device)
+        return to_device(array, self.device)
 
     def state_dict(self) -> State:
         return {

@@ -20,6 +20,7 @@ from mex_torch.storage import State
 # states, the cells around it say much about that action, and pushing as hard only spoils the fit.
 _EXACT_RIDGE, _POOLED_RIDGE = 0.008, 0.15
 
+_CENTRE = float(np.float32(1 / 3))
 _DIRECTIONS = 8  # enough that distant observations rarely share a cell
 _EXACT_WIDTH = 1e-6  # cells this narrow hold one distinct observation each
 _WIDENING = 1.25
@@ -39,7 +40,15 @@ def action_bins(actions: Tensor) -> Tensor:
     if actions.ndim == 1:
         return actions
     size, direction = torch.cat([actions, -actions], dim=1).max(dim=1)
-    return (direction + 1) * (size > 1 / 3)
+    return (direction + 1) * (size > _CENTRE)
+
+
+def _bin_of(action: int | list[float]) -> int:
+    """The same for one action, for which torch would take ten times as long."""
+    if isinstance(action, int):
+        return action
+    signed = [*action, *(-each for each in action)]
+    return (signed.index(max(signed)) + 1) * (max(signed) > _CENTRE)
 
 
 class Leverage:
@@ -69,7 +78,7 @@ class Leverage:
 
     def of_all_actions(self, slots: np.ndarray) -> np.ndarray:
         """[batch, bins]: u at the states in `slots`."""
-        return self.resolution / (self._ridge + self._counts[self._cell[slots]])
+        return self.resolution / (self._ridge + self._counts.take(self._cell[slots], axis=0))
 
     def visits(self, slots: np.ndarray) -> np.ndarray:
         """n(s,a) of the transitions in `slots`."""
@@ -85,8 +94,8 @@ class Leverage:
         if cell == len(self._counts):
             self._counts = np.pad(self._counts, ((0, cell + 1), (0, 0)))
         self._cell[slot] = cell
-        self._bin[slot] = action_bins(torch.from_numpy(replay.action[slot : slot + 1])).item()
-        self._counts[cell, self._bin[slot]] += 1
+        self._bin[slot] = action_bin = _bin_of(replay.action[slot].tolist())
+        self._counts[cell, action_bin] += 1
 
     def redraw(self, scale: ObservationScale, rng: np.random.Generator) -> None:
         """Lay a new grid that suits the data so far, and count the whole replay on it."""
@@ -158,7 +167,7 @@ def _widen(positions: np.ndarray, shift: np.ndarray, width: float, max_cells: fl
 
 
 def _corner(position: np.ndarray) -> np.ndarray:
-    return np.floor(position).clip(-(2.0**62), 2.0**62).astype(np.int64)
+    return np.maximum(np.minimum(np.floor(position), 2.0**62), -(2.0**62)).astype(np.int64)
 
 
 def _distinct(corners: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -31,6 +31,8 @@ class ObservationScale:
     def normalise(self, observations: np.ndarray) -> np.ndarray:
         """[batch] records → [batch, features + pixels] in float32."""
         features = self._features.normalise(observations["features"]).astype(np.float32, copy=False)
+        if not self._images:
+            return features
         parts = [features, *(image.normalise(pixels) for image, pixels in self._split(observations))]
         parts = [part for part in parts if part.shape[1]]
         return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
@@ -71,10 +73,16 @@ class _FeatureScale:
     def update(self, features: np.ndarray) -> None:
         self._count += 1
         self._mean += (features - self._mean) / self._count
-        np.minimum(self._low, features, out=self._low)
-        np.maximum(self._high, features, out=self._high)
-        self._binary &= (features == 0) | (features == 1)
-        self._refresh()
+        is_news = np.count_nonzero((features < self._low) | (features > self._high))
+        if self._any_binary:
+            is_news |= np.count_nonzero(no_longer_binary := self._binary & (features != 0) & (features != 1))
+            self._binary ^= no_longer_binary
+        if is_news:
+            np.minimum(self._low, features, out=self._low)
+            np.maximum(self._high, features, out=self._high)
+            self._refresh()
+        elif not self._all_binary:
+            self._recentre()
 
     def normalise(self, features: np.ndarray) -> np.ndarray:
         if self._all_binary:
@@ -85,12 +93,16 @@ class _FeatureScale:
         return np.maximum(inputs, -_INPUT_LIMIT, out=inputs)
 
     def _refresh(self) -> None:
-        self._all_binary = self._binary.all()
+        self._all_binary, self._any_binary = bool(self._binary.all()), bool(self._binary.any())
         if not self._all_binary:
             extent = self._high - self._low
             extent[self._binary | (extent < _NEGLIGIBLE_RANGE)] = _NORMALISED_RANGE
             self._factor = (_NORMALISED_RANGE / extent).astype(self._precision)
-            self._centre = np.where(self._binary, 0, self._mean).astype(self._precision)
+            self._recentre()
+
+    def _recentre(self) -> None:
+        centre = np.where(self._binary, 0, self._mean) if self._any_binary else self._mean
+        self._centre = centre.astype(self._precision)
 
     def _statistics(self) -> dict[str, np.ndarray]:
         return {"mean": self._mean, "low": self._low, "high": self._high, "binary": self._binary}

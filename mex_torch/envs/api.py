@@ -3,8 +3,7 @@
 import math
 import re
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium
@@ -23,16 +22,14 @@ _OLD_API_SYMPTOM = re.compile(r"values to unpack \(expected [25]|cannot unpack|a
 
 
 def reset(env: gymnasium.Env, seed: int | None = None) -> tuple[Any, dict[str, Any]]:
-    with _recognising_old_api():
-        result = env.reset(seed=seed)
+    result = _recognising_old_api(env.reset, seed=seed)
     if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], dict | None)):
         raise MexError(OLD_API)
     return result[0], result[1] or {}
 
 
 def step(env: gymnasium.Env, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-    with _recognising_old_api():
-        result = env.step(action)
+    result = _recognising_old_api(env.step, action)
     if not (isinstance(result, tuple | list) and len(result) == 5):
         raise MexError(OLD_API)
     observation, reward, terminated, truncated, info = result
@@ -53,10 +50,9 @@ def traceback_modules(error: BaseException) -> list[str]:
     return [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
 
 
-@contextmanager
-def _recognising_old_api() -> Iterator[None]:
+def _recognising_old_api(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     try:
-        yield
+        return method(*args, **kwargs)
     except (TypeError, ValueError) as error:
         # The same words from inside an env are that env's bug, and keep their traceback.
         from_a_caller = traceback_modules(error)[-1].startswith(
@@ -69,7 +65,7 @@ def _recognising_old_api() -> Iterator[None]:
 
 def _checked_reward(reward: Any) -> float:
     try:
-        value = float(np.asarray(reward).item())
+        value = float(reward if isinstance(reward, float) else np.asarray(reward).item())
     except (TypeError, ValueError):
         value = math.nan
     if not math.isfinite(value):

@@ -48,6 +48,10 @@ class Observations:
                 f"An observation would take {sum(sizes.values()):,} numbers, since categories become "
                 "one-hot. Describe large counts with a Box."
             ) from None
+        first, *others = self._parts or [{}]
+        is_one_array = first.get("kind") == "numbers" and not first["path"] and not others
+        # The commonest kind of observation is a record already, and is let through quickly.
+        self._as_is = (tuple(first["shape"]), np.dtype(precision)) if is_one_array else None
 
     @staticmethod
     def of(space: spaces.Space) -> "Observations":
@@ -80,6 +84,10 @@ class Observations:
 
     def encode_one(self, observation: Any) -> np.ndarray:
         """Records of length 1."""
+        if type(observation) is np.ndarray and (observation.shape, observation.dtype) == self._as_is:
+            record = observation.astype(observation.dtype, order="C").reshape(-1)
+            if np.count_nonzero(np.isfinite(record)) == len(record):
+                return record.view(self.dtype)
         if self.is_batch(observation):
             first = self._parts[0]
             raise _wrong_shape(_pick(observation, first), first)

@@ -1,7 +1,7 @@
 """What a hypothesis class must provide."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -85,6 +85,13 @@ class Hypothesis(ABC):
 
         A round is one episode, or the several that are to be played by one member.
         """
+
+    def update_path(self) -> Hashable | None:
+        """A name for the branches that the next `terms` and `upkeep` will take, if they may be replayed.
+
+        They may if all that changes from one update to the next is in tensors, or is `fresh`. So may `act`.
+        """
+        return None
 
     def excess(self, batch: Batch) -> float:
         """`L(f) − min L`, divided by the β that suits this class. It follows `terms`, on the same batch."""

@@ -3,8 +3,9 @@
 The critics' targets and the actor's schedule follow TD3 (Fujimoto et al., arXiv 1802.09477).
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -19,6 +20,7 @@ from mex_torch.objective import Terms
 from mex_torch.optimiser import Adam
 from mex_torch.settings import Settings
 from mex_torch.storage import State
+from mex_torch.tape.recording import fresh
 
 _TWINS = 2
 _ACTOR_DELAY = 2
@@ -40,6 +42,7 @@ class ContinuousQ(QFunction):
     def __init__(self, features: int, actions: int, settings: Settings, generator: torch.Generator) -> None:
         super().__init__(features, actions, settings, generator)
         self._updates = 0
+        self._device = torch.device(settings.device)
         self.online = q_network([features + actions, *settings.hidden, HEADS], _TWINS, settings, generator)
         self.target = self.online.frozen_copy()
         self.actor = MLP([features, *settings.hidden, HEADS * actions], settings.members, generator)
@@ -56,7 +59,7 @@ class ContinuousQ(QFunction):
         # Uniform draws stand in for the sum over all actions. One for every second state is enough.
         size = len(batch.action)
         probed = batch.observation[::2]
-        probes = self._uniform_actions(len(probed)).to(probed.device)
+        probes = self._draw((len(probed), self._actions), Tensor.uniform_, -1, 1)
         q = self._q(self.online, torch.cat([batch.observation, probed]), torch.cat([batch.action, probes]))
         return Terms(
             value=self._value(q[..., OPTIMISTIC], probes, next_action[:, :, OPTIMISTIC], batch),
@@ -72,7 +75,7 @@ class ContinuousQ(QFunction):
     def _target(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The Bellman target, and the next actions behind it."""
         next_action = self._policies(batch.next_observation)
-        noise = torch.randn(next_action.shape, generator=self._generator).to(next_action.device)
+        noise = self._draw(next_action.shape, Tensor.normal_)
         noise = (_TARGET_NOISE * noise).clamp(-_TARGET_NOISE_LIMIT, _TARGET_NOISE_LIMIT)
         next_q = self._q_by_head(self.target, batch.next_observation, (next_action + noise).clamp(-1, 1))
         return _for_each_twin(bellman.bellman_target(_smaller_twin(next_q), batch)), next_action
@@ -97,10 +100,17 @@ class ContinuousQ(QFunction):
 
     def upkeep(self, batch: Batch) -> None:
         self.target.move_towards(self.online, bellman.TARGET_RATE)
-        self._updates += 1
+        fresh(self._count_update, self._device)
         if self._updates % _ACTOR_DELAY == 0:
             self._improve_actor(batch)
             self.average.update(self.actor)
+
+    def _count_update(self) -> tuple[()]:
+        self._updates += 1
+        return ()
+
+    def update_path(self) -> Hashable | None:
+        return None if super().update_path() is None else self._updates % _ACTOR_DELAY
 
     def _improve_actor(self, batch: Batch) -> None:
         observation = batch.observation[::2]  # each is valued once per head, so half make a full batch
@@ -111,11 +121,11 @@ class ContinuousQ(QFunction):
         self.actor_optimiser.ascend(value - _SATURATION_PENALTY * unsquashed.square().sum(dim=-1).mean())
 
     def greedy(self, observation: Tensor, forbidden: Tensor | None) -> Tensor:
-        return self._policies(observation)[self._playing]
+        return self._playing(self._policies(observation))
 
     def values(self, observation: Tensor, forbidden: Tensor | None) -> Tensor:
         q = self._q_by_head(self.online, observation, self._policies(observation))
-        return _smaller_twin(q)[self._playing]
+        return self._playing(_smaller_twin(q))
 
     def policy_network(self) -> MLP:
         return self.average.network.select_head(PLAIN, self._actions)
@@ -124,8 +134,11 @@ class ContinuousQ(QFunction):
         """[members, batch, heads, actions]: each head's own action."""
         return bellman.by_head(self.actor, observation, self._actions).tanh()
 
-    def _uniform_actions(self, count: int) -> Tensor:
-        return torch.empty(count, self._actions).uniform_(-1, 1, generator=self._generator)
+    def _draw(self, shape: tuple[int, ...], fill: Callable[..., Tensor], *parameters: float) -> Tensor:
+        def draws() -> tuple[np.ndarray]:
+            return (fill(torch.empty(shape), *parameters, generator=self._generator).numpy(),)
+
+        return fresh(draws, self._device)[0]
 
     def _q(self, critics: MLP, observation: Tensor, action: Tensor) -> Tensor:
         """[critics, batch, heads]. `action` may have a leading axis of members."""

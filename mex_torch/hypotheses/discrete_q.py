@@ -62,13 +62,13 @@ class DiscreteQ(QFunction):
         self.average.update(self.online)
 
     def greedy(self, observation: Tensor, forbidden: Tensor | None) -> Tensor:
-        return self._q(self.online, observation, forbidden)[self._playing].argmax(dim=-1)
+        return self._playing(self._q(self.online, observation, forbidden)).argmax(dim=-1)
 
     def values(self, observation: Tensor, forbidden: Tensor | None) -> Tensor:
-        return self._q(self.online, observation, forbidden)[self._playing].amax(dim=-1)
+        return self._playing(self._q(self.online, observation, forbidden)).amax(dim=-1)
 
     def claims(self, step: int, layer: Layer, view: View, carried: Any) -> tuple[Claims, Any]:
-        q = self._q(self.online, view.features)[self._playing, :, OPTIMISTIC]
+        q = self._playing(self._q(self.online, view.features))[:, OPTIMISTIC]
         return Claims(view.unit * q.cpu().double().numpy()), None
 
     def policy_network(self) -> MLP:

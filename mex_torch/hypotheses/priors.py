@@ -66,7 +66,7 @@ class Members(nn.Module):
     def weights(self, batch: Batch) -> Tensor:
         """[members, batch, heads]."""
         assert batch.slot is not None
-        return self.masks[:, batch.slot % _MASKS]
+        return self.masks.index_select(1, batch.slot % _MASKS)
 
     def draw(self, choose: Choose) -> None:
         """V and L have already shaped each member, so they all stand equal."""

@@ -1,7 +1,9 @@
 """What the two forms of Q-network share. Either is a hypothesis itself, or plans inside a model."""
 
 from abc import abstractmethod
+from collections.abc import Hashable
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
@@ -16,6 +18,7 @@ from mex_torch.hypotheses.reference import Reference
 from mex_torch.networks import MLP
 from mex_torch.settings import Settings
 from mex_torch.storage import State
+from mex_torch.tape.recording import fresh
 
 
 class QFunction(Hypothesis):
@@ -41,9 +44,12 @@ class QFunction(Hypothesis):
     @abstractmethod
     def policy_network(self) -> MLP: ...
 
-    @property
-    def _playing(self) -> int:
-        return self.members.playing if self.members else 0
+    def _playing(self, by_member: Tensor) -> Tensor:
+        """[members, ...] → [...]."""
+        if not (members := self.members):
+            return by_member[0]
+        (index,) = fresh(lambda: (np.array([members.playing]),), by_member.device)
+        return by_member.index_select(0, index)[0]
 
     def _bellman_loss(self, errors: Tensor, batch: Batch) -> Tensor:
         """[networks, batch, heads] → [networks]."""
@@ -54,6 +60,11 @@ class QFunction(Hypothesis):
         if batch.group is not None:
             return bellman.squared_average_error(errors, batch.group, weights)
         return bellman.squared_error(errors, weights)
+
+    def update_path(self) -> Hashable | None:
+        """First states and groups come in varying numbers."""
+        varies = self._settings.value_term == "literal" or self._settings.bellman_loss == "average"
+        return None if varies else ()
 
     def excess(self, batch: Batch) -> float:
         """The plain head stands for the minimiser, and the errors that the heads share are left out."""

@@ -16,6 +16,7 @@ class Rule(ABC):
     """Each ascends `V − η·L`. They differ in where that η comes from, and in which member plays."""
 
     draws = False  # whether it needs hypotheses that differ at random, as a posterior's draws do
+    is_steady = True  # whether `step` does the same to every batch, so that it may be replayed
 
     def __init__(
         self, parameters: Iterable[nn.Parameter], settings: Settings, generator: torch.Generator

@@ -17,6 +17,7 @@ _LOG_LIMIT = math.log(30)
 class Constrain(Rule):
     """Its η is the constraint's Lagrange multiplier."""
 
+    is_steady = False
     _log_multiplier = _excess = 0.0
     _updates = 0
 

@@ -69,6 +69,7 @@ class Loop:
                     stacklevel=2,
                 )
             agent.observe(transition)
+            agent.move_on(transition.terminated or transition.truncated)
             info = dict(player.info)  # an env may reuse it in the reset below
             episode = self._end_episode() if transition.terminated or transition.truncated else None
             self.is_whole = True
