@@ -96,7 +96,7 @@ class Average(nn.Module, Generic[_N]):
         self.network.move_towards(network, *fresh(self._next_rate, network.weights[0].device))
 
     def _next_rate(self) -> tuple[float]:
-        self._updates += 1
+        vars(self)["_updates"] += 1  # a module's own __setattr__ is as slow as the averaging
         # A short run gets a short window, or its average would lag far behind.
         return (1 / min(_AVERAGED_UPDATES, 1 + _AVERAGED_SHARE * self._updates),)
 

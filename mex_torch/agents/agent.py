@@ -177,8 +177,8 @@ class Agent:
         return batch, Terms(terms.value.detach(), terms.mean_loss.detach(), terms.data_size)
 
     def count_update(self, batch: Batch, terms: Terms) -> None:
-        size = terms.data_size  # a tensor, on a tape
-        self.terms = terms._replace(data_size=len(self.experience.replay)) if isinstance(size, Tensor) else terms
+        value, mean_loss, size = terms
+        self.terms = Terms(value, mean_loss, size if isinstance(size, int) else len(self.experience.replay))
         self._updates += 1
         if batch.forbidden is not None and self._updates % UPDATES_BETWEEN_FITS == 0:
             self._mask_model = self._mask_model or self._new_mask_model()

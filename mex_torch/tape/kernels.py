@@ -6,14 +6,16 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from mex_torch.tape.numpy_kernels import numpy_kernel
 from mex_torch.tape.recording import Call, Tape, map_tensors, tensors_in
 
 Replay = Callable[[], object]
 
-_ARITHMETIC = {"add", "sub", "mul", "div"}
+_READ_ONLY_A_SHAPE = {torch.ops.aten.ones_like, torch.ops.aten.zeros_like, torch.ops.aten.new_zeros}
 
 
 def by_kernels(tape: Tape[Any]) -> Replay:
@@ -23,7 +25,7 @@ def by_kernels(tape: Tape[Any]) -> Replay:
     kernels = [_bind(Call(call.op, *map_tensors(Tensor.detach, list(call[1:]))), read) for call in calls]
 
     def replay() -> None:
-        with torch._C._InferenceMode(True):
+        with torch.inference_mode(), np.errstate(all="ignore"):
             for kernel in kernels:
                 kernel()
 
@@ -39,7 +41,8 @@ def _needed(tape: Tape[Any]) -> list[Call]:
     changing = _memory(tape.leaves()) | _memory([call.written for call in tape.calls])
     calls = []
     for call in tape.calls:
-        given, made = _memory([call.args, call.kwargs]), _memory(call.result)
+        reads = () if call.op.overloadpacket in _READ_ONLY_A_SHAPE else [call.args, call.kwargs]
+        given, made = _memory(reads), _memory(call.result)
         if call.written or (not made <= given and (given | made) & changing):
             calls.append(call)
             changing |= made
@@ -52,6 +55,8 @@ def _needed(tape: Tape[Any]) -> list[Call]:
 
 
 def _bind(call: Call, read: set[int]) -> Replay:
+    if kernel := numpy_kernel(call):
+        return kernel
     # `torch.add` costs half of what `torch.ops.aten.add` does.
     function = getattr(torch, call.op.overloadpacket.__name__, call.op)
     if call.written:
@@ -78,10 +83,6 @@ def _bind(call: Call, read: set[int]) -> Replay:
 def _writing_in_place(call: Call, function: Any) -> Iterator[Replay]:
     """Candidates, the fastest first."""
     name, out = call.op.overloadpacket.__name__, call.result
-    if name in _ARITHMETIC and out.is_floating_point():
-        # A Python number would be made into a tensor, and cast, at every call.
-        args = [each if isinstance(each, Tensor) else out.new_tensor(each) for each in call.args]
-        yield partial(function, *args, **call.kwargs, out=out)
     if name == "relu":
         yield partial(torch.clamp_min, *call.args, 0, out=out)
     yield partial(function, *call.args, **call.kwargs, out=out)
