@@ -180,9 +180,13 @@ def _default_text(name: str, default: Any) -> str:
 def _add_setting(parser: argparse._ActionsContainer, name: str, help_text: str | None) -> None:
     """Values stay text here; `Settings` converts and checks them."""
     kind = Settings.model_fields[name].annotation
+    flag = f"--{name.replace('_', '-')}"
+    if kind is bool:
+        parser.add_argument(flag, action=argparse.BooleanOptionalAction, help=help_text)
+        return
     metavar = _METAVARS.get(name, "N" if kind is int else "X")
     parser.add_argument(
-        f"--{name.replace('_', '-')}",
+        flag,
         nargs="+" if get_origin(kind) is tuple else None,
         metavar="|".join(get_args(kind)) if get_origin(kind) is Literal else metavar,
         help=help_text,

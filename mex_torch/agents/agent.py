@@ -5,6 +5,7 @@ import math
 import warnings
 from collections.abc import Callable, Hashable, Iterable
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -29,10 +30,12 @@ from mex_torch.settings import Settings
 from mex_torch.storage import State
 from mex_torch.tape.compiling import compiled
 from mex_torch.tape.kernels import by_kernels
-from mex_torch.tape.recording import fresh
+from mex_torch.tape.recording import Tape, fresh
 from mex_torch.tape.replayer import Replayer
 
 HypothesisClass = Callable[[Spaces, Settings, torch.Generator], Hypothesis]
+# Agents that differ only in their seeds lend tapes of one form where the first item is the same.
+Loan = tuple[Hashable, Tape[Any]]
 
 # Uniform actions and no updates, until the scales of observations and rewards mean something.
 WARM_UP_STEPS = 200
@@ -73,8 +76,9 @@ class Agent:
         self._mask_model: MaskModel | None = None
         self._updates = self._checks = 0
         self.terms: Terms | None = None  # of the latest update
-        self._acting = Replayer(self._policy_action)
-        self.updating = Replayer(self._update, compiled if settings.compile else by_kernels)
+        self.backend = compiled if settings.compile else by_kernels
+        self._acting = Replayer(self._policy_action, self.backend)
+        self._updating = Replayer(self._step_up, self.backend)
 
     def _adopt(self, hypothesis: Hypothesis) -> None:
         self.hypothesis = hypothesis
@@ -93,7 +97,7 @@ class Agent:
         if self._is_warming_up:
             return self.actions.sample(self._rng, forbidden)
         self._seen = observation, forbidden
-        chosen = self._policy_action() if self._path() is None else self._acting(forbidden is None)
+        chosen = self._acting(forbidden is None) if self._is_replayable() else self._policy_action()
         action = chosen.cpu().numpy().copy()
         if action.ndim and not math.isfinite(action.sum()):
             raise self._diverged()
@@ -132,30 +136,37 @@ class Agent:
         if self.experience.replay.added >= WARM_UP_STEPS and not self.hypothesis.suits_data():
             self._change_form()
         while self._is_update_due():
-            path = self._path()
-            self.count_update(*self._update() if path is None else self.updating(path))
+            self.update()
         if self._updates // _UPDATES_BETWEEN_CHECKS > self._checks:
             self._checks = self._updates // _UPDATES_BETWEEN_CHECKS
             self.check_health()
 
     def _is_update_due(self) -> bool:
-        return self._updates < int((self.experience.replay.added - WARM_UP_STEPS) * self.settings.updates_per_step)
+        return self._updates < int(
+            (self.experience.replay.added - WARM_UP_STEPS) * self.settings.updates_per_step
+        )
+
+    def _is_replayable(self) -> bool:
+        """With images there would be little to gain."""
+        return not self.observations.images and self.hypothesis.update_path() is not None
 
     def _path(self) -> Hashable | None:
-        """Of the next update, or None if it cannot be replayed. With images there would be little to gain."""
-        path = self.hypothesis.update_path() if self._rule.is_steady and not self.observations.images else None
-        return None if path is None else (path, self.experience.replay.masked)
+        """Of the next update, or None if it cannot be replayed."""
+        if self._rule.is_steady and self._is_replayable():
+            return self.hypothesis.update_path(), self.experience.replay.masked
+        return None
 
-    def stackable_path(self) -> Hashable | None:
-        """If an update is due that others may make, by `updating.load` and `count_update`.
+    def lend_action(self, observation: np.ndarray, forbidden: np.ndarray | None) -> Loan | None:
+        """The tape of the coming `act`, if it may be stacked."""
+        if self._is_warming_up or self.rounds.holds_policy or self._path() is None:
+            return None
+        self._seen = observation, forbidden
+        return forbidden is None, self._acting.lend(forbidden is None)
 
-        Agents of the same settings and spaces can stack it where this is the same.
-        """
+    def lend_update(self) -> Loan | None:
+        """The tape of the next `update`, if that is due and may be stacked."""
         path = self._path() if self._is_update_due() and not self.rounds.holds_policy else None
-        return None if path is None else (path, self._updates)
-
-    def weights_moved(self) -> None:
-        self._acting.forget()
+        return None if path is None else ((path, self._updates), self._updating.lend(path))
 
     def _change_form(self) -> None:
         with fitting_in_memory():
@@ -168,7 +179,7 @@ class Agent:
                 stacklevel=2,
             )
 
-    def _update(self) -> tuple[Batch, Terms]:
+    def _step_up(self) -> tuple[Batch, Terms]:
         batch = self._perception.encode_batch(self.experience.sample(self.settings.batch_size))
         terms = self.hypothesis.terms(batch)
         self._rule.step(terms, lambda: self.hypothesis.excess(batch))
@@ -176,8 +187,9 @@ class Agent:
         self.hypothesis.upkeep(batch)
         return batch, Terms(terms.value.detach(), terms.mean_loss.detach(), terms.data_size)
 
-    def count_update(self, batch: Batch, terms: Terms) -> None:
-        value, mean_loss, size = terms
+    def update(self) -> None:
+        path = self._path()
+        batch, (value, mean_loss, size) = self._step_up() if path is None else self._updating(path)
         self.terms = Terms(value, mean_loss, size if isinstance(size, int) else len(self.experience.replay))
         self._updates += 1
         if batch.forbidden is not None and self._updates % UPDATES_BETWEEN_FITS == 0:
@@ -198,7 +210,9 @@ class Agent:
         """
         answers, carried = [], None
         for step, (layer, records) in enumerate(questions):
-            claims, carried = self.hypothesis.claims(step, layer, self._view(partial(tuple, (records, None))), carried)
+            claims, carried = self.hypothesis.claims(
+                step, layer, self._view(partial(tuple, (records, None))), carried
+            )
             answers.append(claims.blank() if self._is_warming_up else claims)
         return answers
 

@@ -16,7 +16,7 @@ from mex_torch.errors import MexError
 from mex_torch.measure.regret import Measurement
 from mex_torch.policy import POLICY_FILE, Policy
 from mex_torch.run.loop import Episode
-from mex_torch.settings import Settings, read_toml, resolve
+from mex_torch.settings import Settings, check_same_run, read_toml, resolve
 
 BEST_POLICY_FILE = "best_policy.pt"
 _LOCK_FILE = ".lock"
@@ -65,6 +65,10 @@ class RunFolder:
         finally:
             lock.release()
 
+    @property
+    def is_started(self) -> bool:
+        return self._config.exists()
+
     def require_unused(self) -> None:
         if found := self._config if self._config.exists() else self._any_result():
             raise MexError(
@@ -81,6 +85,12 @@ class RunFolder:
         if not self._config.is_file():
             raise MexError(f"{self.path} is not a run folder: it has no {self._config.name}.")
         return resolve(read_toml(self._config))
+
+    def settings_to_resume(self, given: dict[str, Any]) -> Settings:
+        stored = self.read_settings()
+        settings = resolve(stored.model_dump() | given)
+        check_same_run(stored, settings, "Drop that setting, or start a new run.")
+        return settings
 
     def write_settings(self, settings: Settings) -> None:
         with storage.replacing(self._config) as file:

@@ -26,11 +26,15 @@ class Signalled(BaseException):
 
 
 class DeferredSignals:
-    """Holds the first signal back. A second one interrupts at once, in case the env hangs."""
+    """Holds the first signal back. A second one interrupts at once, in case the env hangs.
+
+    Stacked runs share one, and it holds from the first one's entry to the last one's exit.
+    """
 
     def __init__(self) -> None:
         self.received: int | None = None
         self._received_at = 0.0
+        self._holders = 0
         self._previous_handlers: dict[int, Any] = {}
 
     def check(self) -> None:
@@ -38,8 +42,9 @@ class DeferredSignals:
             raise Signalled
 
     def __enter__(self) -> Self:
+        self._holders += 1
         # Python lets only the main thread handle signals.
-        if threading.current_thread() is threading.main_thread():
+        if self._holders == 1 and threading.current_thread() is threading.main_thread():
             numbers = [signal.SIGINT, signal.SIGTERM]
             # Windows has no SIGHUP, and under nohup it is to be ignored.
             if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
@@ -48,7 +53,8 @@ class DeferredSignals:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        for number, handler in self._previous_handlers.items():
+        self._holders -= 1
+        for number, handler in () if self._holders else self._previous_handlers.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def _note(self, number: int, frame: FrameType | None) -> None:

@@ -3,6 +3,7 @@
 import copy
 import warnings
 from collections.abc import Callable, Iterator
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,6 +39,13 @@ class Step(NamedTuple):
     measurements: Callable[[], dict[str, float]]  # the agent's own
 
 
+class Pause(IntEnum):
+    """Where a stack of runs can do an agent's work for it. In the order that follows a step of the env."""
+
+    BEFORE_LEARNING = 0
+    BEFORE_ACTING = 1
+
+
 class Loop:
     def __init__(self, agent: Agent, player: Player, seed: int) -> None:
         self.agent = agent
@@ -50,10 +58,11 @@ class Loop:
         self._meter = Meter(agent, player.env) if isinstance(player.env, FiniteHorizon) else None
         self._begin_episode(seed)
 
-    def run(self, until: int) -> Iterator[Step]:
+    def run(self, until: int) -> Iterator[Step | Pause]:
         agent, player = self.agent, self.player
         while self.steps < until:
             if self._unplayed_action is None:
+                yield Pause.BEFORE_ACTING
                 self._unplayed_action = agent.act(player.observation, player.forbidden)
             try:
                 transition = player.step(self._unplayed_action)
@@ -69,6 +78,7 @@ class Loop:
                     stacklevel=2,
                 )
             agent.observe(transition)
+            yield Pause.BEFORE_LEARNING
             agent.move_on(transition.terminated or transition.truncated)
             info = dict(player.info)  # an env may reuse it in the reset below
             episode = self._end_episode() if transition.terminated or transition.truncated else None

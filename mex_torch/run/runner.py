@@ -3,6 +3,7 @@
 import signal
 import time
 import tomllib
+from collections.abc import Generator
 from contextlib import closing
 from typing import Any
 
@@ -14,7 +15,7 @@ from mex_torch.run.callbacks import Callback, Event
 from mex_torch.run.evaluator import Evaluator
 from mex_torch.run.folder import RunFolder
 from mex_torch.run.interrupts import DeferredSignals, Interrupted, Signalled
-from mex_torch.run.loop import Loop, Step
+from mex_torch.run.loop import Loop, Pause, Step
 from mex_torch.run.progress import ProgressDisplay
 from mex_torch.settings import check_same_run, resolve
 from mex_torch.storage import State
@@ -27,14 +28,19 @@ class Runner:
     """
 
     def __init__(
-        self, loop: Loop, evaluator: Evaluator, folder: RunFolder, callbacks: list[Callback]
+        self,
+        loop: Loop,
+        evaluator: Evaluator,
+        folder: RunFolder,
+        callbacks: list[Callback],
+        signals: DeferredSignals,
     ) -> None:
-        self._loop = loop
+        self.loop = loop
         self._evaluator = evaluator
-        self._folder = folder
+        self.folder = folder
         self._callbacks = callbacks
         self._settings = loop.agent.settings
-        self._signals = DeferredSignals()
+        self._signals = signals
         self._clock_zero = time.monotonic()
         self._board: Board | None = None
         self._event_sizes: dict[str, int] = {}
@@ -42,13 +48,15 @@ class Runner:
         self._saved_step = 0
         self._evaluation: Evaluation | None = None  # of the current step, if it has had one
         self._stop_requested = False
+        self.summary: dict[str, Any] = {}
 
-    def run(self, quiet: bool) -> dict[str, Any]:
-        """Train up to `settings.steps`, and return the summary."""
-        loop, folder, settings = self._loop, self._folder, self._settings
+    def run(self, quiet: bool) -> Generator[Pause, None, None]:
+        """Train up to `settings.steps`, and fill in `summary`."""
+        loop, folder, settings = self.loop, self.folder, self._settings
         if (summary := folder.read_summary()) and summary["steps"] == loop.steps:
             if loop.steps == settings.steps:
-                return summary
+                self.summary = summary
+                return
             self._keep_conclusion(summary)
         loop.retrace()
         try:
@@ -58,38 +66,41 @@ class Runner:
                     closing(Board(folder.path, settings, loop.steps, self._unlogged_rewards)) as self._board,
                     closing(ProgressDisplay(loop.steps, settings.steps, quiet)) as progress,
                 ):
-                    return self._train(self._board, progress)
+                    yield from self._train(self._board, progress)
         except (Signalled, KeyboardInterrupt):
             number = self._signals.received or signal.SIGINT
             raise Interrupted(folder.path, loop.steps, self._saved_step, number) from None
 
     def _keep_conclusion(self, summary: dict[str, Any]) -> None:
         """The run finished at its checkpoint, so what the same file logged after that is to stay."""
-        sizes = event_log.file_sizes(self._folder.path)
+        sizes = event_log.file_sizes(self.folder.path)
         self._event_sizes = {name: size for name, size in sizes.items() if name in self._event_sizes}
         self._evaluation = Evaluation(summary["eval_returns"], summary["eval_cut_short"])
 
     def _rewind_folder(self) -> None:
-        self._folder.write_settings(self._settings)
-        event_log.cut_back(self._folder.path, self._event_sizes)
-        if self._loop.steps == 0:
+        self.folder.write_settings(self._settings)
+        event_log.cut_back(self.folder.path, self._event_sizes)
+        if self.loop.steps == 0:
             self._save()
-        self._folder.keep_episodes(self._loop.episodes, self._settings.measure == "regret")
+        self.folder.keep_episodes(self.loop.episodes, self._settings.measure == "regret")
 
-    def _train(self, board: Board, progress: ProgressDisplay) -> dict[str, Any]:
-        loop, settings = self._loop, self._settings
-        progress.say(f"Training {settings.agent} on {settings.env}, in {self._folder.path}")
+    def _train(self, board: Board, progress: ProgressDisplay) -> Generator[Pause, None, None]:
+        loop, settings = self.loop, self._settings
+        progress.say(f"Training {settings.agent} on {settings.env}, in {self.folder.path}")
         if not self._evaluator.has_own_env and 0 < settings.eval_every < settings.steps:
             progress.say("There is one copy of the env, so it is evaluated on only at the end.")
         try:
             self._evaluate_if_due(board, progress)  # a checkpoint comes before its step's evaluation
             for step in loop.run(settings.steps):
+                if isinstance(step, Pause):
+                    yield step
+                    continue
                 self._follow(step, board, progress)
                 self._signals.check()
                 if self._stop_requested:
                     progress.say(f"step {step.number:,}  stopped by a callback")
                     break
-            summary = self._conclude(board)
+            self.summary = self._conclude(board)
         except Signalled:
             self._save()
             raise
@@ -101,12 +112,11 @@ class Runner:
                 self._save()
             raise Signalled from error
         self._signals.check()
-        return summary
 
     def _follow(self, step: Step, board: Board, progress: ProgressDisplay) -> None:
         self._evaluation = None
         if step.episode:
-            self._folder.append_episode(step.number, step.episode)
+            self.folder.append_episode(step.number, step.episode)
         board.record(step)
         progress.record(step)
         if self._is_due(self._settings.checkpoint_every):
@@ -120,12 +130,12 @@ class Runner:
     def _event(self, step: Step) -> Event:
         return Event(
             step=step.number,
-            episodes=self._loop.episodes,
+            episodes=self.loop.episodes,
             info=step.info,
             episode_return=step.episode.total_reward if step.episode else None,
             eval_return=self._evaluation.mean if self._evaluation else None,
-            run_dir=self._folder.path,
-            policy=self._loop.agent.policy,
+            run_dir=self.folder.path,
+            policy=self.loop.agent.policy,
             stop=self._request_stop,
         )
 
@@ -134,28 +144,28 @@ class Runner:
 
     def _is_due(self, every: int) -> bool:
         """Never at the last step, which `_conclude` saves and evaluates."""
-        return every > 0 and self._loop.steps % every == 0 and 0 < self._loop.steps < self._settings.steps
+        return every > 0 and self.loop.steps % every == 0 and 0 < self.loop.steps < self._settings.steps
 
     def _evaluate_if_due(self, board: Board, progress: ProgressDisplay) -> None:
         if self._evaluator.has_own_env and self._is_due(self._settings.eval_every):
-            progress.say(f"step {self._loop.steps:,}  evaluation {self._evaluate(board)}")
+            progress.say(f"step {self.loop.steps:,}  evaluation {self._evaluate(board)}")
 
     def _evaluate(self, board: Board) -> Evaluation:
         if self._evaluation is None:
             self._evaluation = self._evaluator.evaluate(between_steps=self._signals.check)
-            board.record_evaluation(self._loop.steps, self._evaluation.mean)
+            board.record_evaluation(self.loop.steps, self._evaluation.mean)
         return self._evaluation
 
     def _conclude(self, board: Board) -> dict[str, Any]:
         self._save()  # first, so that a failure in the evaluation cannot cost the training
         evaluation = self._evaluate(board)
-        best_step, best_return = self._evaluator.best or (self._loop.steps, evaluation.mean)
+        best_step, best_return = self._evaluator.best or (self.loop.steps, evaluation.mean)
         summary = {
             "agent": self._settings.agent,
             "env": self._settings.env,
             "seed": self._settings.seed,
-            "steps": self._loop.steps,
-            "episodes": self._loop.episodes,
+            "steps": self.loop.steps,
+            "episodes": self.loop.episodes,
             "seconds": round(time.monotonic() - self._clock_zero, 1),
             "eval_return": evaluation.mean,
             "eval_returns": evaluation.returns,
@@ -163,24 +173,24 @@ class Runner:
             "best_step": best_step,
             "best_return": best_return,
         }
-        board.record_result(self._loop.steps, evaluation.mean)
+        board.record_result(self.loop.steps, evaluation.mean)
         board.events.sync()
-        self._folder.write_summary(summary)
+        self.folder.write_summary(summary)
         return summary
 
     def _save(self) -> None:
-        self._loop.agent.check_health()
+        self.loop.agent.check_health()
         if self._board:
             self._board.events.sync()
-        self._folder.write_checkpoint(self.state_dict(), self._loop.agent.policy())
-        self._saved_step = self._loop.steps
+        self.folder.write_checkpoint(self.state_dict(), self.loop.agent.policy())
+        self._saved_step = self.loop.steps
 
     def state_dict(self) -> State:
         return {
             "settings": self._settings.to_toml(),
-            "loop": self._loop.state_dict(),
+            "loop": self.loop.state_dict(),
             "seconds": time.monotonic() - self._clock_zero,
-            "event_sizes": event_log.file_sizes(self._folder.path),
+            "event_sizes": event_log.file_sizes(self.folder.path),
             "unlogged_rewards": self._board.unlogged_rewards if self._board else [],
             "evaluation": self._evaluation._asdict() if self._evaluation else None,
         }
@@ -193,7 +203,7 @@ class Runner:
             raise MexError(
                 f"This run has already taken {self._saved_step:,} steps. Give --steps at least that."
             )
-        self._loop.load_state_dict(state["loop"])
+        self.loop.load_state_dict(state["loop"])
         self._clock_zero = time.monotonic() - state["seconds"]
         self._event_sizes = dict(state["event_sizes"])
         self._unlogged_rewards = list(state["unlogged_rewards"])

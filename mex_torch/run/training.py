@@ -19,11 +19,12 @@ from mex_torch.policy import Policy
 from mex_torch.run.callbacks import Callback, callback_list
 from mex_torch.run.evaluator import Evaluator
 from mex_torch.run.folder import RunFolder
+from mex_torch.run.interrupts import DeferredSignals
 from mex_torch.run.loop import Loop
 from mex_torch.run.player import Player
 from mex_torch.run.runner import Runner
 from mex_torch.run.seeds import split_seed
-from mex_torch.settings import Settings, check_same_run, read_toml, resolve
+from mex_torch.settings import Settings, read_toml, resolve
 
 AnyPath = str | PathLike[str]
 
@@ -63,35 +64,42 @@ def train(
     if resume is not None and run_dir is not None and Path(resume).resolve() != Path(run_dir).resolve():
         raise MexError("A resumed run stays in its own folder. Drop --run-dir.")
     resumed = None if resume is None else RunFolder(Path(resume))
-    if resumed:
-        stored = resumed.read_settings()
-        resolved = resolve(stored.model_dump() | given)
-        check_same_run(stored, resolved, "Drop that setting, or start a new run.")
+    resolved = resumed.settings_to_resume(given) if resumed else resolve(given)
+    source = resolved.env if env is None else env
+    place = resumed or (None if run_dir is None else Path(run_dir))
+    with torch_threads(resolved.threads), ExitStack() as resources:
+        runner = open_run(source, resolved, place, callbacks, DeferredSignals(), resources)
+        for _ in resources.enter_context(closing(runner.run(quiet))):
+            pass
+        return Run(runner.folder.path, runner.loop.agent.policy(), runner.summary)
+
+
+def open_run(
+    source: EnvSource,
+    settings: Settings,
+    place: RunFolder | Path | None,
+    callbacks: list[Callback],
+    signals: DeferredSignals,
+    resources: ExitStack,
+) -> Runner:
+    """A `RunFolder` is resumed. Otherwise `place` is where a new run goes, by default under runs/."""
+    settings.to_toml()  # fails here, before anything is written, if the settings cannot be saved
+    seeds = split_seed(settings.seed)
+    train_env, eval_env = _open_envs(source, settings, seeds.construction, resources)
+    resources.enter_context(seeded_globals(seeds.env))
+    spaces = train_env.observation_space, train_env.action_space
+    learner = build_agent(*spaces, settings, seeds.agent, time_limit(train_env))
+    player = Player(train_env, learner.observations, learner.actions, learner.settings)
+    loop = Loop(learner, resources.enter_context(closing(player)), seeds.env)
+
+    folder = place if isinstance(place, RunFolder) else RunFolder.create(place, settings)
+    resources.enter_context(folder.locked())
+    runner = Runner(loop, Evaluator(loop, eval_env, folder), folder, callbacks, signals)
+    if folder is place:
+        folder.read_checkpoint(runner.load_state_dict)
     else:
-        resolved = resolve(given)
-    resolved.to_toml()  # fails here, before anything is written, if the settings cannot be saved
-
-    with ExitStack() as stack:
-        stack.enter_context(_torch_threads(resolved.threads))
-        seeds = split_seed(resolved.seed)
-        train_env, eval_env = _open_envs(
-            resolved.env if env is None else env, resolved, seeds.construction, stack
-        )
-        stack.enter_context(seeded_globals(seeds.env))
-        spaces = train_env.observation_space, train_env.action_space
-        learner = build_agent(*spaces, resolved, seeds.agent, time_limit(train_env))
-        player = Player(train_env, learner.observations, learner.actions, learner.settings)
-        loop = Loop(learner, stack.enter_context(closing(player)), seeds.env)
-
-        folder = resumed or RunFolder.create(None if run_dir is None else Path(run_dir), resolved)
-        stack.enter_context(folder.locked())
-        runner = Runner(loop, Evaluator(loop, eval_env, folder), folder, callbacks)
-        if resumed:
-            folder.read_checkpoint(runner.load_state_dict)
-        else:
-            folder.require_unused()
-        summary = runner.run(quiet)
-        return Run(folder.path, learner.policy(), summary)
+        folder.require_unused()
+    return runner
 
 
 def _open_envs(
@@ -110,7 +118,7 @@ def _open_envs(
 
 
 @contextmanager
-def _torch_threads(count: int) -> Iterator[None]:
+def torch_threads(count: int) -> Iterator[None]:
     before = torch.get_num_threads()
     torch.set_num_threads(count)
     try:

@@ -40,6 +40,7 @@ def _cuda_graph(tape: Tape[Any]) -> Replay:
 
 
 def _fused(tape: Tape[Any], leaves: list[Tensor]) -> Replay:
+    from torch import _inductor
     from torch.fx.experimental.proxy_tensor import make_fx
 
     known = set(map(id, tape.leaves()))
@@ -55,13 +56,8 @@ def _fused(tape: Tape[Any], leaves: list[Tensor]) -> Replay:
 
     tensors = [*leaves, *places]
     with torch.no_grad():
-        graph = make_fx(function)(*tensors)
-        import os
-        if os.environ.get("DYN"):
-            fused = torch.compile(graph, dynamic=False, fullgraph=True, options=eval(os.environ.get("OPT","{}")))
-        else:
-            from torch import _inductor
-            fused = _inductor.compile(graph, tensors, options=eval(os.environ.get("OPT","{}")))
+        # As torch.compile would, but without its guards, which cost as much as the kernels do.
+        fused = _inductor.compile(make_fx(function)(*tensors), tensors, {"size_asserts": False})
 
     def replay() -> None:
         with torch.no_grad():
@@ -74,6 +70,10 @@ def _fused(tape: Tape[Any], leaves: list[Tensor]) -> Replay:
 def _fusible(call: Call) -> Any:
     if call.op.overloadpacket is torch.ops.aten._fused_adam_:
         return _adam(*call.args, **call.kwargs)
+    if call.op is torch.ops.aten._foreach_lerp_.List:
+        for weights, goal, rate in zip(*call.args, strict=True):
+            weights.lerp_(goal, rate)
+        return None
     return call.op(*call.args, **call.kwargs)
 
 

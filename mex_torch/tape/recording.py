@@ -49,7 +49,9 @@ class Tape(Generic[_R]):
         """The tensors that it reads and did not make: weights, optimiser state and inputs."""
         leaves, made = {}, set[int]()
         for call in self.calls:
-            leaves |= {id(each): each for each in tensors_in([call.args, call.kwargs]) if id(each) not in made}
+            leaves |= {
+                id(each): each for each in tensors_in([call.args, call.kwargs]) if id(each) not in made
+            }
             made.update(map(id, tensors_in(call.result)))
         inputs = tensors_in([tensors for _, tensors in self.inputs])
         return list((leaves | {id(each): each for each in inputs}).values())
@@ -133,7 +135,9 @@ def fresh(ask: Ask, device: torch.device) -> tuple[Any, ...]:
         return tuple(to_device(each, device) if isinstance(each, np.ndarray) else each for each in ask())
     recorder.is_paused = True
     tensors = tuple(
-        None if each is None else torch.tensor(each if isinstance(each, np.ndarray) else np.float64(each), device=device)
+        None
+        if each is None
+        else torch.tensor(each if isinstance(each, np.ndarray) else np.float64(each), device=device)
         for each in ask()
     )
     recorder.is_paused = False
@@ -142,7 +146,11 @@ def fresh(ask: Ask, device: torch.device) -> tuple[Any, ...]:
 
 
 def to_device(array: np.ndarray, device: torch.device) -> Tensor:
-    return torch.from_numpy(array) if device.type == "cpu" else _staged(array, device).to(device, non_blocking=True)
+    return (
+        torch.from_numpy(array)
+        if device.type == "cpu"
+        else _staged(array, device).to(device, non_blocking=True)
+    )
 
 
 def _staged(array: np.ndarray, device: torch.device) -> Tensor:

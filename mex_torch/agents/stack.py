@@ -1,0 +1,45 @@
+"""Agents that differ only in their seeds, with their networks' kernels run as one."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+import numpy as np
+
+from mex_torch.agents.agent import Agent, Loan
+from mex_torch.tape.kernels import Replay
+from mex_torch.tape.recording import Tape
+from mex_torch.tape.stacking import Stacker
+
+
+class Stack:
+    """An agent that lends no tape is left to do its own work."""
+
+    def __init__(self) -> None:
+        self._members: list[Agent] = []
+        self._stacker = Stacker()
+        self._replays: dict[Tape[Any], Replay] = {}  # by the first member's tape
+
+    def act(self, seen: Iterable[tuple[Agent, np.ndarray, np.ndarray | None]]) -> None:
+        """Each agent's `act` must follow, with the same observation and mask."""
+        self._serve([(agent, agent.lend_action(*rest)) for agent, *rest in seen])
+
+    def learn(self, agents: list[Agent]) -> None:
+        while agents := self._serve([(agent, agent.lend_update()) for agent in agents]):
+            for agent in agents:
+                agent.update()
+
+    def _serve(self, loans: list[tuple[Agent, Loan | None]]) -> list[Agent]:
+        """Returns those who lent."""
+        groups: dict[Hashable, dict[Agent, Tape[Any]]] = defaultdict(dict)
+        for agent, loan in loans:
+            if loan:
+                groups[loan[0]][agent] = loan[1]
+        for group in groups.values():
+            members, tapes = list(group), list(group.values())
+            if members != self._members:
+                self._members, self._stacker, self._replays = members, Stacker(), {}
+            if tapes[0] not in self._replays:
+                self._replays[tapes[0]] = members[0].backend(self._stacker.merge(tapes))
+            self._replays[tapes[0]]()
+        return [agent for agent, loan in loans if loan]
