@@ -179,7 +179,7 @@ class _Running(_Section):
     threads: int = Field(1, ge=1, description="torch's threads; small networks are fastest on one")
     compile: bool = Field(
         False,
-        description="for mex-mf and ps-mf: compile the update, which takes about a minute and a C++ compiler. "
+        description="for mex-mf and ps-mf: compile the update, which needs a C++ compiler. "
         "On a GPU, capture it as a CUDA graph",
     )
 
@@ -192,22 +192,25 @@ class Settings(_Running, _Learning, _Framework, _Exploration, _Task):
         unset = {name: value for name, value in defaults.items() if name not in self.model_fields_set}
         return self.model_copy(update=unset)
 
-    def to_toml(self) -> str:
+    def to_toml(self, exclude_unset: bool = False) -> str:
         # TOML has no null, and neither it nor JSON has tuples or integer keys. An env must get back
         # exactly what it was given, so take the plainest form that reads back the same.
         for form in (dict, json.dumps, repr):
             with suppress(TypeError, ValueError):
-                text = tomli_w.dumps(self.model_dump() | {"env_kwargs": form(self.env_kwargs)})
+                text = tomli_w.dumps(
+                    self.model_dump(exclude_unset=exclude_unset) | {"env_kwargs": form(self.env_kwargs)}
+                )
                 if _parse_kwargs(tomllib.loads(text)["env_kwargs"]) == self.env_kwargs:
                     return text
         raise MexError("env_kwargs can be saved only if they are plain data. Pass the env as a factory.")
 
 
 SECTIONS = (_Task, _Exploration, _Learning, _Running, _Framework)
+RUNNING = tuple(_Running.model_fields)
 
 # A resumed run may change these: none of them alters what has been learned so far, or how.
 # The replay refuses a size that would have.
-_FREE_ON_RESUME = frozenset({"steps", "replay_size", *_Running.model_fields})
+_FREE_ON_RESUME = frozenset({"steps", "replay_size", *RUNNING})
 
 
 def resolve(values: dict[str, Any]) -> Settings:

@@ -4,7 +4,6 @@ import copy
 import math
 import warnings
 from collections.abc import Callable, Hashable, Iterable
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -108,7 +107,7 @@ class Agent:
 
     @torch.no_grad()
     def _policy_action(self) -> Tensor:
-        return self.hypothesis.act(self._view(lambda: self._seen))
+        return self.hypothesis.act(self._fresh_view(lambda: self._seen))
 
     def observe(self, transition: Transition) -> None:
         """`move_on` must follow."""
@@ -199,7 +198,7 @@ class Agent:
     @torch.no_grad()
     def start_values(self, observation: np.ndarray, forbidden: np.ndarray | None) -> StartValues:
         """The discounted return predicted from `observation`, in the env's reward units."""
-        values = self.hypothesis.start_values(self._view(lambda: (observation, forbidden)))
+        values = self.hypothesis.start_values(self._view(observation, forbidden))
         return StartValues(*(value * self.experience.value_scale.unit for value in values))
 
     @torch.no_grad()
@@ -210,9 +209,7 @@ class Agent:
         """
         answers, carried = [], None
         for step, (layer, records) in enumerate(questions):
-            claims, carried = self.hypothesis.claims(
-                step, layer, self._view(partial(tuple, (records, None))), carried
-            )
+            claims, carried = self.hypothesis.claims(step, layer, self._view(records, None), carried)
             answers.append(claims.blank() if self._is_warming_up else claims)
         return answers
 
@@ -235,7 +232,10 @@ class Agent:
             self._mask_model.network.frozen_copy().cpu() if self._mask_model else None,
         )
 
-    def _view(self, seen: Callable[[], tuple[np.ndarray, np.ndarray | None]]) -> View:
+    def _view(self, observation: np.ndarray, forbidden: np.ndarray | None) -> View:
+        return self._fresh_view(lambda: (observation, forbidden))
+
+    def _fresh_view(self, seen: Callable[[], tuple[np.ndarray, np.ndarray | None]]) -> View:
         """`seen` gives observation records, and what is forbidden."""
 
         def arrays() -> tuple[np.ndarray, np.ndarray | None]:

@@ -17,24 +17,31 @@ class Stack:
 
     def __init__(self) -> None:
         self._members: list[Agent] = []
+        self._kinds: dict[Agent, str] = {}
         self._stacker = Stacker()
         self._replays: dict[Tape[Any], Replay] = {}  # by the first member's tape
 
     def act(self, seen: Iterable[tuple[Agent, np.ndarray, np.ndarray | None]]) -> None:
         """Each agent's `act` must follow, with the same observation and mask."""
-        self._serve([(agent, agent.lend_action(*rest)) for agent, *rest in seen])
+        self._serve([(agent, agent.lend_action(observation, mask)) for agent, observation, mask in seen])
 
     def learn(self, agents: list[Agent]) -> None:
         while agents := self._serve([(agent, agent.lend_update()) for agent in agents]):
             for agent in agents:
                 agent.update()
 
+    def _kind(self, agent: Agent) -> str:
+        """A merged tape has its first member's η, learning rate and so on."""
+        if agent not in self._kinds:
+            self._kinds[agent] = repr(agent.settings.model_dump(exclude={"seed", "steps"}))
+        return self._kinds[agent]
+
     def _serve(self, loans: list[tuple[Agent, Loan | None]]) -> list[Agent]:
         """Returns those who lent."""
         groups: dict[Hashable, dict[Agent, Tape[Any]]] = defaultdict(dict)
         for agent, loan in loans:
             if loan:
-                groups[loan[0]][agent] = loan[1]
+                groups[loan[0], self._kind(agent)][agent] = loan[1]
         for group in groups.values():
             members, tapes = list(group), list(group.values())
             if members != self._members:

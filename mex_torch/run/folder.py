@@ -1,5 +1,6 @@
 """The run folder and its files. docs/runs.md describes them."""
 
+import csv
 import itertools
 import json
 import re
@@ -9,6 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 from filelock import FileLock, Timeout
 
 from mex_torch import storage
@@ -43,13 +45,10 @@ class RunFolder:
     @staticmethod
     def create(path: Path | None, settings: Settings) -> "RunFolder":
         """The folder at `path`, or a new one under runs/."""
-        try:
-            if path is None:
-                return RunFolder(_create_under_runs(settings))
-            path.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise MexError(f"Cannot create {error.filename}: {error.strerror}. Set --run-dir.") from error
-        return RunFolder(path)
+        if path is not None:
+            return RunFolder(make_folder(path, "--run-dir"))
+        with _creating("--run-dir"):
+            return RunFolder(_create_under_runs(settings))
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -130,6 +129,16 @@ class RunFolder:
         with storage.replacing(self._summary) as file:
             file.write(json.dumps(summary, indent=2).encode() + b"\n")
 
+    def read_episodes(self, *columns: str, measured: bool = False) -> np.ndarray:
+        """[episodes, columns], from episodes.csv or regret.csv."""
+        path = self._regret if measured else self._episodes
+        try:
+            with path.open(encoding="utf-8-sig", newline="") as file:
+                rows = [[float(row[name]) for name in columns] for row in csv.DictReader(file)]
+        except (OSError, ValueError, KeyError, TypeError, csv.Error) as error:
+            raise MexError(f"{path} is missing or damaged.") from error
+        return np.array(rows).reshape(-1, len(columns))
+
     def keep_episodes(self, count: int, measured: bool) -> None:
         """Drop the rows after the first `count`, which a resumed run is about to play again."""
         _keep_rows(self._episodes, _EPISODE_COLUMNS, count)
@@ -140,6 +149,20 @@ class RunFolder:
         _append_row(self._episodes, (episode.number, step, episode.total_reward, episode.length))
         if episode.measured:
             _append_row(self._regret, (episode.number, step, *episode.measured))
+
+
+def make_folder(path: Path, flag: str) -> Path:
+    with _creating(flag):
+        path.mkdir(parents=True, exist_ok=True)
+    return path
+
+
+@contextmanager
+def _creating(flag: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise MexError(f"Cannot create {error.filename}: {error.strerror}. Set {flag}.") from error
 
 
 def _row(cells: Iterable[object]) -> bytes:

@@ -2,6 +2,7 @@
 
 import time
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
 from statistics import fmean
@@ -23,15 +24,13 @@ class _Console(Console):
         self.quiet = True
 
 
-class ProgressDisplay:
+class Display:
     """Errors in writing are ignored: a closed terminal or pipe must not end a run."""
 
     def __init__(self, first_step: int, last_step: int, quiet: bool) -> None:
         self._console = _Console(quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True)
         self._in_terminal = self._console.is_interactive and not quiet
         self._first_step, self._last_step = first_step, last_step
-        self._returns: deque[float] = deque(maxlen=_AVERAGED_EPISODES)
-        self._total_reward = 0.0
         self._started = self._last_shown = time.monotonic()
         # Redrawn from here, since a refresh thread would contend with training for the interpreter.
         self._bar = Progress(
@@ -45,19 +44,19 @@ class ProgressDisplay:
         if self._in_terminal:
             self._bar.start()
 
-    def record(self, step: Step) -> None:
-        self._total_reward += step.reward
-        if step.episode:
-            self._returns.append(step.episode.total_reward)
+    def show(self, step: int, text: Callable[[], str], force: bool) -> None:
+        """Unless forced, it does nothing if it has just shown something. The speed follows `text`."""
         now = time.monotonic()
         pause = _SECONDS_BETWEEN_REDRAWS if self._in_terminal else _SECONDS_BETWEEN_LINES
-        if now - self._last_shown < pause and step.number < self._last_step:
+        if now - self._last_shown < pause and not force:
             return
-        self._last_shown = now
-        status = self._status(step.number, now - self._started)
+        self._last_shown, status = now, text()
+        if speed := (step - self._first_step) / max(now - self._started, 1e-9):
+            left = timedelta(seconds=round(min((self._last_step - step) / speed, _LONGEST_ESTIMATE)))
+            status += f"  {speed:,.0f} steps/s  {left} left"
         if self._in_terminal:
             with suppress(OSError):
-                self._bar.update(self._task, completed=step.number, description=status, refresh=True)
+                self._bar.update(self._task, completed=step, description=status, refresh=True)
         else:
             self.say(status)
 
@@ -70,11 +69,24 @@ class ProgressDisplay:
             with suppress(OSError):
                 self._bar.stop()
 
-    def _status(self, step: int, seconds: float) -> str:
-        speed = (step - self._first_step) / max(seconds, 1e-9)
-        left = timedelta(seconds=round(min((self._last_step - step) / speed, _LONGEST_ESTIMATE)))
+
+class ProgressDisplay(Display):
+    """Of one run."""
+
+    def __init__(self, first_step: int, last_step: int, quiet: bool) -> None:
+        super().__init__(first_step, last_step, quiet)
+        self._returns: deque[float] = deque(maxlen=_AVERAGED_EPISODES)
+        self._total_reward = 0.0
+
+    def record(self, step: Step) -> None:
+        self._total_reward += step.reward
+        if step.episode:
+            self._returns.append(step.episode.total_reward)
+        self.show(step.number, lambda: self._status(step.number), force=step.number >= self._last_step)
+
+    def _status(self, step: int) -> str:
         if self._returns:
             recent = f"return {fmean(self._returns):.4g}"
         else:
             recent = f"reward a step {self._total_reward / (step - self._first_step):.4g}"
-        return f"step {step:,}/{self._last_step:,}  {recent}  {speed:,.0f} steps/s  {left} left"
+        return f"step {step:,}/{self._last_step:,}  {recent}"

@@ -36,7 +36,8 @@ def _cuda_graph(tape: Tape[Any]) -> Replay:
             replay()
         with torch.cuda.graph(graph, stream=stream):
             replay()
-    return lambda: (graph.replay(), replay)  # the graph does not keep its kernels' tensors alive
+    vars(graph)["kernels"] = replay  # a graph does not keep the tensors that it uses alive
+    return graph.replay
 
 
 def _fused(tape: Tape[Any], leaves: list[Tensor]) -> Replay:
@@ -57,7 +58,7 @@ def _fused(tape: Tape[Any], leaves: list[Tensor]) -> Replay:
     tensors = [*leaves, *places]
     with torch.no_grad():
         # As torch.compile would, but without its guards, which cost as much as the kernels do.
-        fused = _inductor.compile(make_fx(function)(*tensors), tensors, {"size_asserts": False})
+        fused = _inductor.compile(make_fx(function)(*tensors), [*tensors], {"size_asserts": False})
 
     def replay() -> None:
         with torch.no_grad():

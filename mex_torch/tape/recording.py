@@ -47,7 +47,7 @@ class Tape(Generic[_R]):
 
     def leaves(self) -> list[Tensor]:
         """The tensors that it reads and did not make: weights, optimiser state and inputs."""
-        leaves, made = {}, set[int]()
+        leaves, made = dict[int, Tensor](), set[int]()
         for call in self.calls:
             leaves |= {
                 id(each): each for each in tensors_in([call.args, call.kwargs]) if id(each) not in made
@@ -78,7 +78,7 @@ class Tape(Generic[_R]):
         for call in self.calls:
             args, kwargs = map_tensors(lambda each: known[id(each)], [call.args, call.kwargs])
             result = apply(call._replace(args=args, kwargs=kwargs))
-            known |= zip(map(id, tensors_in(call.result)), tensors_in(result), strict=False)
+            known.update(zip(map(id, tensors_in(call.result)), tensors_in(result), strict=False))
         return [known[id(each)] for each in tensors_in(self.result)]
 
 

@@ -53,7 +53,7 @@ def _on_stacks(call: Call, count: int) -> Any:
         return op(
             *args[:2], [_widened(rate, weights.ndim) for weights, rate in zip(args[0], args[2], strict=True)]
         )
-    if op is aten._foreach_lerp_.Scalar or op is aten.add_.Tensor and not isinstance(args[1], Tensor):
+    if op is aten._foreach_lerp_.Scalar or (op is aten.add_.Tensor and not isinstance(args[1], Tensor)):
         return op(*args, **kwargs)
     if op is aten.baddbmm.default or op is aten.bmm.default:
         members = call.result.shape[0]

@@ -1,0 +1,114 @@
+"""What each subcommand does, and prints. Each returns the exit status."""
+
+import json
+import os
+import shlex
+import shutil
+import sys
+import sysconfig
+from pathlib import Path
+from typing import Any
+
+from mex_torch.errors import MexError
+from mex_torch.naming import printable
+from mex_torch.settings import resolve
+
+_MODULES = {"mex-torch": "mex_torch", "tensorboard": "tensorboard.main"}
+
+
+def train(**arguments: Any) -> int:
+    from mex_torch.measure.evaluation import Evaluation
+    from mex_torch.run.interrupts import Interrupted
+    from mex_torch.run.training import train as train_run
+
+    try:
+        run = train_run(**arguments)
+    except Interrupted as stop:
+        _say(f"\n{stop}\n  Resume:  {_command('mex-torch', 'train', '--resume', stop.run_dir)}")
+        return 128 + stop.signal_number
+    summary = run.summary
+    _say(
+        f"\nTrained for {summary['steps']:,} steps and {summary['episodes']:,} episodes "
+        f"in {summary['seconds']:,.0f} s.\n"
+        f"The saved policy's return is {Evaluation(summary['eval_returns'], summary['eval_cut_short'])}.\n"
+        f"  Watch:     {_command('tensorboard', '--logdir', run.run_dir)}\n"
+        f"  Evaluate:  {_command('mex-torch', 'eval', run.run_dir)}"
+    )
+    return 0
+
+
+def evaluate(run_dir: Path, best: bool = False, gif: Path | None = None, **changes: Any) -> int:
+    from mex_torch.run.saved_run import evaluate_run
+
+    print(f"return {evaluate_run(run_dir, best, gif, changes)}")
+    if gif is not None:
+        print(f"The first episode is in {gif}.")
+    return 0
+
+
+def inspect(as_json: bool = False, **settings: Any) -> int:
+    from mex_torch.measure import inspection
+
+    figures = inspection.inspect(resolve(settings))
+    print(json.dumps(figures) if as_json else inspection.as_text(figures))
+    return 0
+
+
+def sweep(
+    out: Path,
+    suite: Path | None = None,
+    workers: int | None = None,
+    stack: int = 1,
+    ray: str | None = None,
+    quiet: bool = False,
+    **flags: list[Any],
+) -> int:
+    from mex_torch.sweep import scheduler
+    from mex_torch.sweep.plan import plan
+    from mex_torch.sweep.process import LOG_FILE
+
+    if stack < 1 or (workers is not None and workers < 1):
+        raise MexError("--stack and --workers must be at least 1.")
+    outcome = scheduler.sweep(plan(suite, flags), out, stack, workers, ray, quiet)
+    _say(
+        f"\n{outcome.finished:,} finished, {outcome.skipped:,} had finished before, {len(outcome.failed):,} failed."
+    )
+    for folder, reason in outcome.failed.items():
+        log = f" See {folder / LOG_FILE}." if (folder / LOG_FILE).exists() else ""
+        print(printable(f"error: {folder}: {' '.join(reason.splitlines())}{log}"), file=sys.stderr)
+    if outcome.signal_number:
+        _say("Stopped. The same command goes on from here.")
+        return 128 + outcome.signal_number
+    if outcome.finished or outcome.skipped:
+        _say(f"  Watch:   {_command('tensorboard', '--logdir', out)}")
+        _say(f"  Report:  {_command('mex-torch', 'report', out)}")
+    return 1 if outcome.failed else 0
+
+
+def report(folder: Path) -> int:
+    from mex_torch.report.writing import write_report
+
+    _say(write_report(folder))
+    return 0
+
+
+def _say(text: str) -> None:
+    """The run is saved by now, so a closed terminal or pipe is no failure."""
+    try:
+        print(text, flush=True)
+    except OSError:
+        # Or Python would fail again, flushing at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _command(program: str, *arguments: str | Path) -> str:
+    """A command that works as printed, even where the virtual environment is not activated."""
+    installed = Path(sysconfig.get_path("scripts"), program)
+    on_path = shutil.which(program)
+    if on_path and Path(on_path).parent == installed.parent:
+        words = [program]
+    elif shutil.which(installed):
+        words = [os.path.relpath(installed) if Path.cwd() in installed.parent.parents else str(installed)]
+    else:
+        words = [sys.executable, "-m", _MODULES[program]]
+    return shlex.join([*words, *map(str, arguments)])

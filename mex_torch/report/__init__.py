@@ -1,0 +1,1 @@
+"""`mex-torch report`: curves and tables from a folder of runs."""

@@ -1,0 +1,85 @@
+"""Finding the finished runs under a folder, and sorting them by task and method."""
+
+import math
+from collections import defaultdict
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from mex_torch import naming
+from mex_torch.errors import MexError
+from mex_torch.run import event_log
+from mex_torch.run.folder import RunFolder
+from mex_torch.settings import Settings
+
+
+class Result(NamedTuple):
+    folder: Path
+    settings: Settings
+    steps: int  # fewer than its settings say, if a callback stopped it
+    final_return: float
+    evaluations: dict[int, float]  # by step
+    episodes: np.ndarray  # [episodes, 2]: the step at which each ended, and its return
+    total_regret: np.ndarray | None  # [episodes]
+
+
+Tasks = dict[str, dict[str, list[Result]]]  # by task and method, a result for each seed
+
+
+def collect(root: Path) -> tuple[Tasks, dict[Path, str]]:
+    """Also the runs that were left out, and why."""
+    if not root.is_dir():
+        raise MexError(f"{root} is not a folder. Give the folder of a sweep, or one that holds runs.")
+    left_out, by_task = {}, defaultdict(list)
+    for folder in sorted(config.parent for config in root.rglob("config.toml")):
+        try:
+            result = _read(folder)
+            by_task[naming.task_name(result.settings)].append(result)
+        except MexError as error:
+            left_out[folder] = str(error)
+    if not by_task:
+        reason = next((f" {folder}: {why}" for folder, why in left_out.items()), "")
+        raise MexError(f"There is no finished run under {root}.{reason}")
+
+    # A setting is named if it tells methods apart on any task. So a method has one name on all of them.
+    shown = [name for name in naming.METHOD if any(_varies(each, name) for each in by_task.values())]
+    tasks: Tasks = {}
+    for task, results in sorted(by_task.items(), key=lambda item: naming.sort_key(item[0])):
+        methods: dict[str, dict[int, Result]] = defaultdict(dict)
+        names_steps = len({each.settings.steps for each in results}) > 1
+        for result in results:
+            method = (
+                naming.method_name(result.settings, shown) + names_steps * f" steps={result.settings.steps}"
+            )
+            first = methods[method].setdefault(result.settings.seed, result)
+            if first is not result:
+                left_out[result.folder] = (
+                    f"It repeats the settings and seed of {first.folder.relative_to(root)}."
+                )
+        tasks[task] = {
+            method: list(methods[method].values()) for method in sorted(methods, key=naming.sort_key)
+        }
+    return tasks, left_out
+
+
+def _varies(results: list[Result], name: str) -> bool:
+    return len({tuple(naming.changes(each.settings, [name])) for each in results}) > 1
+
+
+def _read(path: Path) -> Result:
+    folder = RunFolder(path)
+    settings, summary = folder.read_settings(), folder.read_summary()
+    if summary is None:
+        raise MexError("It has not finished.")
+    steps, final = summary["steps"], summary.get("eval_return")
+    if not (isinstance(steps, int) and steps > 0 and isinstance(final, int | float) and math.isfinite(final)):
+        raise MexError("Its summary.json is damaged. Resume the run to write it again.")
+    episodes = folder.read_episodes("step", "return")
+    if len(episodes) and episodes[-1, 0] > steps:
+        raise MexError("It has been extended, and has not finished again.")
+    regret = (
+        folder.read_episodes("total_regret", measured=True)[:, 0] if settings.measure == "regret" else None
+    )
+    evaluations = event_log.read_scalars(path, "eval/return") | {steps: final}
+    return Result(path, settings, steps, final, evaluations, episodes, regret)

@@ -1,0 +1,82 @@
+"""The report's tables, as Markdown and CSV. A name from a user stays text in both."""
+
+import csv
+import io
+import math
+import re
+from itertools import combinations
+from typing import NamedTuple
+
+import numpy as np
+
+from mex_torch.report.estimates import chance_of_beating, over_seeds
+from mex_torch.report.results import Result, Tasks
+
+ALL_TASKS = "all tasks in common"
+
+Cell = str | int | float
+
+
+class Table(NamedTuple):
+    """The last three columns are an `Estimate`."""
+
+    columns: list[str]
+    rows: list[list[Cell]]
+
+    def as_csv(self) -> str:
+        text = io.StringIO()
+        csv.writer(text, lineterminator="\n").writerows(
+            [self.columns, *(map(_csv_cell, row) for row in self.rows)]
+        )
+        return text.getvalue()
+
+    def as_markdown(self, estimate: str) -> str:
+        titles = [*(name.capitalize() for name in self.columns[:-3]), estimate, "95% interval"]
+        lines = [titles, ["---"] * len(titles)]
+        for *names, value, low, high in self.rows:
+            interval = "" if math.isnan(float(low)) else f"{_number(low)} to {_number(high)}"
+            lines.append([*(markdown_text(str(name)) for name in names), _number(value), interval])
+        return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def returns(tasks: Tasks) -> Table:
+    rows: list[list[Cell]] = [
+        [task, method, len(runs), runs[0].settings.steps, *map(float, over_seeds(_scores(runs)))]
+        for task, methods in tasks.items()
+        for method, runs in methods.items()
+    ]
+    return Table(["task", "method", "seeds", "steps", "iqm", "low", "high"], rows)
+
+
+def comparisons(tasks: Tasks) -> Table:
+    rows: list[list[Cell]] = []
+    for first, second in combinations(dict.fromkeys(method for each in tasks.values() for method in each), 2):
+        shared = {
+            task: (_scores(methods[first]), _scores(methods[second]))
+            for task, methods in tasks.items()
+            if first in methods and second in methods
+        }
+        groups = [(task, [pair]) for task, pair in shared.items()]
+        groups += [(ALL_TASKS, list(shared.values()))] * (len(shared) > 1)
+        rows += [[first, second, task, *map(float, chance_of_beating(pairs))] for task, pairs in groups]
+    return Table(["method", "rival", "task", "probability", "low", "high"], rows)
+
+
+def markdown_text(name: str) -> str:
+    """An underscore inside a word means nothing, and is left readable."""
+    return re.sub(r"[\\`*\[\]<>|$&~#@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.", r"\\\g<0>", name)
+
+
+def _scores(runs: list[Result]) -> np.ndarray:
+    return np.array([run.final_return for run in runs], np.float64)
+
+
+def _number(value: Cell) -> str:
+    return f"{value:.0f}" if abs(float(value)) >= 1_000 else f"{value:.4g}"
+
+
+def _csv_cell(cell: Cell) -> Cell:
+    """A spreadsheet runs a cell that begins as a formula does. Some split cells at a semicolon."""
+    if isinstance(cell, str):
+        return re.sub(r"(^|;)(?=[\s\"]*[=+@-])", r"\1'", cell)
+    return "" if math.isnan(cell) else cell

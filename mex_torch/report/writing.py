@@ -1,0 +1,51 @@
+"""Putting a report's files together, in DIR/report."""
+
+from pathlib import Path
+from urllib.parse import quote
+
+from mex_torch import naming, storage
+from mex_torch.errors import MexError
+from mex_torch.report import curves, tables
+from mex_torch.report.results import collect
+from mex_torch.report.tables import markdown_text
+
+_RETURNS = """\
+The interquartile mean (IQM), over seeds, of the saved policy's return in its final evaluation. Intervals and
+bands are 95% percentile bootstraps over seeds. With fewer than about 10 seeds they are too narrow."""
+
+_COMPARISONS = """\
+The probability that a seed of the method ends with a higher return than a seed of its rival.
+A tie counts as a half."""
+
+
+def write_report(root: Path) -> str:
+    """Returns what to tell the user."""
+    tasks, left_out = collect(root)
+    returns, comparisons = tables.returns(tasks), tables.comparisons(tasks)
+    files = {"returns.csv": returns.as_csv().encode(), "comparisons.csv": comparisons.as_csv().encode()}
+    parts = ["# Report", "## Returns", _RETURNS, returns.as_markdown("IQM")]
+    if comparisons.rows:
+        parts += ["## Comparisons", _COMPARISONS, comparisons.as_markdown("Probability")]
+    parts.append("## Curves")
+    all_methods = list(dict.fromkeys(method for methods in tasks.values() for method in methods))
+    for task, methods in tasks.items():
+        name = naming.file_name(task)
+        while f"{name}.png".lower() in map(str.lower, files):
+            name += "_"
+        files[f"{name}.png"] = curves.picture(task, methods, all_methods)
+        parts += [f"### {markdown_text(task)}", f"![Curves]({quote(name)}.png)"]
+    omissions = [naming.printable(f"{folder.relative_to(root)}: {why}") for folder, why in left_out.items()]
+    if omissions:
+        parts += ["## Left out", "\n".join(f"- Run {markdown_text(line)}" for line in omissions)]
+    files["report.md"] = "\n".join(part.rstrip() + "\n" for part in parts).encode()
+
+    folder = root / "report"
+    if folder.is_symlink():
+        raise MexError(f"{folder} is a link, and a report stays inside its folder. Remove the link.")
+    with storage.writing(folder):
+        folder.mkdir(exist_ok=True)
+    for name, content in files.items():
+        with storage.replacing(folder / name) as file:
+            file.write(content)
+    lines = [returns.as_markdown("IQM"), *(f"Left out {line}" for line in omissions)]
+    return "\n".join([*lines, f"The report is in {folder / 'report.md'}."])

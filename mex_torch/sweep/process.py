@@ -1,0 +1,108 @@
+"""A worker process, as seen from the machine that it runs on."""
+
+import json
+import os
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Protocol
+
+from mex_torch import storage
+from mex_torch.settings import resolve
+from mex_torch.sweep.plan import Given
+
+LOG_FILE = "output.log"
+
+_THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
+
+
+@dataclass(frozen=True)
+class News:
+    step: int = 0
+    finished: bool = False
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Status:
+    """Once the worker has ended, a run with neither `finished` nor `error` was cut off."""
+
+    runs: dict[Path, News] = field(default_factory=dict)
+    ending: str | None = None  # how the worker ended, if it has
+
+
+class Worker(Protocol):
+    def status(self) -> Status: ...
+
+    def stop(self) -> None:
+        """Asks it to save and end."""
+
+    def kill(self) -> None: ...
+
+
+class LocalWorker:
+    """Its log is in the first run's folder. `directory` is where it looks for the user's modules."""
+
+    def __init__(self, runs: dict[Path, Given], directory: Path | None = None) -> None:
+        first, given = next(iter(runs.items()))
+        self._news = dict.fromkeys(runs, News())
+        threads = dict.fromkeys(_THREAD_VARIABLES, str(resolve(given).threads))
+        with storage.writing(first / LOG_FILE):
+            first.mkdir(parents=True, exist_ok=True)
+            log = (first / LOG_FILE).open("ab")
+        with log:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-u", "-m", "mex_torch.sweep.worker"],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                cwd=directory,
+                env=os.environ | threads,
+                start_new_session=True,  # Ctrl-C is for the sweep, which then stops its workers
+            )
+        request = {str(folder): resolve(given).to_toml(exclude_unset=True) for folder, given in runs.items()}
+        self._reader = threading.Thread(target=self._converse, args=[json.dumps(request)], daemon=True)
+        self._reader.start()
+
+    def _converse(self, request: str) -> None:
+        assert self._process.stdin and self._process.stdout
+        with suppress(OSError, ValueError):  # it has died, or been stopped already
+            self._process.stdin.write(request.encode() + b"\n")
+            self._process.stdin.flush()
+        with self._process.stdout as answers:
+            for name, news in map(json.loads, answers):
+                self._news[Path(name)] = replace(self._news[Path(name)], **news)
+
+    def status(self) -> Status:
+        code = self._process.poll()
+        if code is None:
+            return Status(dict(self._news))
+        self.stop()
+        self._reader.join(timeout=1)  # a process that the env forked may hold the pipe open
+        return Status(
+            dict(self._news), f"was killed by signal {-code}" if code < 0 else f"exited with {code}"
+        )
+
+    def stop(self) -> None:
+        assert self._process.stdin
+        with suppress(OSError):
+            self._process.stdin.close()
+
+    def kill(self) -> None:
+        self._process.kill()
+        self._process.wait()
+
+
+class LocalPool:
+    def slots(self, threads: int) -> int:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        return max(1, (cores or 1) // threads)
+
+    def start(self, runs: dict[Path, Given]) -> Worker:
+        return LocalWorker(runs)
+
+    def close(self) -> None:
+        pass

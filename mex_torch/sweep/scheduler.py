@@ -1,0 +1,140 @@
+"""Keeping the workers busy until every run has finished or failed."""
+
+import signal
+import time
+from collections import Counter, deque
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from mex_torch.errors import MexError
+from mex_torch.run.folder import RunFolder, make_folder
+from mex_torch.run.interrupts import DeferredSignals
+from mex_torch.run.progress import Display
+from mex_torch.settings import resolve
+from mex_torch.sweep.cluster import RayPool
+from mex_torch.sweep.plan import Given
+from mex_torch.sweep.process import LocalPool, Status, Worker
+
+Runs = dict[Path, Given]
+
+_ATTEMPTS = 3  # for a run whose worker dies. One that raises an error would only raise it again
+_SECONDS_BETWEEN_POLLS = 0.1
+
+
+@dataclass
+class Outcome:
+    skipped: int = 0  # they had finished before
+    finished: int = 0
+    failed: dict[Path, str] = field(default_factory=dict)
+    signal_number: int | None = None  # if one stopped the sweep
+
+
+def sweep(
+    planned: list[Runs], out: Path, stack: int, workers: int | None, ray: str | None, quiet: bool
+) -> Outcome:
+    """`planned` is as `plan` gives it. Up to `stack` seeds of a combination share a process."""
+    outcome, queue = Outcome(), deque[Runs]()
+    for seeds in planned:
+        runs = [(out.absolute() / folder, given) for folder, given in seeds.items()]
+        finished = {folder for folder, given in runs if _is_finished(folder, given)}
+        outcome.skipped += len(finished)
+        runs = [run for run in runs if run[0] not in finished]
+        queue.extend(dict(runs[first : first + stack]) for first in range(0, len(runs), stack))
+    if queue:
+        with closing(LocalPool() if ray is None else RayPool(ray)) as pool:
+            make_folder(out, "--out")
+            _Scheduler(queue, pool, workers, outcome, out.absolute()).run(quiet)
+    return outcome
+
+
+def _is_finished(folder: Path, given: Given) -> bool:
+    """A folder that cannot be read, or holds another run, is left for its worker to report."""
+    run = RunFolder(folder)
+    with suppress(MexError):
+        steps = run.settings_to_resume(given).steps
+        return (summary := run.read_summary()) is not None and summary["steps"] == steps
+    return False
+
+
+class _Scheduler:
+    def __init__(
+        self, queue: deque[Runs], pool: LocalPool | RayPool, workers: int | None, outcome: Outcome, out: Path
+    ) -> None:
+        self._queue, self._pool, self._workers, self._outcome, self._out = queue, pool, workers, outcome, out
+        settings = {folder: resolve(given) for runs in queue for folder, given in runs.items()}
+        self._goals = {folder: each.steps for folder, each in settings.items()}
+        self._threads = max(each.threads for each in settings.values())
+        self._steps = dict.fromkeys(settings, 0)
+        self._running: dict[Worker, Runs] = {}
+        self._deaths = Counter[Path]()
+
+    def run(self, quiet: bool) -> None:
+        with ExitStack() as stack:
+            signals = stack.enter_context(DeferredSignals())
+            self._display = stack.enter_context(closing(Display(0, sum(self._goals.values()), quiet)))
+            stack.callback(self._kill_workers)
+            self._display.say(f"Sweeping {len(self._goals):,} runs in {self._out}")
+            try:
+                while self._running or (self._queue and not signals.received):
+                    self._stop_workers() if signals.received else self._start_workers()
+                    time.sleep(_SECONDS_BETWEEN_POLLS)
+                    for worker in list(self._running):
+                        self._follow(worker, worker.status(), is_stopping=signals.received is not None)
+                    self._show()
+            except KeyboardInterrupt:  # a second signal
+                signals.received = signals.received or signal.SIGINT
+            self._outcome.signal_number = signals.received
+
+    def _start_workers(self) -> None:
+        while self._queue and len(self._running) < (self._workers or self._pool.slots(self._threads)):
+            runs = self._queue.popleft()
+            try:
+                self._running[self._pool.start(runs)] = runs
+            except MexError as error:
+                for folder in runs:
+                    self._fail(folder, str(error))
+
+    def _stop_workers(self) -> None:
+        for worker in self._running:
+            worker.stop()
+
+    def _kill_workers(self) -> None:
+        for worker in self._running:
+            worker.kill()
+
+    def _follow(self, worker: Worker, status: Status, is_stopping: bool) -> None:
+        self._steps |= {folder: news.step for folder, news in status.runs.items() if news.step}
+        if status.ending is None:
+            return
+        again = {}
+        for folder, given in self._running.pop(worker).items():
+            if status.runs[folder].finished:
+                self._outcome.finished += 1
+                self._steps[folder] = self._goals[folder]
+            elif (error := status.runs[folder].error) is not None:
+                self._fail(folder, error)
+            elif not is_stopping:
+                self._deaths[folder] += 1
+                if self._deaths[folder] == _ATTEMPTS:
+                    self._fail(folder, f"Its worker died {_ATTEMPTS} times. The last {status.ending}.")
+                else:
+                    self._display.say(
+                        f"{folder.relative_to(self._out)}: its worker {status.ending}. Resuming."
+                    )
+                    again[folder] = given
+        if again:
+            self._queue.appendleft(again)
+
+    def _fail(self, folder: Path, reason: str) -> None:
+        self._outcome.failed[folder] = reason
+        self._steps[folder] = self._goals[folder]
+        self._display.say(f"{folder.relative_to(self._out)} failed.")
+
+    def _show(self) -> None:
+        outcome, running = self._outcome, sum(map(len, self._running.values()))
+        failed = f"  {len(outcome.failed):,} failed" if outcome.failed else ""
+        counts = f"{outcome.finished:,}/{len(self._goals):,} runs finished  {running:,} running{failed}"
+        self._display.show(
+            sum(self._steps.values()), lambda: counts, force=not (self._running or self._queue)
+        )
