@@ -3,16 +3,15 @@
 import copy
 import math
 import warnings
-from collections.abc import Callable, Hashable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from mex_torch.agents.mask_model import UPDATES_BETWEEN_FITS, MaskModel
 from mex_torch.agents.perception import Perception
 from mex_torch.agents.rounds import Rounds
+from mex_torch.agents.updater import WARM_UP_STEPS, Updater
 from mex_torch.claims import Claims, Layer
 from mex_torch.data.experience import Batch, Experience
 from mex_torch.data.memory import fitting_in_memory
@@ -22,27 +21,16 @@ from mex_torch.envs.actions import Actions
 from mex_torch.envs.observations import Observations
 from mex_torch.errors import MexError
 from mex_torch.hypotheses.base import Hypothesis, Spaces, StartValues, View
-from mex_torch.objective import Terms
 from mex_torch.policy import Policy
 from mex_torch.rules.base import Rule
 from mex_torch.settings import Settings
 from mex_torch.storage import State
-from mex_torch.tape.compiling import compiled
-from mex_torch.tape.kernels import by_kernels
-from mex_torch.tape.recording import Tape, fresh
-from mex_torch.tape.replayer import Replayer
+from mex_torch.tape.recording import fresh
+from mex_torch.tape.replayer import Loan, Replayer
 
 HypothesisClass = Callable[[Spaces, Settings, torch.Generator], Hypothesis]
-# Agents that differ only in their seeds lend tapes of one form where the first item is the same.
-Loan = tuple[Hashable, Tape[Any]]
 
-# Uniform actions and no updates, until the scales of observations and rewards mean something.
-WARM_UP_STEPS = 200
 _LATE_CHANGE_OF_FORM = 1_000
-
-# Values are of order 1 in their own units, so no healthy loss comes near this.
-_DIVERGED_LOSS = 1e8
-_UPDATES_BETWEEN_CHECKS = 100  # a check makes the CPU wait for the device
 
 
 class Agent:
@@ -62,27 +50,28 @@ class Agent:
         self._rng = np.random.default_rng(seed)
         self._generator = torch.Generator().manual_seed(seed)
         self._perception = Perception(observations, settings, self._generator)
-        self._new_rule = rule
         spaces = Spaces(observations, self._perception.encoder.size, actions, time_limit)
         undrawn = {} if rule.draws else {"members": 1, "prior_scale": 0.0}
-        self._adopt(hypothesis_class(spaces, settings.model_copy(update=undrawn), self._generator))
-        self.experience = Experience(observations, actions, settings, self._rng, self.hypothesis.has_memory)
+        hypothesis = hypothesis_class(spaces, settings.model_copy(update=undrawn), self._generator)
+        self.experience = Experience(observations, actions, settings, self._rng, hypothesis.has_memory)
+        self.updater = Updater(hypothesis, rule, self._perception, self.experience, settings, self._generator)
         self.rounds = Rounds(settings)
         # A policy that is held reads observations as it did when its round began.
         self._held_scale: ObservationScale | None = None
         self._hold_scale()
         self._successions = 0
-        self._mask_model: MaskModel | None = None
-        self._updates = self._checks = 0
-        self.terms: Terms | None = None  # of the latest update
-        self.backend = compiled if settings.compile else by_kernels
-        self._acting = Replayer(self._policy_action, self.backend)
-        self._updating = Replayer(self._step_up, self.backend)
+        self._acting = Replayer[Tensor](settings.compile)
+        if settings.compile and self.updater.path is None:
+            warnings.warn("--compile does nothing for this agent and these settings.", stacklevel=2)
 
-    def _adopt(self, hypothesis: Hypothesis) -> None:
-        self.hypothesis = hypothesis
-        self._weights = [*self._perception.encoder.parameters(), *hypothesis.parameters()]
-        self._rule = self._new_rule(self._weights, self.settings, self._generator)
+    @property
+    def hypothesis(self) -> Hypothesis:
+        return self.updater.hypothesis
+
+    def close(self) -> None:
+        """Tapes refer back to the agent, and would keep its replay in memory until the next collection."""
+        self._acting.clear()
+        self.updater.replayer.clear()
 
     def _hold_scale(self) -> None:
         if self.rounds.holds_policy:
@@ -90,16 +79,18 @@ class Agent:
 
     @property
     def _is_warming_up(self) -> bool:
-        return not self._updates if self.rounds.holds_policy else self.experience.replay.added < WARM_UP_STEPS
+        if self.rounds.holds_policy:
+            return not self.updater.count
+        return self.experience.replay.added < WARM_UP_STEPS
 
     def act(self, observation: np.ndarray, forbidden: np.ndarray | None) -> np.ndarray:
         if self._is_warming_up:
             return self.actions.sample(self._rng, forbidden)
         self._seen = observation, forbidden
-        chosen = self._acting(forbidden is None) if self._is_replayable() else self._policy_action()
-        action = chosen.cpu().numpy().copy()
+        path = None if self.updater.path is None else forbidden is None
+        action = self._acting.call(self._policy_action, path).cpu().numpy().copy()
         if action.ndim and not math.isfinite(action.sum()):
-            raise self._diverged()
+            raise self.updater.diverged()
         if self.rounds.acts_uniformly:  # after the hypothesis has acted, so that its memory keeps up
             return self.actions.sample(self._rng, forbidden)
         dither = self.settings.dither
@@ -128,48 +119,27 @@ class Agent:
         if new_round or not self.rounds.holds_policy:
             self._learn()
             self._hold_scale()
-        self.hypothesis.prepare(self._rule.choose, new_episode, new_round)
+        self.hypothesis.prepare(self.updater.rule.choose, new_episode, new_round)
 
     def _learn(self) -> None:
         # A form is judged on the warm-up's data at the least.
         if self.experience.replay.added >= WARM_UP_STEPS and not self.hypothesis.suits_data():
             self._change_form()
-        while self._is_update_due():
-            self.update()
-        if self._updates // _UPDATES_BETWEEN_CHECKS > self._checks:
-            self._checks = self._updates // _UPDATES_BETWEEN_CHECKS
-            self.check_health()
-
-    def _is_update_due(self) -> bool:
-        return self._updates < int(
-            (self.experience.replay.added - WARM_UP_STEPS) * self.settings.updates_per_step
-        )
-
-    def _is_replayable(self) -> bool:
-        """With images there would be little to gain."""
-        return not self.observations.images and self.hypothesis.update_path() is not None
-
-    def _path(self) -> Hashable | None:
-        """Of the next update, or None if it cannot be replayed."""
-        if self._rule.is_steady and self._is_replayable():
-            return self.hypothesis.update_path(), self.experience.replay.masked
-        return None
+        self.updater.catch_up()
 
     def lend_action(self, observation: np.ndarray, forbidden: np.ndarray | None) -> Loan | None:
         """The tape of the coming `act`, if it may be stacked."""
-        if self._is_warming_up or self.rounds.holds_policy or self._path() is None:
+        if self._is_warming_up or self.rounds.holds_policy or self.updater.path is None:
             return None
         self._seen = observation, forbidden
-        return forbidden is None, self._acting.lend(forbidden is None)
+        return Loan(forbidden is None, self._acting.lend(self._policy_action, forbidden is None))
 
     def lend_update(self) -> Loan | None:
-        """The tape of the next `update`, if that is due and may be stacked."""
-        path = self._path() if self._is_update_due() and not self.rounds.holds_policy else None
-        return None if path is None else ((path, self._updates), self._updating.lend(path))
+        return None if self.rounds.holds_policy else self.updater.lend()
 
     def _change_form(self) -> None:
         with fitting_in_memory():
-            self._adopt(self.hypothesis.successor())
+            self.updater.adopt(self.hypothesis.successor())
         self._successions += 1
         if (step := self.experience.replay.added) > _LATE_CHANGE_OF_FORM:
             warnings.warn(
@@ -177,23 +147,6 @@ class Agent:
                 "Returns will dip while they learn from the replay.",
                 stacklevel=2,
             )
-
-    def _step_up(self) -> tuple[Batch, Terms]:
-        batch = self._perception.encode_batch(self.experience.sample(self.settings.batch_size))
-        terms = self.hypothesis.terms(batch)
-        self._rule.step(terms, lambda: self.hypothesis.excess(batch))
-        batch = self._perception.upkeep(batch)
-        self.hypothesis.upkeep(batch)
-        return batch, Terms(terms.value.detach(), terms.mean_loss.detach(), terms.data_size)
-
-    def update(self) -> None:
-        path = self._path()
-        batch, (value, mean_loss, size) = self._step_up() if path is None else self._updating(path)
-        self.terms = Terms(value, mean_loss, size if isinstance(size, int) else len(self.experience.replay))
-        self._updates += 1
-        if batch.forbidden is not None and self._updates % UPDATES_BETWEEN_FITS == 0:
-            self._mask_model = self._mask_model or self._new_mask_model()
-            self._mask_model.fit(batch)
 
     @torch.no_grad()
     def start_values(self, observation: np.ndarray, forbidden: np.ndarray | None) -> StartValues:
@@ -214,12 +167,7 @@ class Agent:
         return answers
 
     def measurements(self) -> dict[str, float]:
-        return self.hypothesis.measurements() | self._rule.measurements()
-
-    def check_health(self) -> None:
-        loss_is_sane = self.terms is None or self.terms.mean_loss.abs().max() < _DIVERGED_LOSS
-        if not (loss_is_sane and all(math.isfinite(weights.detach().sum()) for weights in self._weights)):
-            raise self._diverged()
+        return self.hypothesis.measurements() | self.updater.rule.measurements()
 
     def policy(self) -> Policy:
         """A snapshot that later training does not change."""
@@ -229,7 +177,7 @@ class Agent:
             copy.deepcopy(self.experience.observation_scale),
             self._perception.average.network.frozen_copy().cpu(),
             self.hypothesis.policy_network(),
-            self._mask_model.network.frozen_copy().cpu() if self._mask_model else None,
+            self.updater.mask_model.network.frozen_copy().cpu() if self.updater.mask_model else None,
         )
 
     def _view(self, observation: np.ndarray, forbidden: np.ndarray | None) -> View:
@@ -247,31 +195,16 @@ class Agent:
         values = self.experience.value_scale
         return View(seen()[0], self._perception.encoder(inputs), mask, values.unit, values.horizon)
 
-    def _new_mask_model(self) -> MaskModel:
-        return MaskModel(self._perception.encoder.size, self.actions.size, self.settings, self._generator)
-
-    def _diverged(self) -> MexError:
-        return MexError(
-            f"The loss diverged by step {self.experience.replay.added}. The last checkpoint is from before "
-            "that. Start again with a lower --learning-rate, or a higher --eta."
-        )
-
     def state_dict(self) -> State:
-        terms = self.terms
-        return {
+        return self.updater.state_dict() | {
             "spaces": [self.observations.layout, self.actions.layout],
             "perception": self._perception.state_dict(),
             "successions": self._successions,
-            "hypothesis": self.hypothesis.state_dict(),
-            "rule": self._rule.state_dict(),
-            "mask_model": self._mask_model.state_dict() if self._mask_model else None,
             "experience": self.experience.state_dict(),
             "rounds": self.rounds.state_dict(),
             "held_scale": self._held_scale.state_dict() if self._held_scale else None,
             "rng": self._rng.bit_generator.state,
             "generator": self._generator.get_state(),
-            "updates": self._updates,
-            "terms": terms._asdict() if terms else None,
         }
 
     def load_state_dict(self, state: State) -> None:
@@ -280,12 +213,8 @@ class Agent:
         self._perception.load_state_dict(state["perception"])
         self._successions = state.get("successions", 0)
         for _ in range(self._successions):
-            self._adopt(self.hypothesis.successor())
-        self.hypothesis.load_state_dict(state["hypothesis"])
-        self._rule.load_state_dict(state["rule"])
-        if state["mask_model"]:
-            self._mask_model = self._new_mask_model()
-            self._mask_model.load_state_dict(state["mask_model"])
+            self.updater.adopt(self.hypothesis.successor())
+        self.updater.load_state_dict(state)
         self.experience.load_state_dict(state["experience"])
         if "rounds" in state:  # a run from before there were rounds does not use them
             self.rounds.load_state_dict(state["rounds"])
@@ -293,5 +222,3 @@ class Agent:
             self._held_scale.load_state_dict(state["held_scale"])
         self._rng.bit_generator.state = state["rng"]
         self._generator.set_state(state["generator"].clone())
-        self._updates = state["updates"]
-        self.terms = Terms(**copy.deepcopy(state["terms"])) if state["terms"] else None

@@ -15,12 +15,12 @@ class Perception(nn.Module):
 
     def __init__(self, observations: Observations, settings: Settings, generator: torch.Generator) -> None:
         super().__init__()
-        self._features = observations.features
+        self._features, self.has_images = observations.features, bool(observations.images)
         self.encoder = Encoder(observations.features, observations.images, settings.hidden[0], generator)
         self.average = Average(self.encoder.to(settings.device))
 
     def encode_batch(self, batch: Batch) -> Batch:
-        if not self.encoder.images:
+        if not self.has_images:
             return batch
 
         def starts() -> tuple[Tensor, Tensor | None]:
@@ -46,7 +46,7 @@ class Perception(nn.Module):
 
     def upkeep(self, batch: Batch) -> Batch:
         """Follows a rule's step. Returns `batch` cut off from the encoder, which only the rule trains."""
-        if not self.encoder.images:
+        if not self.has_images:
             return batch
         self.average.update(self.encoder)
         return batch._replace(observation=batch.observation.detach())

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from mex_torch.agents.agent import Agent, Loan
+from mex_torch.agents.agent import Agent
 from mex_torch.tape.kernels import Replay
 from mex_torch.tape.recording import Tape
+from mex_torch.tape.replayer import Loan, prepare
 from mex_torch.tape.stacking import Stacker
 
 
@@ -28,7 +29,7 @@ class Stack:
     def learn(self, agents: list[Agent]) -> None:
         while agents := self._serve([(agent, agent.lend_update()) for agent in agents]):
             for agent in agents:
-                agent.update()
+                agent.updater.update()
 
     def _kind(self, agent: Agent) -> str:
         """A merged tape has its first member's η, learning rate and so on."""
@@ -41,12 +42,12 @@ class Stack:
         groups: dict[Hashable, dict[Agent, Tape[Any]]] = defaultdict(dict)
         for agent, loan in loans:
             if loan:
-                groups[loan[0], self._kind(agent)][agent] = loan[1]
+                groups[loan.form, self._kind(agent)][agent] = loan.tape
         for group in groups.values():
             members, tapes = list(group), list(group.values())
             if members != self._members:
                 self._members, self._stacker, self._replays = members, Stacker(), {}
             if tapes[0] not in self._replays:
-                self._replays[tapes[0]] = members[0].backend(self._stacker.merge(tapes))
+                self._replays[tapes[0]] = prepare(self._stacker.merge(tapes), members[0].settings.compile)
             self._replays[tapes[0]]()
         return [agent for agent, loan in loans if loan]

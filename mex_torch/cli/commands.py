@@ -70,9 +70,8 @@ def sweep(
     if stack < 1 or (workers is not None and workers < 1):
         raise MexError("--stack and --workers must be at least 1.")
     outcome = scheduler.sweep(plan(suite, flags), out, stack, workers, ray, quiet)
-    _say(
-        f"\n{outcome.finished:,} finished, {outcome.skipped:,} had finished before, {len(outcome.failed):,} failed."
-    )
+    earlier = f", and {outcome.skipped:,} had before" if outcome.skipped else ""
+    _say(f"\n{outcome.finished:,} runs finished{earlier}. {len(outcome.failed):,} failed.")
     for folder, reason in outcome.failed.items():
         log = f" See {folder / LOG_FILE}." if (folder / LOG_FILE).exists() else ""
         print(printable(f"error: {folder}: {' '.join(reason.splitlines())}{log}"), file=sys.stderr)

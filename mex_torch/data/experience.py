@@ -2,13 +2,14 @@
 
 import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from mex_torch.data.device_rows import DeviceRows
 from mex_torch.data.groups import GroupIndex
 from mex_torch.data.leverage import Leverage
 from mex_torch.data.memory import check_replay_fits
@@ -61,6 +62,10 @@ _FRESH_FIELDS = (
 )
 
 
+def _is_remote(device: torch.device) -> bool:
+    return device.type != "cpu"
+
+
 class Experience:
     def __init__(
         self,
@@ -78,6 +83,9 @@ class Experience:
         capacity = min(settings.replay_size, settings.steps)
         check_replay_fits(capacity, observations, actions)
         self.replay = Replay(capacity, observations, actions)
+        self._device_rows = (
+            DeviceRows(self.replay.observations, self.device) if _is_remote(self.device) else None
+        )
         self._windows = WindowIndex(self.replay, settings.sequence_length) if in_windows else None
         is_averaged = settings.bellman_loss == "average"
         self._groups = GroupIndex(self.replay, settings.batch_episodes) if is_averaged else None
@@ -99,6 +107,8 @@ class Experience:
         if transition.terminated or transition.truncated:
             self.end_episode(bootstrapped=not transition.terminated)
         slot = self.replay.add(transition)
+        if self._device_rows:
+            self._device_rows.store(np.array([self.replay.state[slot], self.replay.next_state[slot]]))
         for index in (self._windows, self._groups):
             if index:
                 index.add(begins_episode)
@@ -116,6 +126,11 @@ class Experience:
     def inputs(self, observations: np.ndarray) -> Tensor:
         """Observation records → a network's inputs."""
         return self._tensor(self.observation_scale.normalise(observations))
+
+    @property
+    def form(self) -> Hashable:
+        """It changes when `sample` starts to use other tensors, and a tape of it is out of date."""
+        return self.replay.masked, self._device_rows and self._device_rows.capacity
 
     def sample(self, size: int) -> Batch:
         index, groups = self._windows, self._groups
@@ -138,9 +153,13 @@ class Experience:
         replay = self.replay
         rows = np.column_stack([replay.state[slots[:, 0]], replay.next_state[slots]])
         records = replay.observations.take(rows.ravel())
+        if self._device_rows:
+            inputs = self._device_rows.inputs(self._tensor(rows.ravel()), self.observation_scale)
+        else:
+            inputs = self.inputs(records)
         return Windows(
             records=records.reshape(rows.shape),
-            observation=self.inputs(records).unflatten(0, rows.shape),
+            observation=inputs.unflatten(0, rows.shape),
             action=self._tensor(replay.action[np.column_stack([(slots[:, 0] - 1) % len(replay), slots])]),
             reward=replay.reward[slots],
             terminated=replay.terminated[slots],
@@ -154,13 +173,20 @@ class Experience:
 
     def _batch(self, choose_slots: Callable[[], np.ndarray]) -> Batch:
         fields = fresh(lambda: self._fields(choose_slots()), self.device)
-        return Batch(**dict(zip(_FRESH_FIELDS, fields, strict=True)), starts=self._start_tensors)
+        batch = Batch(**dict(zip(_FRESH_FIELDS, fields, strict=True)), starts=self._start_tensors)
+        if not self._device_rows:
+            return batch
+        rows = torch.cat([batch.observation, batch.next_observation])
+        now, following = self._device_rows.inputs(rows, self.observation_scale).chunk(2)
+        return batch._replace(observation=now, next_observation=following)
 
     def _fields(self, slots: np.ndarray) -> tuple[Any, ...]:
-        """In the order of `_FRESH_FIELDS`."""
+        """In the order of `_FRESH_FIELDS`. Observations that are on the device already go by their rows."""
         replay, values, size = self.replay, self.value_scale, len(slots)
         rows = np.concatenate([replay.state[slots], replay.next_state[slots]])
-        inputs = self.observation_scale.normalise(replay.observations.take(rows))
+        inputs = (
+            rows if self._device_rows else self.observation_scale.normalise(replay.observations.take(rows))
+        )
         leverage, forbidden, next_forbidden = self.leverage.of_all_actions(slots), None, None
         if replay.masked:
             forbidden, next_forbidden = replay.forbidden(slots).swapaxes(0, 1)
@@ -210,6 +236,8 @@ class Experience:
 
     def load_state_dict(self, state: State) -> None:
         self.replay.load_state_dict(state["replay"])
+        if self._device_rows:
+            self._device_rows.reload()
         self.leverage.load_state_dict(state["leverage"])
         self.observation_scale.load_state_dict(state["observation_scale"])
         self.value_scale.load_state_dict(state["value_scale"])

@@ -12,7 +12,7 @@ from mex_torch.storage import State
 _NORMALISED_RANGE = 4.0
 _NEGLIGIBLE_RANGE = 1e-20
 # An episode's last observation, or one that a saved policy meets, can lie far outside the range.
-_INPUT_LIMIT = 1e4
+INPUT_LIMIT = 1e4
 
 
 class ObservationScale:
@@ -36,6 +36,13 @@ class ObservationScale:
         parts = [features, *(image.normalise(pixels) for image, pixels in self._split(observations))]
         parts = [part for part in parts if part.shape[1]]
         return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
+
+    def affine(self, field: str) -> tuple[np.ndarray, np.ndarray]:
+        """The centre and factor by which `normalise` treats "features" or "pixels"."""
+        if field == "features":
+            return self._features.affine()
+        centres, factors = zip(*(image.affine() for image in self._images), strict=True)
+        return np.concatenate(centres), np.concatenate(factors)
 
     def _split(self, observations: np.ndarray) -> list[tuple["_ImageScale", np.ndarray]]:
         if not self._images:
@@ -89,8 +96,13 @@ class _FeatureScale:
             return features
         with np.errstate(over="ignore"):
             inputs = (features - self._centre) * self._factor
-        np.minimum(inputs, _INPUT_LIMIT, out=inputs)
-        return np.maximum(inputs, -_INPUT_LIMIT, out=inputs)
+        np.minimum(inputs, INPUT_LIMIT, out=inputs)
+        return np.maximum(inputs, -INPUT_LIMIT, out=inputs)
+
+    def affine(self) -> tuple[np.ndarray, np.ndarray]:
+        if self._all_binary:
+            return np.zeros_like(self._mean, self._precision), np.ones_like(self._mean, self._precision)
+        return self._centre, self._factor
 
     def _refresh(self) -> None:
         self._all_binary, self._any_binary = bool(self._binary.all()), bool(self._binary.any())
@@ -136,10 +148,14 @@ class _ImageScale:
         np.maximum(self._peaks, pixels.reshape(-1, len(self._peaks)).max(axis=0), out=self._peaks)
 
     def normalise(self, pixels: np.ndarray) -> np.ndarray:
-        inputs = pixels.astype(np.float32)
-        inputs -= self._mean.astype(np.float32)
-        inputs *= np.tile(1 / self._peaks.astype(np.float32), len(self._mean) // len(self._peaks))
+        inputs, (centre, factor) = pixels.astype(np.float32), self.affine()
+        inputs -= centre
+        inputs *= factor
         return inputs
+
+    def affine(self) -> tuple[np.ndarray, np.ndarray]:
+        factor = np.tile(1 / self._peaks.astype(np.float32), len(self._mean) // len(self._peaks))
+        return self._mean.astype(np.float32), factor
 
     def state_dict(self) -> State:
         return {"count": self._count, "mean": torch.tensor(self._mean), "peaks": torch.tensor(self._peaks)}

@@ -32,6 +32,10 @@ class ObservationTable:
     def __len__(self) -> int:
         return len(self._references)
 
+    @property
+    def capacity(self) -> int:
+        return len(self._bytes)
+
     def take(self, rows: np.ndarray) -> np.ndarray:
         return self._bytes.take(rows, axis=0).view(self._dtype)[:, 0]
 

@@ -42,7 +42,7 @@ class Replay:
         self.reward = np.zeros(capacity, np.float64)
         self.next_state = np.zeros(capacity, np.int64)
         self.terminated = np.zeros(capacity, np.bool_)
-        self._actions = actions.size
+        self.actions = actions.size
         self._forbidden_bits = np.zeros((capacity, 2, (actions.size + 7) // 8), np.uint8)
 
     def __len__(self) -> int:
@@ -68,7 +68,7 @@ class Replay:
 
     def forbidden(self, slots: np.ndarray) -> np.ndarray:
         """[batch, 2, actions]: in the state, and in the next state."""
-        return np.unpackbits(self._forbidden_bits[slots], axis=-1, count=self._actions).view(np.bool_)
+        return np.unpackbits(self._forbidden_bits[slots], axis=-1, count=self.actions).view(np.bool_)
 
     def slots(self, steps_back: np.ndarray) -> np.ndarray:
         """Where the transitions are that came `steps_back` before the latest."""

@@ -19,7 +19,7 @@ from mex_torch.report.results import Result
 Curve = tuple[np.ndarray, Estimate]
 
 _POINTS = 60
-_LEAST_EPISODES_A_POINT = 2
+_LEAST_EPISODES_A_POINT = 5
 _COLOURS = [colormaps["tab10"](index) for index in range(10)]
 _STYLES: Final = ("-", "--", ":", "-.")
 _LONGEST_LABEL = 200

@@ -1,7 +1,6 @@
 """Putting a report's files together, in DIR/report."""
 
 from pathlib import Path
-from urllib.parse import quote
 
 from mex_torch import naming, storage
 from mex_torch.errors import MexError
@@ -33,7 +32,7 @@ def write_report(root: Path) -> str:
         while f"{name}.png".lower() in map(str.lower, files):
             name += "_"
         files[f"{name}.png"] = curves.picture(task, methods, all_methods)
-        parts += [f"### {markdown_text(task)}", f"![Curves]({quote(name)}.png)"]
+        parts += [f"### {markdown_text(task)}", f"![Curves]({name}.png)"]
     omissions = [naming.printable(f"{folder.relative_to(root)}: {why}") for folder, why in left_out.items()]
     if omissions:
         parts += ["## Left out", "\n".join(f"- Run {markdown_text(line)}" for line in omissions)]

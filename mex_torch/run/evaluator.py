@@ -24,7 +24,7 @@ class Evaluator:
 
     def evaluate(self, between_steps: Callable[[], None]) -> Evaluation:
         agent, training_env = self._loop.agent, self._loop.player.env
-        agent.check_health()
+        agent.updater.check_health()
         policy, seed = agent.policy(), split_seed(agent.settings.seed).evaluation
         # Two envs from one factory may share a generator.
         training_randomness = randomness.capture(training_env)

@@ -83,7 +83,7 @@ class Loop:
             info = dict(player.info)  # an env may reuse it in the reset below
             episode = self._end_episode() if transition.terminated or transition.truncated else None
             self.is_whole = True
-            yield Step(self.steps, transition.reward, info, agent.terms, episode, agent.measurements)
+            yield Step(self.steps, transition.reward, info, agent.updater.terms, episode, agent.measurements)
 
     def _begin_episode(self, seed: int | None = None) -> None:
         try:

@@ -179,7 +179,7 @@ class Runner:
         return summary
 
     def _save(self) -> None:
-        self.loop.agent.check_health()
+        self.loop.agent.updater.check_health()
         if self._board:
             self._board.events.sync()
         self.folder.write_checkpoint(self.state_dict(), self.loop.agent.policy())

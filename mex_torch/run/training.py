@@ -89,6 +89,7 @@ def open_run(
     resources.enter_context(seeded_globals(seeds.env))
     spaces = train_env.observation_space, train_env.action_space
     learner = build_agent(*spaces, settings, seeds.agent, time_limit(train_env))
+    resources.callback(learner.close)
     player = Player(train_env, learner.observations, learner.actions, learner.settings)
     loop = Loop(learner, resources.enter_context(closing(player)), seeds.env)
 

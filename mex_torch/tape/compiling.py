@@ -15,7 +15,8 @@ def compiled(tape: Tape[Any]) -> Replay:
     leaves = [each.detach() for each in tape.leaves()]
     before = [each.clone() for each in leaves]
     try:
-        return _cuda_graph(tape) if leaves[0].is_cuda else _fused(tape, leaves)
+        with warnings.catch_warnings(action="ignore"):  # torch's, about its own internals
+            return _cuda_graph(tape) if leaves[0].is_cuda else _fused(tape, leaves)
     # What the compiler raises depends on what is missing.
     except Exception as error:
         reason = (str(error) or type(error).__name__).splitlines()[0]

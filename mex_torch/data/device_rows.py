@@ -1,0 +1,47 @@
+"""The replay's observations, kept on a GPU, so that a batch sends only their row numbers."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mex_torch.data.observation_scale import INPUT_LIMIT, ObservationScale
+from mex_torch.data.observation_table import ObservationTable
+from mex_torch.tape.recording import fresh, to_device
+
+
+class DeviceRows:
+    """The table stays on the CPU too, where it finds duplicates and cells, and is saved from."""
+
+    def __init__(self, table: ObservationTable, device: torch.device) -> None:
+        self._table, self._device = table, device
+        self.reload()
+
+    def reload(self) -> None:
+        self.capacity = self._table.capacity
+        records = self._table.take(np.arange(0))
+        samples = {name: torch.from_numpy(records[name].copy()) for name in ("features", "pixels")}
+        self._fields = {
+            name: each.new_zeros(self.capacity, each.shape[1], device=self._device)
+            for name, each in samples.items()
+            if each.shape[1]
+        }
+        for rows in np.array_split(np.arange(len(self._table)), 1 + len(self._table) // 1_024):
+            self.store(rows)
+
+    def store(self, rows: np.ndarray) -> None:
+        if self._table.capacity != self.capacity:
+            return self.reload()
+        records, index = self._table.take(rows), to_device(rows, self._device)
+        for name, field in self._fields.items():
+            field[index] = to_device(records[name].copy(), self._device)
+
+    def inputs(self, rows: Tensor, scale: ObservationScale) -> Tensor:
+        """What `scale.normalise` gives for those rows."""
+        shifts = fresh(
+            lambda: tuple(each for name in self._fields for each in scale.affine(name)), self._device
+        )
+        parts = [
+            ((field.index_select(0, rows) - centre) * factor).clamp(-INPUT_LIMIT, INPUT_LIMIT).float()
+            for field, centre, factor in zip(self._fields.values(), shifts[::2], shifts[1::2], strict=True)
+        ]
+        return torch.cat(parts, dim=1)

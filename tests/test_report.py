@@ -1,0 +1,139 @@
+"""The report's estimates against outside answers, and its files as a reader gets them."""
+
+import csv
+import json
+import shutil
+
+import numpy as np
+import pytest
+from helpers import raw_points
+from markdown_it import MarkdownIt
+from PIL import Image
+from scipy import stats
+
+from mex_torch.cli import main
+from mex_torch.report import curves
+from mex_torch.report.estimates import chance_of_beating, over_seeds
+from mex_torch.report.results import collect
+from mex_torch.run.event_log import read_scalars
+from mex_torch.settings import resolve
+
+
+def write_run(folder, final, returns=(1, 2), **given):
+    settings = resolve({"steps": 10 * len(returns)} | given)
+    folder.mkdir(parents=True)
+    (folder / "config.toml").write_text(settings.to_toml(), encoding="utf-8")
+    rows = (f"{number},{10 * number},{each},10\n" for number, each in enumerate(returns, 1))
+    (folder / "episodes.csv").write_text("episode,step,return,length\n" + "".join(rows))
+    summary = {"steps": settings.steps, "eval_return": final, "eval_returns": [final], "eval_cut_short": 0}
+    (folder / "summary.json").write_text(json.dumps(summary))
+    return folder
+
+
+def table(root, name):
+    with (root / "report" / name).open(encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def test_the_interquartile_mean_ignores_outliers_and_its_interval_is_scipys():
+    assert over_seeds(np.array([-1e9, 0, 1, 2, 4, 9, 10, 1e9])).value == 4
+    scores = np.random.default_rng(1).exponential(size=30)
+    theirs = stats.bootstrap(
+        [scores], lambda x, axis: stats.trim_mean(x, 0.25, axis), method="percentile", rng=0
+    )
+    assert over_seeds(scores)[1:] == pytest.approx(theirs.confidence_interval, rel=0.03)
+    assert np.isnan(over_seeds(scores[:1])[1:]).all()
+
+
+def test_the_chance_of_beating_is_mann_whitneys_with_tasks_weighed_alike():
+    first, second = np.random.default_rng(0).integers(5, size=(2, 20)) + np.array([[1], [0]])
+
+    def share(x, y, axis=-1):
+        return stats.mannwhitneyu(x, y, axis=axis).statistic / 400
+
+    theirs = stats.bootstrap([first, second], share, method="percentile", rng=0).confidence_interval
+    estimate = chance_of_beating([(first, second)])
+    assert estimate.value == pytest.approx(share(first, second))
+    assert estimate[1:] == pytest.approx(theirs, abs=0.015)
+    both = chance_of_beating([(first, second), (np.zeros(2), np.ones(2))])
+    assert both.value == pytest.approx(estimate.value / 2)
+
+
+def test_runs_are_grouped_by_their_settings_and_the_rest_are_named(tmp_path, capsys):
+    for env, hidden in (("B-v10", [8]), ("B-v9", [8])):
+        for seed in range(4):
+            write_run(tmp_path / env / f"a{seed}", -seed, env=env, seed=seed, hidden=hidden, eval_every=seed)
+            write_run(tmp_path / env / f"b{seed}", 9, env=env, seed=seed, hidden=hidden, eta="inf")
+    shutil.copytree(tmp_path / "B-v9/a0", tmp_path / "copy")
+    (write_run(tmp_path / "unfinished", 99) / "summary.json").unlink()
+    (write_run(tmp_path / "damaged", 99) / "episodes.csv").write_text("step,return\n1,x")
+    (write_run(tmp_path / "extended", 99) / "episodes.csv").write_text("step,return\n21,1")
+    assert main(["report", str(tmp_path)]) == 0
+
+    rows = [list(row.values())[:5] for row in table(tmp_path, "returns.csv")]
+    methods = [("mex-mf", "-1.5"), ("mex-mf eta=inf", "9.0")]
+    assert rows == [[env, method, "4", "20", iqm] for env in ("B-v9", "B-v10") for method, iqm in methods]
+    assert [(row["task"], row["probability"]) for row in table(tmp_path, "comparisons.csv")] == [
+        (task, "0.0") for task in ("B-v9", "B-v10", "all tasks in common")
+    ]
+    for text in (capsys.readouterr().out, (tmp_path / "report/report.md").read_text()):
+        assert all(f"{name}: " in text for name in ("copy", "unfinished", "damaged", "extended"))
+
+
+def test_a_training_curve_averages_each_stretch(tmp_path):
+    write_run(tmp_path / "a", 0, returns=[0] * 5 + [10] * 5)
+    write_run(tmp_path / "b", 0, returns=range(10), seed=1)
+    steps, estimate = curves._training(collect(tmp_path)[0]["CartPole-v1"]["mex-mf"])
+    assert steps.tolist() == [50, 100]
+    assert np.array(estimate).tolist() == [[1, 8.5], [0, 7], [2, 10]]
+
+
+def test_a_report_of_real_runs_has_their_evaluations_and_regret(train, tmp_path):
+    run = train("mex/RiverSwim-v0", steps=100, eval_every=30, measure="regret")
+    train("Pendulum-v1", steps=20, eval_episodes=1)  # in which no episode ends
+    assert read_scalars(run.run_dir, "eval/return") == dict(raw_points(run.run_dir)["eval/return"])
+    assert main(["report", str(tmp_path)]) == 0
+    widths = {path.name: Image.open(path).width for path in tmp_path.glob("report/*.png")}
+    assert widths["mex-RiverSwim-v0_measure=regret.png"] == 1.5 * widths["Pendulum-v1.png"]
+    (result,) = collect(tmp_path)[0]["mex/RiverSwim-v0 measure=regret"]["mex-mf"]
+    assert curves._evaluations([result])[0].tolist() == [30, 60, 90, 100]
+    assert curves._regret([result])[1].value[-1] == pytest.approx(
+        raw_points(run.run_dir)["regret/total"][-1][1]
+    )
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "name",
+    [
+        "=HYPERLINK(1);@SUM(1)",
+        r"$\frac{$ $\nosuch$",
+        "<img src=x> [a](http://b) | *c* _d_ `e` &lt; ~~f~~ \\",
+        "../../outside",
+        "_a\n# b\x1b[2J 海",
+    ],
+)
+def test_a_name_stays_text(tmp_path, capsys, name):
+    root = tmp_path / "a/b"
+    write_run(root / "run", -1, env=name, agent=name)
+    assert main(["report", str(root)]) == 0
+    assert "\x1b" not in capsys.readouterr().out
+    assert {path.parent for path in tmp_path.rglob("*.*")} == {root / "run", root / "report"}
+
+    (row,) = table(root, "returns.csv")
+    assert float(row["iqm"]) == -1
+    assert not any(part.startswith(tuple("=+-@")) for part in [*row["task"].split(";"), row["method"]])
+
+    markdown = MarkdownIt().enable(["table", "strikethrough"])
+    blocks = markdown.parse((root / "report/report.md").read_text(encoding="utf-8"))
+    spans = [span for block in blocks for span in block.children or []]
+    (image,) = (span for span in spans if span.type not in ("text", "softbreak"))
+    assert (root / "report" / image.attrs["src"]).is_file()
+    shown = name.replace("\n", r"\n").replace("\x1b", r"\x1b")
+    assert [span.content for span in spans].count(shown) == 3
+
+
+@pytest.mark.parametrize(("folder", "message"), [("absent", "not a folder"), (".", "no finished run")])
+def test_a_folder_with_no_runs_is_named(tmp_path, capsys, folder, message):
+    assert main(["report", str(tmp_path / folder)]) == 1
+    assert message in capsys.readouterr().err

@@ -1,0 +1,166 @@
+"""Planning a sweep, and running it on local processes."""
+
+import json
+import os
+import signal
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from helpers import ROOT, assert_same_run
+from sweeping import QUICK, finish, stalled_worker, stalling_task, start_sweep, wait_for
+
+from mex_torch import MexError
+from mex_torch.cli import main
+from mex_torch.cli.arguments import parser
+from mex_torch.sweep import transfer
+from mex_torch.sweep.plan import plan
+
+
+def planned(*flags):
+    arguments = vars(parser().parse_args(["sweep", "--out", "out", *map(str, flags)]))
+    grid = {
+        name: each for name, each in arguments.items() if name not in ("out", "suite", "command", "flags")
+    }
+    return {path.as_posix(): run for runs in plan(arguments.get("suite"), grid) for path, run in runs.items()}
+
+
+def unbroken(train):
+    return train("CartPole-v1", steps=300, hidden=[8], batch_size=8).run_dir
+
+
+def saved_step(folder):
+    return torch.load(folder / "checkpoint.pt")["state"]["loop"]["steps"]
+
+
+def test_flags_give_every_combination_once():
+    runs = planned(
+        *["--eta", 1, "1.0", "inf", "--hidden", 8, 8, "--hidden", 64, 64, "--seed", 7, "--seeds", 2]
+    )
+    methods = ["mex-mf", "mex-mf_eta=inf", "mex-mf_hidden=8,8", "mex-mf_eta=inf_hidden=8,8"]
+    assert runs.keys() == {f"CartPole-v1/{method}/seed{seed}" for method in methods for seed in (7, 8)}
+    assert runs["CartPole-v1/mex-mf_hidden=8,8/seed8"] == {"eta": 1, "hidden": (8, 8), "seed": 8}
+
+
+def test_a_folders_name_does_not_depend_on_the_rest_of_the_grid():
+    assert (
+        planned("--eta", 2, "--steps", 5).keys() < planned("--eta", 2, 3, "--seeds", 2, "--steps", 9).keys()
+    )
+    assert len(planned("--steps", 5, 9)) == 2
+    assert len(planned("--agent", "mex-rnn", "--batch-size", 128, 256)) == 2
+
+
+def test_a_suite_crosses_tasks_with_methods_and_flags_win(tmp_path):
+    (suite := tmp_path / "suite.toml").write_text("""
+        seeds = 2
+        hidden = [8, 4]
+        task = [{env = "A-v0", steps = 5}, {env = "B-v0", env-kwargs = [{size = 1}, {size = 2}]}]
+        method = [{eta = [2, inf]}, {agent = "ps-mf", hidden = [[1], [2]]}]
+    """)
+    runs = planned("--suite", suite)
+    assert len(runs) == 3 * 4 * 2
+    assert runs["A-v0/mex-mf_eta=2_hidden=8,4/seed1"]["steps"] == 5
+    assert runs["B-v0_size=2/ps-mf_hidden=1/seed0"]["env_kwargs"] == {"size": 2}
+    assert {run["steps"] for run in planned("--suite", suite, "--steps", 9).values()} == {9}
+    assert len(planned("--suite", suite, "--seeds", 1, "--hidden", 3)) == 3 * 3
+
+
+@pytest.mark.parametrize("suite", sorted(ROOT.glob("envs/*.toml")), ids=lambda path: path.name)
+def test_each_kind_of_run_in_our_suites_trains(train, suite):
+    for runs in plan(suite, {"steps": [3]}):
+        assert train(**next(iter(runs.values())) | {"eval_episodes": 1}).summary["steps"] == 3
+
+
+@pytest.mark.parametrize("name", ["../../x", "/etc/x", "..", "a\\..\\b", "a\nb", "é" * 500, "C:x"])
+def test_a_name_is_never_a_path(name):
+    first, second = map(Path, planned("--env", name, name + "?"))
+    assert first != second
+    assert len(first.parts) == 3
+    assert all(part.isascii() and part[0] != "." and len(part) < 120 for part in first.parts)
+    assert not set(first.as_posix()) & set("\\:\n")
+
+
+@pytest.mark.parametrize(
+    ("flags", "suite", "message"),
+    [
+        (["--eta", "1", "-1"], "", "Bad value '-1' for eta"),
+        (["--seeds", "0"], "", "seeds is how many"),
+        (["--stack", "0"], "", "at least 1"),
+        (["--etta", "1"], "", "Did you mean '--eta'"),
+        (["--ray", "local"], "", "a running cluster"),
+        (["--env", "a/b", "a-b"], "", "would share"),
+        ([], "seeds = [1, 2]", "use --seed"),
+        ([], "eta = []", "no value for eta"),
+        ([], "[task]\nenv = 'A'", "[[task]]"),
+        ([], "[[tasks]]", "Unknown setting 'tasks'"),
+    ],
+)
+def test_a_bad_sweep_is_refused_before_anything_is_written(tmp_path, capsys, flags, suite, message):
+    (tmp_path / "suite.toml").write_text(suite)
+    assert (
+        main(["sweep", "--out", str(tmp_path / "out"), "--suite", str(tmp_path / "suite.toml"), *flags]) == 1
+    )
+    assert message in capsys.readouterr().err
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_failure_stops_no_other_run_and_a_second_sweep_does_only_what_is_left(train, tmp_path, capsys):
+    def sweep(*flags):
+        return main(["sweep", "--out", str(tmp_path / "out"), *QUICK, *flags]), *capsys.readouterr()
+
+    status, output, errors = sweep("--env", "Nowhere-v0", "CartPole-v1", "--steps", "250")
+    assert (status, "1 runs finished. 1 failed." in output) == (1, True)
+    assert "Nowhere-v0/mex-mf_hidden=8_batch_size=8/seed0: Unknown env" in errors
+
+    (run,) = tmp_path.glob("out/CartPole-v1/*/seed0")
+    before = {path: path.stat().st_mtime_ns for path in run.iterdir()}
+    assert sweep("--steps", "250", "--seeds", "3", "--stack", "2")[0] == 0
+    assert {path: path.stat().st_mtime_ns for path in run.iterdir()} == before
+    assert [json.loads(path.read_text())["seed"] for path in sorted(run.parent.glob("*/summary.json"))] == [
+        0,
+        1,
+        2,
+    ]
+
+    assert sweep("--steps", "300")[0] == 0
+    assert_same_run(run, unbroken(train))
+
+
+def test_a_killed_worker_is_resumed_with_its_threads_pinned(train, tmp_path):
+    sweep = start_sweep(tmp_path, *stalling_task(tmp_path), env=os.environ | {"OMP_NUM_THREADS": "7"})
+    worker = psutil.Process(stalled_worker(tmp_path, sweep))
+    assert worker.environ()["OMP_NUM_THREADS"] == "1"
+    worker.kill()
+    (tmp_path / "wait").unlink()
+    assert "was killed by signal 9. Resuming." in finish(sweep)
+    assert sweep.returncode == 0
+    assert_same_run(*tmp_path.glob("out/*/*/seed0"), unbroken(train))
+
+
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
+def test_workers_save_and_end_with_their_sweep(tmp_path, number, status):
+    sweep = start_sweep(tmp_path, *stalling_task(tmp_path, steps=10**5), "--seeds", "2", "--stack", "2")
+    worker = psutil.Process(stalled_worker(tmp_path, sweep))
+    sweep.send_signal(number)
+    time.sleep(0.5)
+    (tmp_path / "wait").unlink()
+    finish(sweep)
+    assert sweep.returncode == status
+    wait_for(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE)
+    first, second = map(saved_step, tmp_path.glob("out/*/*/seed*"))
+    assert first == second >= 230
+
+
+def test_a_worker_that_always_dies_is_given_up_on(tmp_path):
+    (tmp_path / "fatal.py").write_text("import os; os._exit(3)")
+    sweep = start_sweep(tmp_path, "--env", "fatal:Fatal-v0")
+    assert "died 3 times. The last exited with 3." in finish(sweep)
+    assert sweep.returncode == 1
+
+
+def test_files_from_a_worker_stay_in_their_folder(tmp_path):
+    with pytest.raises(MexError, match="not of"):
+        transfer.write_run(tmp_path / "run", {"config.toml": b"", "../escaped": b""})
+    assert not list(tmp_path.iterdir())
