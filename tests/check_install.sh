@@ -34,6 +34,8 @@ train_and_evaluate() {
     grep --quiet "my own agents" output.txt
     mex-torch train --resume "$1" --steps 400
     mex-torch eval "$1" --best
+    mex-torch sweep --env envs.mine:Corridor-v0 --steps 220 --out "$1-sweep"
+    mex-torch report "$1-sweep"
 }
 
 pip install --quiet --no-compile --constraint "$checkout/constraints.txt" "$work"/dist/*.whl
