@@ -21,6 +21,7 @@ from mex_torch.run.lockstep import train_together
 from mex_torch.settings import Settings
 from mex_torch.tape import replayer
 from mex_torch.tape.kernels import by_kernels
+from mex_torch.tape.products import product
 from mex_torch.tape.recording import fresh, record
 
 SMALL = {"hidden": [16, 16], "batch_size": 16, "eval_episodes": 1}
@@ -136,6 +137,27 @@ def test_a_compiled_run_learns_the_same_and_resumes_exactly(train):
         < 0.01 * (weights(plain) - weights(run(212, learning_rate=1e-12))).norm()
     )
     assert_same_run(compiled, resume(run(205, compile=True), steps=212).run_dir)
+
+
+@pytest.mark.filterwarnings("error:--compile")
+def test_a_compiled_stack_learns_the_same(tmp_path):
+    def run(name, **settings):
+        endings = together(tmp_path / name, [1, 2], env="CartPole-v1", steps=212, hidden=[8], **settings)
+        assert set(endings.values()) == {None}
+        return weights(tmp_path / name / "2")
+
+    plain, compiled = run("plain"), run("compiled", compile=True)
+    assert 0 < (compiled - plain).norm() < 0.01 * (plain - run("untrained", learning_rate=1e-12)).norm()
+
+
+@pytest.mark.parametrize("columns", [2, 40])
+def test_a_product_is_torchs_and_contiguous_as_adam_needs(columns):
+    generator = torch.Generator().manual_seed(0)
+    shapes = (3, 1, columns), (3, 48, 32), (3, 32, columns)
+    bias, left, right = (torch.randn(shape, generator=generator) for shape in shapes)
+    torch.testing.assert_close(product(bias, left, right), bias + left @ right)
+    torch.testing.assert_close(product(left, right), left @ right)
+    assert product(left, right).is_contiguous()
 
 
 def test_with_no_compiler_a_run_goes_on_with_a_note(train, tmp_path):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from mex_torch.tape.kernels import Replay, by_kernels
+from mex_torch.tape.products import PRODUCTS, product
 from mex_torch.tape.recording import Call, Tape, tensors_in
 
 
@@ -19,7 +20,7 @@ def compiled(tape: Tape[Any]) -> Replay:
             return _cuda_graph(tape) if leaves[0].is_cuda else _fused(tape, leaves)
     # What the compiler raises depends on what is missing.
     except Exception as error:
-        reason = (str(error) or type(error).__name__).splitlines()[0]
+        reason = f"{type(error).__name__}: {error}".splitlines()[0]
         warnings.warn(f"--compile failed, so the run goes on without it. {reason}", stacklevel=1)
         return by_kernels(tape)
     finally:
@@ -76,7 +77,7 @@ def _fusible(call: Call) -> Any:
         for weights, goal, rate in zip(*call.args, strict=True):
             weights.lerp_(goal, rate)
         return None
-    return call.op(*call.args, **call.kwargs)
+    return product(*call.args) if call.op in PRODUCTS else call.op(*call.args, **call.kwargs)
 
 
 def _adam(*lists: list[Tensor], lr: float, beta1: float, beta2: float, eps: float, **_: Any) -> None:

@@ -53,8 +53,8 @@ class Tape(Generic[_R]):
                 id(each): each for each in tensors_in([call.args, call.kwargs]) if id(each) not in made
             }
             made.update(map(id, tensors_in(call.result)))
-        inputs = tensors_in([tensors for _, tensors in self.inputs])
-        return list((leaves | {id(each): each for each in inputs}).values())
+        unread = tensors_in([[tensors for _, tensors in self.inputs], self.result])
+        return list((leaves | {id(each): each for each in unread if id(each) not in made}).values())
 
     def locate_inputs(self) -> None:
         """Needed again whenever their memory has moved. NumPy copies small arrays faster than torch."""

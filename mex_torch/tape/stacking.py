@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mex_torch.tape.products import PRODUCTS, product
 from mex_torch.tape.recording import Call, Tape, map_tensors, record, tensors_in
 
 aten = torch.ops.aten
@@ -55,10 +56,10 @@ def _on_stacks(call: Call, count: int) -> Any:
         )
     if op is aten._foreach_lerp_.Scalar or (op is aten.add_.Tensor and not isinstance(args[1], Tensor)):
         return op(*args, **kwargs)
-    if op is aten.baddbmm.default or op is aten.bmm.default:
+    if op in PRODUCTS:
         members = call.result.shape[0]
         flat = [each.expand(count, members, -1, -1).flatten(end_dim=1) for each in args]
-        return op(*flat, **kwargs).unflatten(0, (count, members))
+        return product(*flat).unflatten(0, (count, members))
     if op is aten.native_layer_norm.default or op is aten.native_layer_norm_backward.default:
         return op(*args, **kwargs)
     if op is aten.view.default:
