@@ -40,7 +40,9 @@ def print_row(name: str, runs: list[Run]) -> None:
     cells = [name, str(episodes), each([run["total"][-1] for run in runs])]
     cells += [f"{slope(runs, first):.2f}" for first in (SLOPE_FROM, episodes / 10)]
     cells.append(f"{halves(runs):.2f}" if len(runs[0]["episodes"]) == episodes else "")
-    cells += [each([run[key] for run in runs]) for key in ("gec", "gec_ratio", "bound") if key in runs[0]]
+    cells += [each([run[key] for run in runs]) for key in ("gec", "gec_ratio") if key in runs[0]]
+    if "bound" in runs[0]:
+        cells.append(f"{min(run['bound'] for run in runs):.0f}")
     print("|", " | ".join(cells), "|")
 
 

@@ -1,5 +1,7 @@
 """All the data of a task with few states, as counts of what followed each action."""
 
+from typing import TypeVar
+
 import numpy as np
 import torch
 
@@ -13,6 +15,8 @@ UNMET = -2  # stands for a state that has never been met
 # Beyond these, planning in a table is slower than planning in a network.
 _MAX_PAIRS, _MAX_OUTCOMES = 2**15, 2**16
 _MAX_DISTINCT_SHARE = 2 / 3
+
+_Index = TypeVar("_Index", int, np.ndarray)
 
 
 class Counts:
@@ -64,7 +68,7 @@ class Counts:
 
     def outcomes(self, state: np.ndarray, action: np.ndarray, following: np.ndarray | int) -> np.ndarray:
         """Their indices, or −1 for those that have never happened. The arguments broadcast."""
-        pair, following = np.broadcast_arrays(state * self._by_state["visits"].shape[1] + action, following)
+        pair, following = np.broadcast_arrays(self._pair(state, action), following)
         keys = zip(pair.ravel().tolist(), following.ravel().tolist(), strict=True)
         return np.array([self._outcome_of.get(key, -1) for key in keys]).reshape(pair.shape)
 
@@ -104,7 +108,7 @@ class Counts:
             transition.reward - columns["mean_reward"][state, action]
         )
 
-    def _pair(self, state: int, action: int) -> int:
+    def _pair(self, state: _Index, action: _Index) -> _Index:
         return state * self._by_state["visits"].shape[1] + action
 
     def _meet(self, observation: np.ndarray) -> int:

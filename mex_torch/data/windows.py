@@ -4,6 +4,7 @@ An episode's first window scores `length` steps. Each later one scores half as m
 context. So every transition is scored in one window, and drawing windows uniformly favours no outcome.
 """
 
+from bisect import bisect
 from typing import NamedTuple
 
 import numpy as np
@@ -66,11 +67,17 @@ class WindowIndex:
         among[: count // 4] = min(stored, 1 + int(_RECENT_STEPS * per_transition))
         chosen = self._count - 1 - rng.integers(among)
         if groups:
-            firsts = self._firsts[np.arange(self._oldest, self._count) % len(self._firsts)]
-            firsts = firsts.clip(min=self._replay.added - len(self._replay))
-            fellows = groups.fellows(firsts[chosen - self._oldest])
-            chosen = self._oldest + np.unique((firsts.searchsorted(fellows, side="right") - 1).clip(min=0))
+            firsts = self._firsts[chosen % len(self._firsts)].clip(min=self._replay.added - len(self._replay))
+            chosen = np.unique([self._scoring(number) for number in groups.fellows(firsts)])
         return self._lay_out(chosen)
+
+    def _scoring(self, number: int) -> int:
+        """The window that scores a transition, or the oldest if that one has gone."""
+        rows = len(self._firsts)
+        return (
+            bisect(range(self._count), number, self._oldest + 1, key=lambda each: self._firsts[each % rows])
+            - 1
+        )
 
     def spread(self, transitions: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """As `draw`, but uniformly and without replacement."""

@@ -13,11 +13,16 @@ from mex_torch.run.loop import Step
 from mex_torch.settings import Settings
 
 _LOG_EVERY = 250
-# One for each field of a `Measurement`.
-_MEASURED_TAGS = (
-    *(f"regret/{name}" for name in ("episode", "total", "prediction_error", "bias", "played")),
-    *(f"gec/{name}" for name in ("training_error", "lower_bound", "ratio")),
-)
+_MEASURED_TAGS = {
+    "regret": "regret/episode",
+    "total_regret": "regret/total",
+    "prediction_error": "regret/prediction_error",
+    "bias": "regret/bias",
+    "played_regret": "regret/played",
+    "training_error": "gec/training_error",
+    "gec": "gec/lower_bound",
+    "gec_ratio": "gec/ratio",
+}
 
 
 class Board:
@@ -46,7 +51,7 @@ class Board:
                 },
             )
             if measured := episode.measured:
-                figures = zip(_MEASURED_TAGS, measured, strict=True)
+                figures = ((_MEASURED_TAGS[name], value) for name, value in measured._asdict().items())
                 self._log(step.number, {tag: value for tag, value in figures if not math.isnan(value)})
         if step.number % _LOG_EVERY == 0 or step.number == self._settings.steps:
             self._log_training(step)

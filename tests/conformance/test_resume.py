@@ -30,7 +30,7 @@ def test_the_seed_alone_decides_the_run(train, walk):
     [
         ("CartPole-v1", {}),
         ("Pendulum-v1", {}),
-        ("Taxi-v4", {}),
+        ("Taxi-v4", {"max_episode_steps": 17}),
         ("tasks:Walk-v0", {"continuous": True}),
         ("tasks:Walk-v0", {"length": None}),
         *(("tasks:Walk-v0", {"noise": noise}) for noise in NOISES),

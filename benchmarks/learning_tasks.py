@@ -1,0 +1,163 @@
+"""The kinds of task in the learning benchmark. Each trains an agent and scores the run."""
+
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.wrappers import TransformObservation, TransformReward
+
+import mex_torch
+from mex_torch import exact
+
+
+class StopWhenSolved:
+    """bsuite's rule: solved once under 90% of all episodes so far are bad; if noisy, 80% from episode 100."""
+
+    def __init__(self, noisy: bool) -> None:
+        self._share, self._first_episode = (0.8, 100) if noisy else (0.9, 1)
+        self.bad_episodes = 0
+        self.solved_at = math.inf
+
+    def __call__(self, event: Any) -> None:
+        if event.episode_return is not None:
+            self.bad_episodes += event.info["bad_episode"]
+            if event.episodes >= self._first_episode and self.bad_episodes < self._share * event.episodes:
+                self.solved_at = event.episodes
+                event.stop()
+
+
+@dataclass(frozen=True)
+class DeepSeaTask:
+    """Scored in episodes until solved; infinite if it is unsolved after 0.6·size² × `patience`."""
+
+    size: int
+    variants: list[str] = field(default_factory=lambda: ["default"])
+    reward_scale: float = 1.0
+    dense_features: int = 0
+    patience: float = 2
+    noisy: bool = False
+
+    def make(self, seed: int) -> gymnasium.Env:
+        env = gymnasium.make("mex/DeepSea-v0", size=self.size, noisy=self.noisy, mapping_seed=seed)
+        env = TransformReward(env, lambda reward: float(reward) * self.reward_scale)
+        if self.dense_features:
+            codes = np.random.default_rng(seed).standard_normal(
+                (self.size**2, self.dense_features), np.float32
+            )
+            space = gymnasium.spaces.Box(-np.inf, np.inf, (self.dense_features,))
+            env = TransformObservation(env, lambda grid: grid.ravel() @ codes, space)
+        return env
+
+    def score(self, seed: int, **settings: Any) -> float:
+        steps = round(0.6 * self.size**2 * self.patience) * self.size
+        rule = StopWhenSolved(self.noisy)
+        mex_torch.train(env=self.make(seed), steps=steps, seed=seed, callbacks=rule, **settings)
+        return rule.solved_at
+
+
+@dataclass(frozen=True)
+class ReturnTask:
+    """Scored by the saved policy's mean return in the final evaluation."""
+
+    env: str
+    steps: int
+    variants: list[str]
+    settings: dict[str, Any] = field(default_factory=dict)
+
+    def score(self, seed: int, **settings: Any) -> float:
+        run = mex_torch.train(env=self.env, steps=self.steps, seed=seed, **self.settings, **settings)
+        return run.summary["eval_return"]
+
+
+@dataclass(frozen=True)
+class ThresholdTask:
+    """Scored in steps until an evaluation first reaches `threshold`; infinite if none does in 20k."""
+
+    env: str
+    threshold: float
+    variants: list[str] = field(default_factory=lambda: ["default"])
+
+    def score(self, seed: int, **settings: Any) -> float:
+        reached_at = math.inf
+
+        def stop_at_threshold(event: Any) -> None:
+            nonlocal reached_at
+            if event.eval_return is not None and event.eval_return >= self.threshold:
+                reached_at = event.step
+                event.stop()
+
+        settings["eval_every"] = 250
+        mex_torch.train(env=self.env, steps=20_000, seed=seed, callbacks=stop_at_threshold, **settings)
+        return reached_at
+
+
+@dataclass(frozen=True)
+class ExactTask:
+    """Scored by the saved policy's exact value after 2,000 episodes; with `as_share`, as a share of the way
+    from a random policy's value to the optimum."""
+
+    env: str | Path
+    horizon: int
+    variants: list[str] = field(default_factory=lambda: ["default"])
+    as_share: bool = True
+
+    def make(self, seed: int) -> Any:
+        if isinstance(self.env, Path):
+            return gymnasium.make("mex/POMDP-v0", model=self.env, horizon=self.horizon)
+        task = {} if self.env == "mex/Tiger-v0" else {"model_seed": seed}
+        return gymnasium.make(self.env, horizon=self.horizon, **task)
+
+    def score(self, seed: int, **settings: Any) -> float:
+        env = self.make(seed)
+        model = env.unwrapped.model
+        run = mex_torch.train(env=env, steps=2_000 * self.horizon, seed=seed, **settings)
+        value = exact.policy_value(model, run.policy, self.horizon)
+        if not self.as_share:
+            return value
+        uniform = np.full(model.actions, 1 / model.actions)
+        random = exact.policy_value(model, lambda history: uniform, self.horizon)
+        return (value - random) / (exact.solve(model, self.horizon).value - random)
+
+
+@dataclass(frozen=True)
+class LongLockTask:
+    """Scored in episodes until a lock of 10 steps first opens; infinite if it is still shut after 400."""
+
+    variants: list[str] = field(default_factory=lambda: ["default", "eta-inf"])
+
+    def score(self, seed: int, **settings: Any) -> float:
+        opened_at = math.inf
+
+        def stop_once_open(event: Any) -> None:
+            nonlocal opened_at
+            if event.episode_return:
+                opened_at = event.episodes
+                event.stop()
+
+        env = gymnasium.make("mex/Lock-v0", horizon=10, model_seed=seed)
+        mex_torch.train(env=env, steps=4_000, seed=seed, callbacks=stop_once_open, **settings)
+        return opened_at
+
+
+@dataclass(frozen=True)
+class TMazeTask:
+    """Scored by the share of 200 episodes in which the saved policy takes the right turn."""
+
+    variants: list[str] = field(default_factory=lambda: ["default"])
+
+    def score(self, seed: int, **settings: Any) -> float:
+        run = mex_torch.train(env="mex/TMaze-v0", steps=50_000, seed=seed, **settings)
+        env, right_turns = gymnasium.make("mex/TMaze-v0"), 0
+        for episode in range(200):
+            (observation, _), state, ended = env.reset(seed=episode), None, False
+            while not ended:
+                action, state = run.policy.predict(observation, state)
+                observation, reward, ended, *_ = env.step(action)
+            right_turns += float(reward) > 0
+        return right_turns / 200
+
+
+Task = DeepSeaTask | ReturnTask | ThresholdTask | ExactTask | LongLockTask | TMazeTask
