@@ -38,7 +38,14 @@ def changes(settings: Settings, names: Iterable[str]) -> list[str]:
     pairs = [(name, getattr(settings, name)) for name in names if not is_default(settings, name)]
     arguments: dict[str, Any] = next((value for name, value in pairs if name == "env_kwargs"), {})
     others = [f"{name}={text(value)}" for name, value in pairs if name != "env_kwargs"]
-    return sorted(f"{name}={json.dumps(value, default=repr)}" for name, value in arguments.items()) + others
+    return sorted(f"{name}={_as_json(value)}" for name, value in arguments.items()) + others
+
+
+def _as_json(value: Any) -> str:
+    try:
+        return json.dumps(value, default=repr)
+    except TypeError:  # a key that JSON lacks
+        return repr(value)
 
 
 def text(value: Any) -> str:

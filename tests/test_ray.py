@@ -67,7 +67,7 @@ def test_results_come_back_from_both_nodes_and_a_killed_worker_loses_nothing(clu
 
     output = finish(sweep)
     assert "its worker was lost" in output
-    assert "2 runs finished. 2 failed." in output
+    assert "Runs finished: 2. Failed: 2." in output
     assert "Unknown env 'Nowhere-v0'" in output
     assert sweep.returncode == 1
     for seed in (0, 1):

@@ -4,9 +4,10 @@ import csv
 import json
 import shutil
 
+import gymnasium
 import numpy as np
 import pytest
-from helpers import raw_points
+from helpers import raw_points, resume
 from markdown_it import MarkdownIt
 from PIL import Image
 from scipy import stats
@@ -78,6 +79,21 @@ def test_runs_are_grouped_by_their_settings_and_the_rest_are_named(tmp_path, cap
     ]
     for text in (capsys.readouterr().out, (tmp_path / "report/report.md").read_text()):
         assert all(f"{name}: " in text for name in ("copy", "unfinished", "damaged", "extended"))
+
+
+def test_only_a_method_with_runs_of_two_lengths_has_them_in_its_name(tmp_path):
+    for index, given in enumerate([{}, {"steps": 30}, {"agent": "ps-mf"}]):
+        write_run(tmp_path / str(index), 0, **given)
+    assert list(collect(tmp_path)[0]["CartPole-v1"]) == ["mex-mf steps=20", "mex-mf steps=30", "ps-mf"]
+
+
+def test_envs_from_python_are_not_pooled_and_an_extension_that_was_cut_off_is_left_out(train, tmp_path):
+    for name in ("CartPole-v1", "Pendulum-v1"):
+        run = train(gymnasium.make(name), steps=5, eval_episodes=1)
+    assert list(collect(tmp_path)[0]) == ["CartPole-v1 from Python", "Pendulum-v1 from Python"]
+    with pytest.raises(ZeroDivisionError):
+        resume(run.run_dir, env=gymnasium.make(name), steps=50, callbacks=lambda event: 1 / 0)
+    assert "has not finished again" in collect(tmp_path)[1][run.run_dir]
 
 
 def test_a_training_curve_averages_each_stretch(tmp_path):

@@ -15,8 +15,11 @@ from sweeping import QUICK, finish, stalled_worker, stalling_task, start_sweep, 
 from mex_torch import MexError
 from mex_torch.cli import main
 from mex_torch.cli.arguments import parser
+from mex_torch.run.seeds import split_seed
+from mex_torch.settings import resolve
 from mex_torch.sweep import transfer
 from mex_torch.sweep.plan import plan
+from mex_torch.sweep.scheduler import _is_finished
 
 
 def planned(*flags):
@@ -41,7 +44,21 @@ def test_flags_give_every_combination_once():
     )
     methods = ["mex-mf", "mex-mf_eta=inf", "mex-mf_hidden=8,8", "mex-mf_eta=inf_hidden=8,8"]
     assert runs.keys() == {f"CartPole-v1/{method}/seed{seed}" for method in methods for seed in (7, 8)}
-    assert runs["CartPole-v1/mex-mf_hidden=8,8/seed8"] == {"eta": 1, "hidden": (8, 8), "seed": 8}
+    assert resolve(runs["CartPole-v1/mex-mf_hidden=8,8/seed8"]) == resolve({"hidden": (8, 8), "seed": 8})
+
+
+def test_a_batch_size_that_is_given_is_never_taken_for_the_default_which_images_change():
+    assert not planned("--batch-size", 128).keys() & planned().keys()
+
+
+def test_a_pilot_is_extended_when_its_steps_are_no_longer_given(train):
+    pilot = train("CartPole-v1", steps=5, eval_episodes=1).run_dir
+    assert _is_finished(pilot, *planned("--steps", 5).values())
+    assert not _is_finished(pilot, *planned().values())
+
+
+def test_env_arguments_that_json_lacks_get_a_name():
+    assert len(planned("--env-kwargs", "{'a': {(0, 1): 2}}", "{'a': {(0, 2): 2}}")) == 2
 
 
 def test_a_folders_name_does_not_depend_on_the_rest_of_the_grid():
@@ -89,6 +106,7 @@ def test_a_name_is_never_a_path(name):
         (["--seeds", "0"], "", "seeds is how many"),
         (["--stack", "0"], "", "at least 1"),
         (["--etta", "1"], "", "Did you mean '--eta'"),
+        (["--agent", "mex-mff"], "", "Did you mean 'mex-mf'"),
         (["--ray", "local"], "", "a running cluster"),
         (["--env", "a/b", "a-b"], "", "would share"),
         ([], "seeds = [1, 2]", "use --seed"),
@@ -111,7 +129,7 @@ def test_a_failure_stops_no_other_run_and_a_second_sweep_does_only_what_is_left(
         return main(["sweep", "--out", str(tmp_path / "out"), *QUICK, *flags]), *capsys.readouterr()
 
     status, output, errors = sweep("--env", "Nowhere-v0", "CartPole-v1", "--steps", "250")
-    assert (status, "1 runs finished. 1 failed." in output) == (1, True)
+    assert (status, "Runs finished: 1. Failed: 1." in output) == (1, True)
     assert "Nowhere-v0/mex-mf_hidden=8_batch_size=8/seed0: Unknown env" in errors
 
     (run,) = tmp_path.glob("out/CartPole-v1/*/seed0")
@@ -153,10 +171,30 @@ def test_workers_save_and_end_with_their_sweep(tmp_path, number, status):
     assert first == second >= 230
 
 
-def test_a_worker_that_always_dies_is_given_up_on(tmp_path):
-    (tmp_path / "fatal.py").write_text("import os; os._exit(3)")
-    sweep = start_sweep(tmp_path, "--env", "fatal:Fatal-v0")
-    assert "died 3 times. The last exited with 3." in finish(sweep)
+FATAL_ENV = f"""
+import os, warnings, gymnasium
+from gymnasium.envs.classic_control import CartPoleEnv
+
+class Fatal(CartPoleEnv):
+    def reset(self, *, seed=None, options=None):
+        warnings.warn("Thin ice.")
+        if seed == {split_seed(0).env}:
+            os._exit(3)
+        return super().reset(seed=seed)
+
+gymnasium.register("Fatal-v0", Fatal)
+"""
+
+
+def test_a_seed_that_always_kills_its_worker_is_given_up_on_alone(tmp_path):
+    (tmp_path / "fatal.py").write_text(FATAL_ENV)
+    sweep = start_sweep(
+        tmp_path, "--env", "fatal:Fatal-v0", *QUICK, *["--steps", "5", "--seeds", "2", "--stack", "2"]
+    )
+    output = finish(sweep)
+    assert "seed0: Its worker died 3 times. The last exited with 3. See " in output
+    assert output.count("Thin ice.") == 1
+    assert [path.parent.name for path in tmp_path.glob("out/*/*/*/summary.json")] == ["seed1"]
     assert sweep.returncode == 1
 
 

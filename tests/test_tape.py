@@ -2,6 +2,7 @@
 
 import gc
 import os
+import signal
 import subprocess
 import sys
 import weakref
@@ -23,6 +24,7 @@ from mex_torch.tape import replayer
 from mex_torch.tape.kernels import by_kernels
 from mex_torch.tape.products import product
 from mex_torch.tape.recording import fresh, record
+from mex_torch.tape.stacking import Stacker
 
 SMALL = {"hidden": [16, 16], "batch_size": 16, "eval_episodes": 1}
 CASES = [
@@ -117,6 +119,27 @@ def test_a_stack_takes_in_seeds_at_any_step_and_outlives_one_that_fails(tmp_path
     for folder in endings:
         rows = episodes(folder)
         assert [row["step"] for row in rows] == np.cumsum([row["length"] for row in rows]).tolist()
+
+
+def test_unlike_runs_form_groups_that_are_merged_once(tmp_path, monkeypatch):
+    merges, merge = [], Stacker.merge
+    monkeypatch.setattr(Stacker, "merge", lambda self, tapes: merges.append(len(tapes)) or merge(self, tapes))
+    runs = {
+        tmp_path / str(seed): SMALL | {"steps": 220, "seed": seed, "eta": 1 + seed % 2} for seed in range(4)
+    }
+    train_together(runs, lambda path, step: None, lambda path, ending: None)
+    assert merges == [2] * 4  # acting and learning, in each group
+
+
+def test_a_signal_between_two_seeds_stops_both_at_the_same_step(tmp_path):
+    def signal_before_the_second(path, step):
+        if (path.name, step) == ("2", 50):
+            signal.raise_signal(signal.SIGTERM)
+
+    endings = {}
+    runs = {tmp_path / str(seed): SMALL | {"seed": seed} for seed in (1, 2)}
+    train_together(runs, signal_before_the_second, endings.__setitem__)
+    assert ["step 51, and saved" in str(each) for each in endings.values()] == [True, True]
 
 
 def test_agents_that_cannot_be_stacked_take_turns(train, tmp_path):

@@ -13,14 +13,26 @@ from mex_torch.tape.replayer import Loan, prepare
 from mex_torch.tape.stacking import Stacker
 
 
+class _Group:
+    """Agents whose tensors are slices of the same stacks, until one of them joins another group."""
+
+    def __init__(self, members: list[Agent]) -> None:
+        self.members = members
+        self._stacker = Stacker()
+        self._replays: dict[Tape[Any], Replay] = {}  # by the first member's tape
+
+    def replay(self, tapes: list[Tape[Any]]) -> None:
+        if tapes[0] not in self._replays:
+            self._replays[tapes[0]] = prepare(self._stacker.merge(tapes), self.members[0].settings.compile)
+        self._replays[tapes[0]]()
+
+
 class Stack:
     """An agent that lends no tape is left to do its own work."""
 
     def __init__(self) -> None:
-        self._members: list[Agent] = []
         self._kinds: dict[Agent, str] = {}
-        self._stacker = Stacker()
-        self._replays: dict[Tape[Any], Replay] = {}  # by the first member's tape
+        self._groups: dict[Agent, _Group] = {}
 
     def act(self, seen: Iterable[tuple[Agent, np.ndarray, np.ndarray | None]]) -> None:
         """Each agent's `act` must follow, with the same observation and mask."""
@@ -39,15 +51,21 @@ class Stack:
 
     def _serve(self, loans: list[tuple[Agent, Loan | None]]) -> list[Agent]:
         """Returns those who lent."""
-        groups: dict[Hashable, dict[Agent, Tape[Any]]] = defaultdict(dict)
+        alike: dict[Hashable, dict[Agent, Tape[Any]]] = defaultdict(dict)
         for agent, loan in loans:
             if loan:
-                groups[loan.form, self._kind(agent)][agent] = loan.tape
-        for group in groups.values():
-            members, tapes = list(group), list(group.values())
-            if members != self._members:
-                self._members, self._stacker, self._replays = members, Stacker(), {}
-            if tapes[0] not in self._replays:
-                self._replays[tapes[0]] = prepare(self._stacker.merge(tapes), members[0].settings.compile)
-            self._replays[tapes[0]]()
+                alike[loan.form, self._kind(agent)][agent] = loan.tape
+        for tapes in alike.values():
+            self._group(list(tapes)).replay(list(tapes.values()))
         return [agent for agent, loan in loans if loan]
+
+    def _group(self, members: list[Agent]) -> _Group:
+        group = self._groups.get(members[0])
+        if (
+            group is None
+            or group.members != members
+            or any(self._groups[each] is not group for each in members)
+        ):
+            group = _Group(members)
+            self._groups |= dict.fromkeys(members, group)
+        return group

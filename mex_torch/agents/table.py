@@ -72,6 +72,11 @@ def agent_names() -> list[str]:
     return [f"{rule}-{hypothesis_class}" for rule in RULES for hypothesis_class in CLASSES]
 
 
+def check_agent_name(name: str) -> None:
+    if name not in agent_names():
+        raise unknown_name("agent", name, agent_names())
+
+
 def build_agent(
     observation_space: Space,
     action_space: Space,
@@ -80,8 +85,7 @@ def build_agent(
     time_limit: int | None = None,
 ) -> Agent:
     """An agent is built from spaces, never from an env, so it has no route to the true model."""
-    if settings.agent not in agent_names():
-        raise unknown_name("agent", settings.agent, agent_names())
+    check_agent_name(settings.agent)
     _check_device(settings.device)
     observations, actions = Observations.of(observation_space), actions_of(action_space)
     rule, _, hypothesis_class = settings.agent.partition("-")

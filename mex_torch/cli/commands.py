@@ -65,16 +65,14 @@ def sweep(
 ) -> int:
     from mex_torch.sweep import scheduler
     from mex_torch.sweep.plan import plan
-    from mex_torch.sweep.process import LOG_FILE
 
     if stack < 1 or (workers is not None and workers < 1):
         raise MexError("--stack and --workers must be at least 1.")
     outcome = scheduler.sweep(plan(suite, flags), out, stack, workers, ray, quiet)
-    earlier = f", and {outcome.skipped:,} had before" if outcome.skipped else ""
-    _say(f"\n{outcome.finished:,} runs finished{earlier}. {len(outcome.failed):,} failed.")
+    earlier = f", and {outcome.skipped:,} before" if outcome.skipped else ""
+    _say(f"\nRuns finished: {outcome.finished:,}{earlier}. Failed: {len(outcome.failed):,}.")
     for folder, reason in outcome.failed.items():
-        log = f" See {folder / LOG_FILE}." if (folder / LOG_FILE).exists() else ""
-        print(printable(f"error: {folder}: {' '.join(reason.splitlines())}{log}"), file=sys.stderr)
+        print(printable(f"error: {folder}: {' '.join(reason.splitlines())}"), file=sys.stderr)
     if outcome.signal_number:
         _say("Stopped. The same command goes on from here.")
         return 128 + outcome.signal_number

@@ -23,6 +23,7 @@ _LEAST_EPISODES_A_POINT = 5
 _COLOURS = [colormaps["tab10"](index) for index in range(10)]
 _STYLES: Final = ("-", "--", ":", "-.")
 _LONGEST_LABEL = 200
+_DODGE = 0.025  # of the axis, between lone points that would otherwise cover each other
 
 
 def picture(task: str, methods: dict[str, list[Result]], all_methods: list[str]) -> bytes:
@@ -44,10 +45,11 @@ def picture(task: str, methods: dict[str, list[Result]], all_methods: list[str])
         figure = Figure((5 * len(panels), 4.2 + legend_height), layout="constrained")
         figure.suptitle(_wrapped(task, 100))
         places = [all_methods.index(method) for method in methods]
-        looks = [Line2D([], [], color=_COLOURS[at % 10], linestyle=_STYLES[at // 10 % 4]) for at in places]
+        # Dashes differ too, so that curves that tie both show.
+        looks = [Line2D([], [], color=_COLOURS[at % 10], linestyle=_STYLES[at % 4]) for at in places]
         for axes, ((across, up), curve) in zip(figure.subplots(1, len(panels)), panels.items(), strict=True):
-            for runs, look in zip(methods.values(), looks, strict=True):
-                _draw(axes, *curve(runs), look)
+            for index, (runs, look) in enumerate(zip(methods.values(), looks, strict=True)):
+                _draw(axes, *curve(runs), look, dodge=_DODGE * (len(looks) - 1 - index))
             if not any(len(np.asarray(line.get_xdata())) for line in axes.lines):
                 axes.text(0.5, 0.5, "No episode ended", ha="center", transform=axes.transAxes)
             axes.set(xlabel=across, ylabel=up, xlim=(0, None))
@@ -62,8 +64,10 @@ def _wrapped(name: str, width: int) -> str:
     return textwrap.fill(name if len(name) <= _LONGEST_LABEL else name[:_LONGEST_LABEL] + "…", width)
 
 
-def _draw(axes: Axes, across: np.ndarray, estimate: Estimate, look: Line2D) -> None:
+def _draw(axes: Axes, across: np.ndarray, estimate: Estimate, look: Line2D, dodge: float) -> None:
     colour = look.get_color()
+    if len(across) == 1:
+        across = across * (1 - dodge)
     marker = "o" if len(across) <= 12 else None
     axes.plot(
         across, estimate.value, color=colour, linestyle=look.get_linestyle(), marker=marker, markersize=4

@@ -1,13 +1,14 @@
 """Finding the finished runs under a folder, and sorting them by task and method."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mex_torch import naming
+from mex_torch.envs.make import PYTHON_OBJECT
 from mex_torch.errors import MexError
 from mex_torch.run import event_log
 from mex_torch.run.folder import RunFolder
@@ -16,6 +17,7 @@ from mex_torch.settings import Settings
 
 class Result(NamedTuple):
     folder: Path
+    task: str
     settings: Settings
     steps: int  # fewer than its settings say, if a callback stopped it
     final_return: float
@@ -35,7 +37,7 @@ def collect(root: Path) -> tuple[Tasks, dict[Path, str]]:
     for folder in sorted(config.parent for config in root.rglob("config.toml")):
         try:
             result = _read(folder)
-            by_task[naming.task_name(result.settings)].append(result)
+            by_task[result.task].append(result)
         except MexError as error:
             left_out[folder] = str(error)
     if not by_task:
@@ -47,15 +49,16 @@ def collect(root: Path) -> tuple[Tasks, dict[Path, str]]:
     tasks: Tasks = {}
     for task, results in sorted(by_task.items(), key=lambda item: naming.sort_key(item[0])):
         methods: dict[str, dict[int, Result]] = defaultdict(dict)
-        names_steps = len({each.settings.steps for each in results}) > 1
-        for result in results:
-            method = (
-                naming.method_name(result.settings, shown) + names_steps * f" steps={result.settings.steps}"
-            )
+        names = [naming.method_name(each.settings, shown) for each in results]
+        lengths = Counter(
+            name for name, _ in {(n, r.settings.steps) for n, r in zip(names, results, strict=True)}
+        )
+        for name, result in zip(names, results, strict=True):
+            method = f"{name} steps={result.settings.steps}" if lengths[name] > 1 else name
             first = methods[method].setdefault(result.settings.seed, result)
             if first is not result:
                 left_out[result.folder] = (
-                    f"It repeats the settings and seed of {first.folder.relative_to(root)}."
+                    f"It has the task, method and seed of {first.folder.relative_to(root)}."
                 )
         tasks[task] = {
             method: list(methods[method].values()) for method in sorted(methods, key=naming.sort_key)
@@ -76,10 +79,17 @@ def _read(path: Path) -> Result:
     if not (isinstance(steps, int) and steps > 0 and isinstance(final, int | float) and math.isfinite(final)):
         raise MexError("Its summary.json is damaged. Resume the run to write it again.")
     episodes = folder.read_episodes("step", "return")
-    if len(episodes) and episodes[-1, 0] > steps:
+    if summary.get("steps_asked", settings.steps) != settings.steps or (episodes[:, 0] > steps).any():
         raise MexError("It has been extended, and has not finished again.")
     regret = (
         folder.read_episodes("total_regret", measured=True)[:, 0] if settings.measure == "regret" else None
     )
     evaluations = event_log.read_scalars(path, "eval/return") | {steps: final}
-    return Result(path, settings, steps, final, evaluations, episodes, regret)
+    return Result(path, _task(settings, summary), settings, steps, final, evaluations, episodes, regret)
+
+
+def _task(settings: Settings, summary: dict[str, Any]) -> str:
+    """Where evaluations are cut sets the scale of an endless env's returns."""
+    if settings.env == PYTHON_OBJECT:
+        settings = settings.model_copy(update={"env": f"{summary.get('env_name', 'An env')} from Python"})
+    return " ".join([naming.task_name(settings), *naming.changes(settings, ["eval_max_steps"])])

@@ -41,7 +41,7 @@ class Table(NamedTuple):
 
 def returns(tasks: Tasks) -> Table:
     rows: list[list[Cell]] = [
-        [task, method, len(runs), runs[0].settings.steps, *map(float, over_seeds(_scores(runs)))]
+        [task, method, len(runs), max(run.steps for run in runs), *map(float, over_seeds(_scores(runs)))]
         for task, methods in tasks.items()
         for method, runs in methods.items()
     ]

@@ -33,12 +33,13 @@ class DeferredSignals:
 
     def __init__(self) -> None:
         self.received: int | None = None
+        self.is_muted = False  # while stacked runs take a step, so that all stop after the same one
         self._received_at = 0.0
         self._holders = 0
         self._previous_handlers: dict[int, Any] = {}
 
     def check(self) -> None:
-        if self.received:
+        if self.received and not self.is_muted:
             raise Signalled
 
     def __enter__(self) -> Self:

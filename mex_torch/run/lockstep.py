@@ -51,6 +51,7 @@ def train_together(
                 )
             elif len(runs) > 1:
                 stack.learn([loop.agent for loop in due.values()])
+            signals.is_muted = len(due) > 1 and not signals.received
             for path in due:
                 if pause is Pause.BEFORE_LEARNING and steps % _STEPS_BETWEEN_REPORTS == 0:
                     on_step(path, steps)

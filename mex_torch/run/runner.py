@@ -160,11 +160,14 @@ class Runner:
         self._save()  # first, so that a failure in the evaluation cannot cost the training
         evaluation = self._evaluate(board)
         best_step, best_return = self._evaluator.best or (self.loop.steps, evaluation.mean)
+        env = self.loop.player.env.unwrapped
         summary = {
             "agent": self._settings.agent,
             "env": self._settings.env,
+            "env_name": env.spec.id if env.spec else type(env).__qualname__,
             "seed": self._settings.seed,
             "steps": self.loop.steps,
+            "steps_asked": self._settings.steps,
             "episodes": self.loop.episodes,
             "seconds": round(time.monotonic() - self._clock_zero, 1),
             "eval_return": evaluation.mean,

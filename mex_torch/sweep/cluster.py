@@ -3,6 +3,7 @@
 import logging
 import os
 import tempfile
+import warnings
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -45,6 +46,17 @@ class RayPool:
         self._ray.shutdown()
 
 
+def _warn_if_no_node_has(ray: Any, cpus: int, gpus: int) -> None:
+    """It is no error, since a cluster may grow."""
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    if not any(node.get("CPU", 0) >= cpus and node.get("GPU", 0) >= gpus for node in nodes):
+        warnings.warn(
+            f"No node has a run's CPUs ({cpus}) and GPUs ({gpus}), so it waits for one to join. "
+            "See --threads and --device.",
+            stacklevel=1,
+        )
+
+
 class _RayWorker:
     def __init__(self, ray: Any, runs: dict[Path, Given]) -> None:
         self._ray, self._folders = ray, list(runs)
@@ -55,8 +67,10 @@ class _RayWorker:
             for folder in runs:
                 locks.enter_context(RunFolder(make_folder(folder, "--out")).locked())
             sent = [(folder.name, given, transfer.read_run(folder)) for folder, given in runs.items()]
-            needs = {"num_cpus": settings.threads, "num_gpus": int(settings.device.startswith("cuda"))}
-            self._actor = ray.remote(**needs)(_Node).remote(sent, transfer.user_files(settings))
+            cpus, gpus = settings.threads, int(settings.device.startswith("cuda"))
+            _warn_if_no_node_has(ray, cpus, gpus)
+            actor_class = ray.remote(num_cpus=cpus, num_gpus=gpus)(_Node)
+            self._actor = actor_class.remote(sent, transfer.user_files(settings))
             self._answer = self._actor.poll.remote(False)
             self._locks = locks.pop_all()
 

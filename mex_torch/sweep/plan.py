@@ -6,14 +6,17 @@ from pathlib import Path
 from typing import Any, get_origin
 
 from mex_torch import naming
+from mex_torch.agents.table import check_agent_name
 from mex_torch.errors import MexError
 from mex_torch.settings import RUNNING, Settings, read_toml, resolve
 
 Grid = dict[str, list[Any]]  # the values of each setting
-Given = dict[str, Any]  # the settings of one run, less the defaults
+Given = dict[str, Any]  # the settings of one run, less most defaults
 
 _TABLES = ("task", "method")
 _MOST_RUNS = 100_000
+# A resumed run would keep its own values of these, so a sweep states them even where they are defaults.
+_CHANGEABLE = ("steps", *RUNNING)
 
 
 def plan(suite: Path | None, flags: Grid) -> list[dict[Path, Given]]:
@@ -23,7 +26,8 @@ def plan(suite: Path | None, flags: Grid) -> list[dict[Path, Given]]:
         seeds = _seeds(grid)
         for values in product(*grid.values()):
             settings = resolve(dict(zip(grid, values, strict=True)))
-            given = settings.model_dump(exclude_unset=True)
+            check_agent_name(settings.agent)
+            given = settings.model_dump(include={*settings.model_fields_set, *_CHANGEABLE})
             runs = combinations.setdefault(_identity(settings), (settings, {}))[1]
             runs |= {seed: given | {"seed": seed} for seed in seeds}
     folders = _folders([settings for settings, _ in combinations.values()])
@@ -35,9 +39,15 @@ def plan(suite: Path | None, flags: Grid) -> list[dict[Path, Given]]:
 
 def _identity(settings: Settings) -> str:
     settings.to_toml()  # fails now, and not in each run, if they cannot be saved
-    return repr(
-        [naming.task_name(settings), naming.method_name(settings, (*naming.METHOD, "steps", *RUNNING))]
-    )
+    return repr([_names(settings), sorted(settings.env_kwargs), naming.changes(settings, _CHANGEABLE)])
+
+
+def _names(settings: Settings) -> tuple[str, str]:
+    """Of the task and the method. The batch's default depends on the env, so one that is given is named."""
+    method = naming.method_name(settings)
+    if "batch_size" in settings.model_fields_set and naming.is_default(settings, "batch_size"):
+        method += f" batch_size={settings.batch_size}"
+    return naming.task_name(settings), method
 
 
 def _grids(suite: Path | None, flags: Grid) -> list[Grid]:
@@ -81,12 +91,12 @@ def _folders(combinations: list[Settings]) -> list[Path]:
     """
     namesakes = defaultdict(list)
     for settings in combinations:
-        namesakes[naming.task_name(settings), naming.method_name(settings)].append(settings)
+        namesakes[_names(settings)].append(settings)
     folders: dict[Path, Settings] = {}
     for settings in combinations:
-        task, method = naming.task_name(settings), naming.method_name(settings)
-        for name in ("steps", *RUNNING):
-            if len({getattr(other, name) for other in namesakes[task, method]}) > 1:
+        task, method = names = _names(settings)
+        for name in _CHANGEABLE:
+            if len({getattr(other, name) for other in namesakes[names]}) > 1:
                 method += f" {name}={naming.text(getattr(settings, name))}"
         folder = Path(naming.file_name(task), naming.file_name(method))
         if folders.setdefault(folder, settings) is not settings:

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import threading
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -24,6 +25,7 @@ class News:
     step: int = 0
     finished: bool = False
     error: str | None = None
+    warnings: Sequence[str] = ()  # the whole worker's, with its first run
 
 
 @dataclass(frozen=True)

@@ -8,13 +8,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from mex_torch.errors import MexError
+from mex_torch.naming import printable
 from mex_torch.run.folder import RunFolder, make_folder
 from mex_torch.run.interrupts import DeferredSignals
 from mex_torch.run.progress import Display
 from mex_torch.settings import resolve
 from mex_torch.sweep.cluster import RayPool
 from mex_torch.sweep.plan import Given
-from mex_torch.sweep.process import LocalPool, Status, Worker
+from mex_torch.sweep.process import LOG_FILE, LocalPool, Status, Worker
 
 Runs = dict[Path, Given]
 
@@ -68,13 +69,14 @@ class _Scheduler:
         self._steps = dict.fromkeys(settings, 0)
         self._running: dict[Worker, Runs] = {}
         self._deaths = Counter[Path]()
+        self._warnings: set[str] = set()
 
     def run(self, quiet: bool) -> None:
         with ExitStack() as stack:
             signals = stack.enter_context(DeferredSignals())
             self._display = stack.enter_context(closing(Display(0, sum(self._goals.values()), quiet)))
             stack.callback(self._kill_workers)
-            self._display.say(f"Sweeping {len(self._goals):,} runs in {self._out}")
+            self._display.say(f"Sweeping into {self._out}. Runs to do: {len(self._goals):,}")
             try:
                 while self._running or (self._queue and not signals.received):
                     self._stop_workers() if signals.received else self._start_workers()
@@ -105,25 +107,33 @@ class _Scheduler:
 
     def _follow(self, worker: Worker, status: Status, is_stopping: bool) -> None:
         self._steps |= {folder: news.step for folder, news in status.runs.items() if news.step}
+        first = next(iter(self._running[worker]))
+        for warning in status.runs[first].warnings:
+            if warning not in self._warnings:
+                self._warnings.add(warning)
+                self._display.say(printable(f"{first.relative_to(self._out)}: {warning}"))
         if status.ending is None:
             return
-        again = {}
+        again, log = {}, f"See {first / LOG_FILE}."
         for folder, given in self._running.pop(worker).items():
             if status.runs[folder].finished:
                 self._outcome.finished += 1
                 self._steps[folder] = self._goals[folder]
             elif (error := status.runs[folder].error) is not None:
-                self._fail(folder, error)
+                self._fail(folder, f"{error} {log}")
             elif not is_stopping:
                 self._deaths[folder] += 1
                 if self._deaths[folder] == _ATTEMPTS:
-                    self._fail(folder, f"Its worker died {_ATTEMPTS} times. The last {status.ending}.")
+                    self._fail(folder, f"Its worker died {_ATTEMPTS} times. The last {status.ending}. {log}")
                 else:
                     self._display.say(
                         f"{folder.relative_to(self._out)}: its worker {status.ending}. Resuming."
                     )
                     again[folder] = given
-        if again:
+        # The last attempt is made alone, in case it is another seed that kills the process.
+        if any(self._deaths[folder] == _ATTEMPTS - 1 for folder in again):
+            self._queue.extendleft({folder: again[folder]} for folder in reversed(again))
+        elif again:
             self._queue.appendleft(again)
 
     def _fail(self, folder: Path, reason: str) -> None:

@@ -11,11 +11,14 @@ import sys
 import threading
 import tomllib
 import traceback
+import warnings
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from mex_torch.errors import MexError
+
+_WARNINGS_SENT = 10  # the rest stay in the log, since an env may word a new one at every step
 
 
 def main() -> None:
@@ -31,6 +34,12 @@ def main() -> None:
         with suppress(OSError):
             os.write(answers, json.dumps([str(folder), news]).encode() + b"\n")
 
+    def on_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+        print(f"warning: {message}", file=sys.stderr)
+        if str(message) not in warned and len(warned) < _WARNINGS_SENT:
+            warned.append(str(message))
+            answer(next(iter(runs)), warnings=warned)
+
     def on_end(folder: Path, ending: Ending) -> None:
         if ending is None:
             answer(folder, finished=True)
@@ -41,6 +50,8 @@ def main() -> None:
             traceback.print_exception(ending)
             answer(folder, error=f"{type(ending).__name__}: {ending}")
 
+    warned: list[str] = []
+    warnings.showwarning = on_warning
     train_together(runs, lambda folder, step: answer(folder, step=step), on_end)
 
 
