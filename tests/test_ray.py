@@ -1,6 +1,7 @@
 """Sweeps on a real Ray cluster of two nodes, on loopback."""
 
 import os
+import re
 import secrets
 import signal
 import subprocess
@@ -75,5 +76,5 @@ def test_results_come_back_from_both_nodes_and_a_killed_worker_loses_nothing(clu
         alone = train("CartPole-v1", steps=300, **settings).run_dir
         (folder,) = tmp_path.glob(f"out/stalling*/*/seed{seed}")
         summary = folder / "summary.json"
-        summary.write_text(summary.read_text().replace("stalling:Stalling-v0", "CartPole-v1"))
+        summary.write_text(re.sub("(stalling:)?Stalling-v0", "CartPole-v1", summary.read_text()))
         assert_same_story(folder, alone)
