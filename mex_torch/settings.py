@@ -53,6 +53,9 @@ CLASS_DEFAULTS: dict[str, dict[str, Any]] = {
     "psr": {"updates_per_step": 0.25, "discount": 1.0, "sequence_length": 32},
 }
 
+# Other libraries' agents, which a sweep can run beside ours.
+BASELINES = ("sb3-dqn", "sb3-sac")
+
 
 class _Task(_Section):
     """what to train"""
@@ -163,8 +166,13 @@ class _Learning(_Section):
 
 
 class _Running(_Section):
-    """evaluation, saving and hardware"""
+    """stopping, evaluation, saving and hardware"""
 
+    goal: float | Literal["none", "bsuite", "bsuite-noisy"] = Field(
+        "none",
+        description="stop once the task is solved: when an evaluation's mean return reaches this number, or "
+        "by bsuite's rule for DeepSea, which is bsuite or bsuite-noisy",
+    )
     eval_every: int = Field(
         10_000, ge=0, description="steps between evaluations; 0 leaves only the final one"
     )
@@ -222,7 +230,14 @@ def resolve(values: dict[str, Any]) -> Settings:
         return Settings(**values)
     except ValidationError as error:
         first = error.errors()[0]
-        reason = first["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+        # A setting that takes a number or a word has an error for each.
+        messages = [each["msg"] for each in error.errors() if each["loc"][0] == first["loc"][0]]
+        reasons = dict.fromkeys(
+            each.removeprefix("Value error, ").partition(", unable")[0] for each in messages
+        )
+        reason = (
+            ", or ".join(reasons).replace("or Input should be", "or").replace("Input should", "it should")
+        )
         raise MexError(f"Bad value {first['input']!r} for {first['loc'][0]}: {reason}.") from None
 
 

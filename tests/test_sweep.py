@@ -27,7 +27,8 @@ def planned(*flags):
     grid = {
         name: each for name, each in arguments.items() if name not in ("out", "suite", "command", "flags")
     }
-    return {path.as_posix(): run for runs in plan(arguments.get("suite"), grid) for path, run in runs.items()}
+    combinations = plan(arguments.get("suite"), grid)
+    return {path.as_posix(): run for each in combinations for path, run in each.runs.items()}
 
 
 def unbroken(train):

@@ -20,7 +20,7 @@ from mex_torch.hypotheses.q_function import QFunction
 from mex_torch.hypotheses.recurrent_q import RecurrentQ
 from mex_torch.hypotheses.tabular_model import TabularModel
 from mex_torch.rules import RULES
-from mex_torch.settings import CLASS_DEFAULTS, IMAGE_DEFAULTS, Settings
+from mex_torch.settings import BASELINES, CLASS_DEFAULTS, IMAGE_DEFAULTS, Settings
 
 
 def _model_free(spaces: Spaces, settings: Settings, generator: torch.Generator) -> QFunction:
@@ -73,6 +73,8 @@ def agent_names() -> list[str]:
 
 
 def check_agent_name(name: str) -> None:
+    if name in BASELINES:
+        raise MexError(f"{name} is a baseline to compare with. Run it with mex-torch sweep.")
     if name not in agent_names():
         raise unknown_name("agent", name, agent_names())
 

@@ -27,9 +27,10 @@ def train(**arguments: Any) -> int:
         _say(f"\n{stop}\n  Resume:  {_command('mex-torch', 'train', '--resume', stop.run_dir)}")
         return 128 + stop.signal_number
     summary = run.summary
+    verdict = " It met its goal." if summary.get("solved") else " It did not meet its goal."
     _say(
         f"\nTrained for {summary['steps']:,} steps and {summary['episodes']:,} episodes "
-        f"in {summary['seconds']:,.0f} s.\n"
+        f"in {summary['seconds']:,.0f} s.{verdict * (summary.get('goal', 'none') != 'none')}\n"
         f"The saved policy's return is {Evaluation(summary['eval_returns'], summary['eval_cut_short'])}.\n"
         f"  Watch:     {_command('tensorboard', '--logdir', run.run_dir)}\n"
         f"  Evaluate:  {_command('mex-torch', 'eval', run.run_dir)}"
@@ -71,6 +72,8 @@ def sweep(
     outcome = scheduler.sweep(plan(suite, flags), out, stack, workers, ray, quiet)
     earlier = f", and {outcome.skipped:,} before" if outcome.skipped else ""
     _say(f"\nRuns finished: {outcome.finished:,}{earlier}. Failed: {len(outcome.failed):,}.")
+    if outcome.withheld:
+        _say(f"Not run, since their method failed an easier task: {outcome.withheld:,}.")
     for folder, reason in outcome.failed.items():
         print(printable(f"error: {folder}: {' '.join(reason.splitlines())}"), file=sys.stderr)
     if outcome.signal_number:

@@ -19,7 +19,9 @@ class Result(NamedTuple):
     folder: Path
     task: str
     settings: Settings
-    steps: int  # fewer than its settings say, if a callback stopped it
+    steps: int  # fewer than its settings say, if its goal or a callback stopped it
+    solved: bool
+    seconds: float
     final_return: float
     evaluations: dict[int, float]  # by step
     episodes: np.ndarray  # [episodes, 2]: the step at which each ended, and its return
@@ -75,21 +77,24 @@ def _read(path: Path) -> Result:
     settings, summary = folder.read_settings(), folder.read_summary()
     if summary is None:
         raise MexError("It has not finished.")
-    steps, final = summary["steps"], summary.get("eval_return")
-    if not (isinstance(steps, int) and steps > 0 and isinstance(final, int | float) and math.isfinite(final)):
+    steps, final, seconds = summary["steps"], summary.get("eval_return", math.nan), summary.get("seconds", 0)
+    are_numbers = all(isinstance(each, int | float) and math.isfinite(each) for each in (final, seconds))
+    if not (isinstance(steps, int) and steps > 0 and are_numbers):
         raise MexError("Its summary.json is damaged. Resume the run to write it again.")
     episodes = folder.read_episodes("step", "return")
-    if summary.get("steps_asked", settings.steps) != settings.steps or (episodes[:, 0] > steps).any():
+    asked = summary.get("steps_asked", settings.steps), summary.get("goal", "none")
+    if asked != (settings.steps, settings.goal) or (episodes[:, 0] > steps).any():
         raise MexError("It has been extended, and has not finished again.")
     regret = (
         folder.read_episodes("total_regret", measured=True)[:, 0] if settings.measure == "regret" else None
     )
     evaluations = event_log.read_scalars(path, "eval/return") | {steps: final}
-    return Result(path, _task(settings, summary), settings, steps, final, evaluations, episodes, regret)
+    task, solved = _task(settings, summary), summary.get("solved") is True
+    return Result(path, task, settings, steps, solved, seconds, final, evaluations, episodes, regret)
 
 
 def _task(settings: Settings, summary: dict[str, Any]) -> str:
-    """Where evaluations are cut sets the scale of an endless env's returns."""
+    """Where evaluations are cut sets the scale of an endless env's returns, and a goal ends runs early."""
     if settings.env == PYTHON_OBJECT:
         settings = settings.model_copy(update={"env": f"{summary.get('env_name', 'An env')} from Python"})
-    return " ".join([naming.task_name(settings), *naming.changes(settings, ["eval_max_steps"])])
+    return " ".join([naming.task_name(settings), *naming.changes(settings, ["eval_max_steps", "goal"])])

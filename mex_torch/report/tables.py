@@ -18,8 +18,6 @@ Cell = str | int | float
 
 
 class Table(NamedTuple):
-    """The last three columns are an `Estimate`."""
-
     columns: list[str]
     rows: list[list[Cell]]
 
@@ -30,13 +28,14 @@ class Table(NamedTuple):
         )
         return text.getvalue()
 
-    def as_markdown(self, estimate: str) -> str:
-        titles = [*(name.capitalize() for name in self.columns[:-3]), estimate, "95% interval"]
-        lines = [titles, ["---"] * len(titles)]
-        for *names, value, low, high in self.rows:
-            interval = "" if math.isnan(float(low)) else f"{_number(low)} to {_number(high)}"
-            lines.append([*(markdown_text(str(name)) for name in names), _number(value), interval])
-        return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+    def as_markdown(self, estimate: str | None = None) -> str:
+        """With `estimate`, that is the title of the last three columns, which are an `Estimate`."""
+        titles = [name.capitalize() for name in self.columns]
+        lines = [[_markdown_cell(cell) for cell in row] for row in self.rows]
+        if estimate:
+            titles[-3:] = estimate, "95% interval"
+            lines = [[*line, low and f"{low} to {high}"] for *line, low, high in lines]
+        return "".join(f"| {' | '.join(line)} |\n" for line in [titles, ["---"] * len(titles), *lines])
 
 
 def returns(tasks: Tasks) -> Table:
@@ -46,6 +45,21 @@ def returns(tasks: Tasks) -> Table:
         for method, runs in methods.items()
     ]
     return Table(["task", "method", "seeds", "steps", "iqm", "low", "high"], rows)
+
+
+def goals(tasks: Tasks) -> Table:
+    """A seed that failed counts as endless, so a median stands only where most seeds were solved."""
+    rows: list[list[Cell]] = []
+    for task, methods in tasks.items():
+        for method, runs in methods.items():
+            if runs[0].settings.goal != "none":
+                costs = [
+                    [len(run.episodes), run.steps, run.seconds] if run.solved else [np.inf] * 3
+                    for run in runs
+                ]
+                medians = np.nan_to_num(np.median(costs, axis=0), posinf=np.nan).tolist()
+                rows.append([task, method, len(runs), sum(run.solved for run in runs), *medians])
+    return Table(["task", "method", "seeds", "solved", "episodes", "steps", "seconds"], rows)
 
 
 def comparisons(tasks: Tasks) -> Table:
@@ -71,8 +85,10 @@ def _scores(runs: list[Result]) -> np.ndarray:
     return np.array([run.final_return for run in runs], np.float64)
 
 
-def _number(value: Cell) -> str:
-    return f"{value:.0f}" if abs(float(value)) >= 1_000 else f"{value:.4g}"
+def _markdown_cell(cell: Cell) -> str:
+    if isinstance(cell, str):
+        return markdown_text(cell)
+    return "" if math.isnan(cell) else f"{cell:.0f}" if abs(cell) >= 1_000 else f"{cell:.4g}"
 
 
 def _csv_cell(cell: Cell) -> Cell:

@@ -12,6 +12,9 @@ _RETURNS = """\
 The interquartile mean (IQM), over seeds, of the saved policy's return in its final evaluation. Intervals and
 bands are 95% percentile bootstraps over seeds. With fewer than about 10 seeds they are too narrow."""
 
+_GOALS = """\
+The seeds that met their goal, and the median cost of meeting it. That is blank unless most seeds did."""
+
 _COMPARISONS = """\
 The probability that a seed of the method ends with a higher return than a seed of its rival.
 A tie counts as a half."""
@@ -20,9 +23,14 @@ A tie counts as a half."""
 def write_report(root: Path) -> str:
     """Returns what to tell the user."""
     tasks, left_out = collect(root)
-    returns, comparisons = tables.returns(tasks), tables.comparisons(tasks)
-    files = {"returns.csv": returns.as_csv().encode(), "comparisons.csv": comparisons.as_csv().encode()}
-    parts = ["# Report", "## Returns", _RETURNS, returns.as_markdown("IQM")]
+    returns, goals, comparisons = tables.returns(tasks), tables.goals(tasks), tables.comparisons(tasks)
+    named = {"returns.csv": returns, "goals.csv": goals, "comparisons.csv": comparisons}
+    files = {name: table.as_csv().encode() for name, table in named.items()}
+    parts, shown = ["# Report"], [returns.as_markdown("IQM")]
+    if goals.rows:
+        parts += ["## Goals", _GOALS, goals.as_markdown()]
+        shown.append(goals.as_markdown())
+    parts += ["## Returns", _RETURNS, returns.as_markdown("IQM")]
     if comparisons.rows:
         parts += ["## Comparisons", _COMPARISONS, comparisons.as_markdown("Probability")]
     parts.append("## Curves")
@@ -46,5 +54,5 @@ def write_report(root: Path) -> str:
     for name, content in files.items():
         with storage.replacing(folder / name) as file:
             file.write(content)
-    lines = [returns.as_markdown("IQM"), *(f"Left out {line}" for line in omissions)]
+    lines = [*shown, *(f"Left out {line}" for line in omissions)]
     return "\n".join([*lines, f"The report is in {folder / 'report.md'}."])

@@ -5,7 +5,6 @@ import time
 from pathlib import Path
 from statistics import fmean
 
-from tensorboard.compat.proto.summary_pb2 import Summary
 from torch.utils.tensorboard.summary import hparams, text
 
 from mex_torch.run.event_log import EventLog
@@ -40,7 +39,7 @@ class Board:
     def record(self, step: Step) -> None:
         self.unlogged_rewards.append(step.reward)
         if episode := step.episode:
-            self._log(
+            self.events.add_scalars(
                 step.number,
                 {
                     "train/return": episode.total_reward,
@@ -52,12 +51,14 @@ class Board:
             )
             if measured := episode.measured:
                 figures = ((_MEASURED_TAGS[name], value) for name, value in measured._asdict().items())
-                self._log(step.number, {tag: value for tag, value in figures if not math.isnan(value)})
+                self.events.add_scalars(
+                    step.number, {tag: value for tag, value in figures if not math.isnan(value)}
+                )
         if step.number % _LOG_EVERY == 0 or step.number == self._settings.steps:
             self._log_training(step)
 
     def record_evaluation(self, step: int, mean_return: float) -> None:
-        self._log(step, {"eval/return": mean_return})
+        self.events.add_scalars(step, {"eval/return": mean_return})
 
     def record_result(self, step: int, mean_return: float) -> None:
         """A row in the HParams tab, where finished runs are compared."""
@@ -68,7 +69,7 @@ class Board:
         result = {"eval/final_return": mean_return}
         for summary in hparams(values, result):
             self.events.add(step, summary)
-        self._log(step, result)
+        self.events.add_scalars(step, result)
 
     def _log_training(self, step: Step) -> None:
         (last_step, last_time), now = self._last_log, time.perf_counter()
@@ -80,11 +81,7 @@ class Board:
         if terms := step.terms:
             scalars["objective/value"] = terms.value.mean().item() / terms.data_size
             scalars["objective/loss"] = terms.mean_loss.mean().item()
-        self._log(step.number, scalars | step.measurements())
-
-    def _log(self, step: int, scalars: dict[str, float]) -> None:
-        values = [Summary.Value(tag=tag, simple_value=value) for tag, value in scalars.items()]
-        self.events.add(step, Summary(value=values))
+        self.events.add_scalars(step.number, scalars | step.measurements())
 
     def close(self) -> None:
         self.events.close()

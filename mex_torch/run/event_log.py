@@ -72,6 +72,10 @@ class EventLog:
     def add(self, step: int, summary: Summary) -> None:
         self._write(step=step, summary=summary)
 
+    def add_scalars(self, step: int, scalars: dict[str, float]) -> None:
+        values = [Summary.Value(tag=tag, simple_value=value) for tag, value in scalars.items()]
+        self.add(step, Summary(value=values))
+
     def sync(self) -> None:
         with storage.writing(self._path):
             storage.sync(self._file)

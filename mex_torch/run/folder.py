@@ -17,7 +17,8 @@ from mex_torch import storage
 from mex_torch.errors import MexError
 from mex_torch.measure.regret import Measurement
 from mex_torch.policy import POLICY_FILE, Policy
-from mex_torch.run.loop import Episode
+from mex_torch.run import event_log
+from mex_torch.run.summary import Summary
 from mex_torch.settings import Settings, check_same_run, read_toml, resolve
 
 BEST_POLICY_FILE = "best_policy.pt"
@@ -56,7 +57,9 @@ class RunFolder:
         try:
             lock.acquire(blocking=False)
         except Timeout:
-            raise MexError(f"{self.path} is in use by another run. Wait for it, or set --run-dir.") from None
+            raise MexError(
+                f"{self.path} is in use by another run. Wait for it, or use another folder."
+            ) from None
         except OSError as error:
             raise MexError(f"Cannot write in {self.path}: {error.strerror}. Use another folder.") from error
         try:
@@ -117,7 +120,7 @@ class RunFolder:
     def write_best_policy(self, policy: Policy, score: Score) -> None:
         storage.write(self._best_policy, "policy", policy.state_dict() | {"score": score._asdict()})
 
-    def read_summary(self) -> dict[str, Any] | None:
+    def read_summary(self) -> Summary | None:
         """None if it is absent or damaged: it can be made again from the checkpoint."""
         with suppress(OSError, ValueError):
             summary = json.loads(self._summary.read_bytes())
@@ -125,7 +128,7 @@ class RunFolder:
                 return summary
         return None
 
-    def write_summary(self, summary: dict[str, Any]) -> None:
+    def write_summary(self, summary: Summary) -> None:
         with storage.replacing(self._summary) as file:
             file.write(json.dumps(summary, indent=2).encode() + b"\n")
 
@@ -145,10 +148,19 @@ class RunFolder:
         if measured:
             _keep_rows(self._regret, _REGRET_COLUMNS, count)
 
-    def append_episode(self, step: int, episode: Episode) -> None:
-        _append_row(self._episodes, (episode.number, step, episode.total_reward, episode.length))
-        if episode.measured:
-            _append_row(self._regret, (episode.number, step, *episode.measured))
+    def start_over(self, settings: Settings) -> None:
+        """Empty the logs, for a run that has no checkpoint to go on from."""
+        with storage.writing(self._summary):
+            self._summary.unlink(missing_ok=True)
+        self.write_settings(settings)
+        event_log.cut_back(self.path, {})
+        self.keep_episodes(0, measured=False)
+
+    def append_episode(self, number: int, step: int, total_reward: float, length: int) -> None:
+        _append_row(self._episodes, (number, step, total_reward, length))
+
+    def append_regret(self, number: int, step: int, measured: Measurement) -> None:
+        _append_row(self._regret, (number, step, *measured))
 
 
 def make_folder(path: Path, flag: str) -> Path:

@@ -5,7 +5,6 @@ import time
 import tomllib
 from collections.abc import Generator
 from contextlib import closing
-from typing import Any
 
 from mex_torch.errors import MexError
 from mex_torch.measure.evaluation import Evaluation
@@ -14,9 +13,11 @@ from mex_torch.run.board import Board
 from mex_torch.run.callbacks import Callback, Event
 from mex_torch.run.evaluator import Evaluator
 from mex_torch.run.folder import RunFolder
+from mex_torch.run.goal import Goal
 from mex_torch.run.interrupts import DeferredSignals, Interrupted, Signalled
 from mex_torch.run.loop import Loop, Pause, Step
 from mex_torch.run.progress import ProgressDisplay
+from mex_torch.run.summary import Summary, is_final, summarise
 from mex_torch.settings import check_same_run, resolve
 from mex_torch.storage import State
 
@@ -48,13 +49,14 @@ class Runner:
         self._saved_step = 0
         self._evaluation: Evaluation | None = None  # of the current step, if it has had one
         self._stop_requested = False
-        self.summary: dict[str, Any] = {}
+        self._goal = Goal(self._settings)
+        self.summary: Summary = {}
 
     def run(self, quiet: bool) -> Generator[Pause, None, None]:
-        """Train up to `settings.steps`, and fill in `summary`."""
+        """Train up to `settings.steps` or the goal, and fill in `summary`."""
         loop, folder, settings = self.loop, self.folder, self._settings
         if (summary := folder.read_summary()) and summary["steps"] == loop.steps:
-            if loop.steps == settings.steps:
+            if is_final(summary, settings):
                 self.summary = summary
                 return
             self._keep_conclusion(summary)
@@ -71,7 +73,7 @@ class Runner:
             number = self._signals.received or signal.SIGINT
             raise Interrupted(folder.path, loop.steps, self._saved_step, number) from None
 
-    def _keep_conclusion(self, summary: dict[str, Any]) -> None:
+    def _keep_conclusion(self, summary: Summary) -> None:
         """The run finished at its checkpoint, so what the same file logged after that is to stay."""
         sizes = event_log.file_sizes(self.folder.path)
         self._event_sizes = {name: size for name, size in sizes.items() if name in self._event_sizes}
@@ -91,12 +93,14 @@ class Runner:
             progress.say("There is one copy of the env, so it is evaluated on only at the end.")
         try:
             self._evaluate_if_due(board, progress)  # a checkpoint comes before its step's evaluation
-            for step in loop.run(settings.steps):
+            for step in loop.run(loop.steps if self._is_solved else settings.steps):
                 if isinstance(step, Pause):
                     yield step
                     continue
                 self._follow(step, board, progress)
                 self._signals.check()
+                if self._is_solved:
+                    break
                 if self._stop_requested:
                     progress.say(f"step {step.number:,}  stopped by a callback")
                     break
@@ -115,8 +119,11 @@ class Runner:
 
     def _follow(self, step: Step, board: Board, progress: ProgressDisplay) -> None:
         self._evaluation = None
-        if step.episode:
-            self.folder.append_episode(step.number, step.episode)
+        if episode := step.episode:
+            self._goal.end_episode(step.info)
+            self.folder.append_episode(episode.number, step.number, episode.total_reward, episode.length)
+            if episode.measured:
+                self.folder.append_regret(episode.number, step.number, episode.measured)
         board.record(step)
         progress.record(step)
         if self._is_due(self._settings.checkpoint_every):
@@ -139,6 +146,10 @@ class Runner:
             stop=self._request_stop,
         )
 
+    @property
+    def _is_solved(self) -> bool:
+        return self._goal.is_met(self.loop.episodes, self._evaluation)
+
     def _request_stop(self) -> None:
         self._stop_requested = True
 
@@ -156,26 +167,19 @@ class Runner:
             board.record_evaluation(self.loop.steps, self._evaluation.mean)
         return self._evaluation
 
-    def _conclude(self, board: Board) -> dict[str, Any]:
+    def _conclude(self, board: Board) -> Summary:
         self._save()  # first, so that a failure in the evaluation cannot cost the training
         evaluation = self._evaluate(board)
         best_step, best_return = self._evaluator.best or (self.loop.steps, evaluation.mean)
-        env = self.loop.player.env.unwrapped
-        summary = {
-            "agent": self._settings.agent,
-            "env": self._settings.env,
-            "env_name": env.spec.id if env.spec else type(env).__qualname__,
-            "seed": self._settings.seed,
-            "steps": self.loop.steps,
-            "steps_asked": self._settings.steps,
-            "episodes": self.loop.episodes,
-            "seconds": round(time.monotonic() - self._clock_zero, 1),
-            "eval_return": evaluation.mean,
-            "eval_returns": evaluation.returns,
-            "eval_cut_short": evaluation.cut_short,
-            "best_step": best_step,
-            "best_return": best_return,
-        }
+        summary = summarise(
+            self._settings,
+            self.loop.player.env,
+            evaluation,
+            steps=self.loop.steps,
+            episodes=self.loop.episodes,
+            seconds=time.monotonic() - self._clock_zero,
+            solved=self._is_solved,
+        ) | {"best_step": best_step, "best_return": best_return}
         board.record_result(self.loop.steps, evaluation.mean)
         board.events.sync()
         self.folder.write_summary(summary)
@@ -193,6 +197,7 @@ class Runner:
             "settings": self._settings.to_toml(),
             "loop": self.loop.state_dict(),
             "seconds": time.monotonic() - self._clock_zero,
+            "bad_episodes": self._goal.bad_episodes,
             "event_sizes": event_log.file_sizes(self.folder.path),
             "unlogged_rewards": self._board.unlogged_rewards if self._board else [],
             "evaluation": self._evaluation._asdict() if self._evaluation else None,
@@ -208,6 +213,7 @@ class Runner:
             )
         self.loop.load_state_dict(state["loop"])
         self._clock_zero = time.monotonic() - state["seconds"]
+        self._goal.bad_episodes = state.get("bad_episodes", 0)
         self._event_sizes = dict(state["event_sizes"])
         self._unlogged_rewards = list(state["unlogged_rewards"])
         self._evaluation = Evaluation(**state["evaluation"]) if state["evaluation"] else None

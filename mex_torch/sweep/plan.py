@@ -3,38 +3,76 @@
 from collections import defaultdict
 from itertools import product
 from pathlib import Path
-from typing import Any, get_origin
+from typing import Any, NamedTuple
 
 from mex_torch import naming
 from mex_torch.agents.table import check_agent_name
 from mex_torch.errors import MexError
-from mex_torch.settings import RUNNING, Settings, read_toml, resolve
+from mex_torch.settings import BASELINES, RUNNING, Settings, resolve
+from mex_torch.sweep.suite import Cell, Grid, cells
 
-Grid = dict[str, list[Any]]  # the values of each setting
 Given = dict[str, Any]  # the settings of one run, less most defaults
 
-_TABLES = ("task", "method")
 _MOST_RUNS = 100_000
 # A resumed run would keep its own values of these, so a sweep states them even where they are defaults.
 _CHANGEABLE = ("steps", *RUNNING)
 
 
-def plan(suite: Path | None, flags: Grid) -> list[dict[Path, Given]]:
-    """For each combination of settings, its seeds' runs by their folders, which are relative."""
-    combinations: dict[str, tuple[Settings, dict[int, Given]]] = {}
-    for grid in _grids(suite, flags):
-        seeds = _seeds(grid)
-        for values in product(*grid.values()):
-            settings = resolve(dict(zip(grid, values, strict=True)))
-            check_agent_name(settings.agent)
+class Combination(NamedTuple):
+    """The seeds of one task and method. Folders are relative."""
+
+    runs: dict[Path, Given]
+    after: list[Path]  # runs of an easier task. These start only if most of those were solved
+
+
+class _Draft(NamedTuple):
+    settings: Settings
+    runs: dict[int, Given]  # by seed
+    after: list[str]  # identities
+
+
+def plan(suite: Path | None, flags: Grid) -> list[Combination]:
+    drafts: dict[str, _Draft] = {}
+    rungs = defaultdict[tuple[str | None, str], list[str]](list)  # by the task's name and the method
+    for cell in cells(suite, flags):
+        seeds = _seeds(cell.grid)
+        for values in product(*cell.grid.values()):
+            settings = _settings(chosen := dict(zip(cell.grid, values, strict=True)))
+            identity, method = _identity(settings), _method(cell, chosen)
+            after = list(rungs[cell.after, method]) if cell.after else []
+            if any(drafts[easier].settings.goal == "none" for easier in after):
+                raise MexError(
+                    f"A task comes after {cell.after!r}, so that one needs a goal to be solved by."
+                )
             given = settings.model_dump(include={*settings.model_fields_set, *_CHANGEABLE})
-            runs = combinations.setdefault(_identity(settings), (settings, {}))[1]
-            runs |= {seed: given | {"seed": seed} for seed in seeds}
-    folders = _folders([settings for settings, _ in combinations.values()])
+            draft = drafts.setdefault(identity, _Draft(settings, {}, after))
+            draft.runs.update({seed: given | {"seed": seed} for seed in seeds})
+            rungs[cell.task, method].append(identity)
+    folders = _folders([draft.settings for draft in drafts.values()])
+    runs = {
+        identity: {folder / f"seed{seed}": given for seed, given in draft.runs.items()}
+        for folder, (identity, draft) in zip(folders, drafts.items(), strict=True)
+    }
     return [
-        {folder / f"seed{seed}": given for seed, given in runs.items()}
-        for folder, (_, runs) in zip(folders, combinations.values(), strict=True)
+        Combination(runs[identity], [folder for easier in draft.after for folder in runs[easier]])
+        for identity, draft in drafts.items()
     ]
+
+
+def _settings(values: Given) -> Settings:
+    """A baseline keeps its own learning settings, and so runs once however ours are swept."""
+    settings = resolve(values)
+    if settings.agent not in BASELINES:
+        check_agent_name(settings.agent)
+        return settings
+    if settings.measure == "regret":
+        raise MexError(f"The regret of {settings.agent} cannot be measured. Drop it, or --measure.")
+    return resolve({name: value for name, value in values.items() if name not in naming.METHOD})
+
+
+def _method(cell: Cell, values: Given) -> str:
+    """The same on every task."""
+    return repr([cell.method, [each for each in values.items() if each[0] not in cell.set_by_tasks]])
 
 
 def _identity(settings: Settings) -> str:
@@ -48,31 +86,6 @@ def _names(settings: Settings) -> tuple[str, str]:
     if "batch_size" in settings.model_fields_set and naming.is_default(settings, "batch_size"):
         method += f" batch_size={settings.batch_size}"
     return naming.task_name(settings), method
-
-
-def _grids(suite: Path | None, flags: Grid) -> list[Grid]:
-    """One for each task and method of the suite. Flags win."""
-    shared = read_toml(suite) if suite else {}
-    tables = [shared.pop(kind, None) or [{}] for kind in _TABLES]
-    for kind, entries in zip(_TABLES, tables, strict=True):
-        if not (isinstance(entries, list) and all(isinstance(entry, dict) for entry in entries)):
-            raise MexError(f"In {suite}, write each {kind} as a table that begins with [[{kind}]].")
-    grids = []
-    for task, method in product(*tables):
-        pairs = (shared | task | method).items()
-        grids.append({name.replace("-", "_"): _values(name, value) for name, value in pairs} | flags)
-    return grids
-
-
-def _values(name: str, value: Any) -> list[Any]:
-    """A list is swept over, unless it is one value of a setting such as `hidden`."""
-    field = Settings.model_fields.get(name)
-    takes_a_list = field is not None and get_origin(field.annotation) is tuple
-    if not isinstance(value, list) or (takes_a_list and not (value and isinstance(value[0], list))):
-        return [value]
-    if not value:
-        raise MexError(f"The suite gives no value for {name}.")
-    return value
 
 
 def _seeds(grid: Grid) -> list[int]:

@@ -2,7 +2,7 @@
 
 import signal
 import time
-from collections import Counter, deque
+from collections import Counter
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,12 +12,12 @@ from mex_torch.naming import printable
 from mex_torch.run.folder import RunFolder, make_folder
 from mex_torch.run.interrupts import DeferredSignals
 from mex_torch.run.progress import Display
+from mex_torch.run.summary import is_final
 from mex_torch.settings import resolve
 from mex_torch.sweep.cluster import RayPool
-from mex_torch.sweep.plan import Given
+from mex_torch.sweep.plan import Combination, Given
 from mex_torch.sweep.process import LOG_FILE, LocalPool, Status, Worker
-
-Runs = dict[Path, Given]
+from mex_torch.sweep.waiting import Queue, Runs
 
 _ATTEMPTS = 3  # for a run whose worker dies. One that raises an error would only raise it again
 _SECONDS_BETWEEN_POLLS = 0.1
@@ -27,25 +27,24 @@ _SECONDS_BETWEEN_POLLS = 0.1
 class Outcome:
     skipped: int = 0  # they had finished before
     finished: int = 0
+    withheld: int = 0  # their method failed an easier task
     failed: dict[Path, str] = field(default_factory=dict)
     signal_number: int | None = None  # if one stopped the sweep
 
 
 def sweep(
-    planned: list[Runs], out: Path, stack: int, workers: int | None, ray: str | None, quiet: bool
+    planned: list[Combination], out: Path, stack: int, workers: int | None, ray: str | None, quiet: bool
 ) -> Outcome:
-    """`planned` is as `plan` gives it. Up to `stack` seeds of a combination share a process."""
-    outcome, queue = Outcome(), deque[Runs]()
-    for seeds in planned:
-        runs = [(out.absolute() / folder, given) for folder, given in seeds.items()]
-        finished = {folder for folder, given in runs if _is_finished(folder, given)}
-        outcome.skipped += len(finished)
-        runs = [run for run in runs if run[0] not in finished]
-        queue.extend(dict(runs[first : first + stack]) for first in range(0, len(runs), stack))
+    """Up to `stack` seeds of a combination share a process."""
+    outcome, queue, root = Outcome(), Queue(), out.absolute()
+    for seeds, after in planned:
+        runs = {root / each: given for each, given in seeds.items() if not _is_finished(root / each, given)}
+        outcome.skipped += len(seeds) - len(runs)
+        queue.add(runs, stack, [root / each for each in after])
     if queue:
         with closing(LocalPool() if ray is None else RayPool(ray)) as pool:
             make_folder(out, "--out")
-            _Scheduler(queue, pool, workers, outcome, out.absolute()).run(quiet)
+            _Scheduler(queue, pool, workers, outcome, root).run(quiet)
     return outcome
 
 
@@ -53,18 +52,18 @@ def _is_finished(folder: Path, given: Given) -> bool:
     """A folder that cannot be read, or holds another run, is left for its worker to report."""
     run = RunFolder(folder)
     with suppress(MexError):
-        steps = run.settings_to_resume(given).steps
-        return (summary := run.read_summary()) is not None and summary["steps"] == steps
+        settings = run.settings_to_resume(given)
+        return (summary := run.read_summary()) is not None and is_final(summary, settings)
     return False
 
 
 class _Scheduler:
     def __init__(
-        self, queue: deque[Runs], pool: LocalPool | RayPool, workers: int | None, outcome: Outcome, out: Path
+        self, queue: Queue, pool: LocalPool | RayPool, workers: int | None, outcome: Outcome, out: Path
     ) -> None:
         self._queue, self._pool, self._workers, self._outcome, self._out = queue, pool, workers, outcome, out
-        settings = {folder: resolve(given) for runs in queue for folder, given in runs.items()}
-        self._goals = {folder: each.steps for folder, each in settings.items()}
+        settings = {folder: resolve(given) for folder, given in queue.runs.items()}
+        self._most_steps = {folder: each.steps for folder, each in settings.items()}
         self._threads = max(each.threads for each in settings.values())
         self._steps = dict.fromkeys(settings, 0)
         self._running: dict[Worker, Runs] = {}
@@ -74,9 +73,9 @@ class _Scheduler:
     def run(self, quiet: bool) -> None:
         with ExitStack() as stack:
             signals = stack.enter_context(DeferredSignals())
-            self._display = stack.enter_context(closing(Display(0, sum(self._goals.values()), quiet)))
+            self._display = stack.enter_context(closing(Display(0, sum(self._most_steps.values()), quiet)))
             stack.callback(self._kill_workers)
-            self._display.say(f"Sweeping into {self._out}. Runs to do: {len(self._goals):,}")
+            self._display.say(f"Sweeping into {self._out}. Runs to do: {len(self._most_steps):,}")
             try:
                 while self._running or (self._queue and not signals.received):
                     self._stop_workers() if signals.received else self._start_workers()
@@ -89,8 +88,14 @@ class _Scheduler:
             self._outcome.signal_number = signals.received
 
     def _start_workers(self) -> None:
-        while self._queue and len(self._running) < (self._workers or self._pool.slots(self._threads)):
-            runs = self._queue.popleft()
+        while len(self._running) < (self._workers or self._pool.slots(self._threads)):
+            runs = self._queue.take(running=[folder for runs in self._running.values() for folder in runs])
+            if runs is None:
+                return
+            if not self._queue.is_earned(runs):
+                self._outcome.withheld += len(runs)
+                self._steps |= {folder: self._most_steps[folder] for folder in runs}
+                continue
             try:
                 self._running[self._pool.start(runs)] = runs
             except MexError as error:
@@ -118,7 +123,7 @@ class _Scheduler:
         for folder, given in self._running.pop(worker).items():
             if status.runs[folder].finished:
                 self._outcome.finished += 1
-                self._steps[folder] = self._goals[folder]
+                self._steps[folder] = self._most_steps[folder]
             elif (error := status.runs[folder].error) is not None:
                 self._fail(folder, f"{error} {log}")
             elif not is_stopping:
@@ -132,19 +137,21 @@ class _Scheduler:
                     again[folder] = given
         # The last attempt is made alone, in case it is another seed that kills the process.
         if any(self._deaths[folder] == _ATTEMPTS - 1 for folder in again):
-            self._queue.extendleft({folder: again[folder]} for folder in reversed(again))
+            for folder in reversed(again):
+                self._queue.put_first({folder: again[folder]})
         elif again:
-            self._queue.appendleft(again)
+            self._queue.put_first(again)
 
     def _fail(self, folder: Path, reason: str) -> None:
         self._outcome.failed[folder] = reason
-        self._steps[folder] = self._goals[folder]
+        self._steps[folder] = self._most_steps[folder]
         self._display.say(f"{folder.relative_to(self._out)} failed.")
 
     def _show(self) -> None:
         outcome, running = self._outcome, sum(map(len, self._running.values()))
         failed = f"  {len(outcome.failed):,} failed" if outcome.failed else ""
-        counts = f"{outcome.finished:,}/{len(self._goals):,} runs finished  {running:,} running{failed}"
+        total = len(self._most_steps) - outcome.withheld
+        counts = f"{outcome.finished:,}/{total:,} runs finished  {running:,} running{failed}"
         self._display.show(
             sum(self._steps.values()), lambda: counts, force=not (self._running or self._queue)
         )

@@ -13,10 +13,12 @@ import tomllib
 import traceback
 import warnings
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from mex_torch.errors import MexError
+from mex_torch.settings import BASELINES
 
 _WARNINGS_SENT = 10  # the rest stay in the log, since an env may word a new one at every step
 
@@ -29,6 +31,7 @@ def main() -> None:
     sys.path.append(str(Path.cwd()))  # as the command line does
 
     from mex_torch.run.lockstep import Ending, train_together
+    from mex_torch.sweep.baselines import train_baseline
 
     def answer(folder: Path, **news: Any) -> None:
         with suppress(OSError):
@@ -39,6 +42,9 @@ def main() -> None:
         if str(message) not in warned and len(warned) < _WARNINGS_SENT:
             warned.append(str(message))
             answer(next(iter(runs)), warnings=warned)
+
+    def on_step(folder: Path, step: int) -> None:
+        answer(folder, step=step)
 
     def on_end(folder: Path, ending: Ending) -> None:
         if ending is None:
@@ -52,7 +58,15 @@ def main() -> None:
 
     warned: list[str] = []
     warnings.showwarning = on_warning
-    train_together(runs, lambda folder, step: answer(folder, step=step), on_end)
+    if next(iter(runs.values())).get("agent") not in BASELINES:
+        train_together(runs, on_step, on_end)
+        return
+    for folder, given in runs.items():
+        try:
+            train_baseline(folder, given, partial(on_step, folder))
+            on_end(folder, None)
+        except Exception as error:
+            on_end(folder, error)
 
 
 def _stop_when_input_closes() -> None:
