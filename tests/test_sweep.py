@@ -12,12 +12,14 @@ import torch
 from helpers import ROOT, assert_same_run
 from sweeping import QUICK, finish, stalled_worker, stalling_task, start_sweep, wait_for
 
+import mex_torch
 from mex_torch import MexError
 from mex_torch.cli import main
 from mex_torch.cli.arguments import parser
 from mex_torch.run.seeds import split_seed
-from mex_torch.settings import resolve
+from mex_torch.settings import BASELINES, resolve
 from mex_torch.sweep import transfer
+from mex_torch.sweep.baselines import train_baseline
 from mex_torch.sweep.plan import plan
 from mex_torch.sweep.scheduler import _is_finished
 
@@ -86,9 +88,17 @@ def test_a_suite_crosses_tasks_with_methods_and_flags_win(tmp_path):
 
 
 @pytest.mark.parametrize("suite", sorted(ROOT.glob("envs/*.toml")), ids=lambda path: path.name)
-def test_each_kind_of_run_in_our_suites_trains(train, suite):
-    for runs in plan(suite, {"steps": [3]}):
-        assert train(**next(iter(runs.values())) | {"eval_episodes": 1}).summary["steps"] == 3
+def test_each_kind_of_run_in_our_suites_starts(tmp_path, suite):
+    def start(folder, given):
+        if given.get("agent") in BASELINES:
+            return train_baseline(folder, given, lambda step: None)
+        return mex_torch.train(run_dir=folder, quiet=True, **given)
+
+    combinations = plan(suite, {"steps": [3], "eval_episodes": [1], "seeds": [1]})
+    for each in combinations:
+        ((folder, given),) = each.runs.items()
+        start(tmp_path / folder, given | {"horizon": 10} if "Sparse" in given["env"] else given)
+    assert len(list(tmp_path.rglob("summary.json"))) == len(combinations) > 1
 
 
 @pytest.mark.parametrize("name", ["../../x", "/etc/x", "..", "a\\..\\b", "a\nb", "é" * 500, "C:x"])
@@ -113,6 +123,11 @@ def test_a_name_is_never_a_path(name):
         ([], "seeds = [1, 2]", "use --seed"),
         ([], "eta = []", "no value for eta"),
         ([], "[task]\nenv = 'A'", "[[task]]"),
+        ([], "task = [{after = 'b'}, {name = 'b'}]", "an earlier task"),
+        ([], "task = [{name = 'a'}, {name = 'a'}]", "a name of its own"),
+        ([], "task = [{name = 'a'}, {after = 'a', env = 'B'}]", "needs a goal"),
+        ([], "task = [{name = 'sea'}]\nmethod = [{only = 'see'}]", "Did you mean 'sea'"),
+        (["--goal", "best"], "", "a valid number, or 'none', 'bsuite'"),
         ([], "[[tasks]]", "Unknown setting 'tasks'"),
     ],
 )

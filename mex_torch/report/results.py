@@ -12,7 +12,7 @@ from mex_torch.envs.make import PYTHON_OBJECT
 from mex_torch.errors import MexError
 from mex_torch.run import event_log
 from mex_torch.run.folder import RunFolder
-from mex_torch.settings import Settings
+from mex_torch.settings import BASELINES, Settings
 
 
 class Result(NamedTuple):
@@ -69,7 +69,8 @@ def collect(root: Path) -> tuple[Tasks, dict[Path, str]]:
 
 
 def _varies(results: list[Result], name: str) -> bool:
-    return len({tuple(naming.changes(each.settings, [name])) for each in results}) > 1
+    ours = (each.settings for each in results if each.settings.agent not in BASELINES)
+    return len({tuple(naming.changes(settings, [name])) for settings in ours}) > 1
 
 
 def _read(path: Path) -> Result:

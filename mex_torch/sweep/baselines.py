@@ -13,7 +13,7 @@ from mex_torch.errors import MexError
 from mex_torch.measure.evaluation import Evaluation, evaluate
 from mex_torch.policy import Policy
 from mex_torch.run import event_log
-from mex_torch.run.folder import RunFolder
+from mex_torch.run.folder import RunFolder, make_folder
 from mex_torch.run.goal import Goal
 from mex_torch.run.seeds import split_seed
 from mex_torch.run.summary import Summary, summarise
@@ -36,6 +36,7 @@ def train_baseline(path: Path, given: dict[str, Any], on_step: Callable[[int], N
             resources.enter_context(closing(make_env(settings.env, settings, seed))) for _ in range(2)
         )
         model = _model(env, settings)
+        make_folder(path, "--out")
         resources.enter_context(folder.locked())
         if not folder.is_started:
             folder.require_unused()
@@ -66,7 +67,7 @@ def _model(env: gymnasium.Env, settings: Settings) -> Any:
     try:
         return algorithm(network, env, buffer_size=capacity, seed=seed, device=settings.device)
     except (AssertionError, NotImplementedError) as error:
-        raise MexError(f"{settings.agent} cannot learn this env: {error}") from error
+        raise MexError(f"{settings.agent} cannot learn this env: {str(error).rstrip('.')}.") from error
 
 
 class _Greedy:
