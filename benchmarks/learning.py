@@ -33,13 +33,10 @@ SAMPLE_EFFICIENCY: dict[str, Task] = {
 }
 
 MODEL_FREE: dict[str, Task] = {
-    "DeepSea-20": DeepSeaTask(20, ["default", "eta-inf", "literal", "authors"]),
-    "DeepSea-20-x1000": DeepSeaTask(20, ["default", "eta-inf"], reward_scale=1000),
-    "DeepSea-20-x0.001": DeepSeaTask(20, ["default", "eta-inf"], reward_scale=0.001),
-    "DeepSea-20-dense": DeepSeaTask(20, ["default", "eta-inf"], dense_features=32),
-    "DeepSea-20-noisy": DeepSeaTask(20, ["default", "eta-inf"], patience=12.5, noisy=True),
-    "DeepSea-30": DeepSeaTask(30, ["default", "eta-inf"], patience=1),
-    "DeepSea-50": DeepSeaTask(50, ["default", "eta-inf"], patience=1),
+    "DeepSea": DeepSeaTask(["default", "eta-inf", "literal"]),
+    "DeepSea-x1000": DeepSeaTask(["default", "eta-inf"], reward_scale=1000),
+    "DeepSea-x0.001": DeepSeaTask(["default", "eta-inf"], reward_scale=0.001),
+    "DeepSea-dense": DeepSeaTask(["default", "eta-inf"], dense_features=32),
     "CartPole": ReturnTask("CartPole-v1", 50_000, ["default", "dithered"]),
     "Acrobot": ReturnTask("Acrobot-v1", 50_000, ["default", "dithered"]),
     "MountainCar": ReturnTask("MountainCar-v0", 60_000, ["default"]),
@@ -57,7 +54,7 @@ MODEL_FREE: dict[str, Task] = {
 }
 
 MODEL_BASED: dict[str, Task] = {
-    "DeepSea-20": DeepSeaTask(20, ["default", "eta-inf", "literal"]),
+    "DeepSea": DeepSeaTask(["default", "eta-inf", "literal"]),
     "FrozenLake": ReturnTask("FrozenLake-v1", 20_000, ["default", "literal"], {"eval_episodes": 1_000}),
     "Pendulum": ReturnTask("Pendulum-v1", 5_000, ["default"]),
     "CartPole": ReturnTask("CartPole-v1", 10_000, ["default"]),

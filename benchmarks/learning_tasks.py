@@ -12,50 +12,32 @@ from gymnasium.wrappers import TransformObservation, TransformReward
 import mex_torch
 from mex_torch import exact
 
-
-class StopWhenSolved:
-    """bsuite's rule: solved once under 90% of all episodes so far are bad; if noisy, 80% from episode 100."""
-
-    def __init__(self, noisy: bool) -> None:
-        self._share, self._first_episode = (0.8, 100) if noisy else (0.9, 1)
-        self.bad_episodes = 0
-        self.solved_at = math.inf
-
-    def __call__(self, event: Any) -> None:
-        if event.episode_return is not None:
-            self.bad_episodes += event.info["bad_episode"]
-            if event.episodes >= self._first_episode and self.bad_episodes < self._share * event.episodes:
-                self.solved_at = event.episodes
-                event.stop()
+_SEA = 20
 
 
 @dataclass(frozen=True)
 class DeepSeaTask:
-    """Scored in episodes until solved; infinite if it is unsolved after 0.6·size² × `patience`."""
+    """A sea of size 20 that envs/exploration.toml cannot describe, since it differs from seed to seed.
 
-    size: int
-    variants: list[str] = field(default_factory=lambda: ["default"])
+    Scored in episodes until solved; infinite if it is unsolved after 480.
+    """
+
+    variants: list[str]
     reward_scale: float = 1.0
     dense_features: int = 0
-    patience: float = 2
-    noisy: bool = False
 
     def make(self, seed: int) -> gymnasium.Env:
-        env = gymnasium.make("mex/DeepSea-v0", size=self.size, noisy=self.noisy, mapping_seed=seed)
+        env = gymnasium.make("mex/DeepSea-v0", size=_SEA, mapping_seed=seed)
         env = TransformReward(env, lambda reward: float(reward) * self.reward_scale)
         if self.dense_features:
-            codes = np.random.default_rng(seed).standard_normal(
-                (self.size**2, self.dense_features), np.float32
-            )
+            codes = np.random.default_rng(seed).standard_normal((_SEA**2, self.dense_features), np.float32)
             space = gymnasium.spaces.Box(-np.inf, np.inf, (self.dense_features,))
             env = TransformObservation(env, lambda grid: grid.ravel() @ codes, space)
         return env
 
     def score(self, seed: int, **settings: Any) -> float:
-        steps = round(0.6 * self.size**2 * self.patience) * self.size
-        rule = StopWhenSolved(self.noisy)
-        mex_torch.train(env=self.make(seed), steps=steps, seed=seed, callbacks=rule, **settings)
-        return rule.solved_at
+        run = mex_torch.train(env=self.make(seed), steps=480 * _SEA, seed=seed, goal="bsuite", **settings)
+        return run.summary["episodes"] if run.summary["solved"] else math.inf
 
 
 @dataclass(frozen=True)
@@ -81,17 +63,9 @@ class ThresholdTask:
     variants: list[str] = field(default_factory=lambda: ["default"])
 
     def score(self, seed: int, **settings: Any) -> float:
-        reached_at = math.inf
-
-        def stop_at_threshold(event: Any) -> None:
-            nonlocal reached_at
-            if event.eval_return is not None and event.eval_return >= self.threshold:
-                reached_at = event.step
-                event.stop()
-
-        settings["eval_every"] = 250
-        mex_torch.train(env=self.env, steps=20_000, seed=seed, callbacks=stop_at_threshold, **settings)
-        return reached_at
+        settings |= {"eval_every": 250, "goal": self.threshold}
+        summary = mex_torch.train(env=self.env, steps=20_000, seed=seed, **settings).summary
+        return summary["steps"] if summary["solved"] else math.inf
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,11 @@ class MexError(Exception):
 
 
 class BadData(MexError):
-    """An observation, reward or mask that cannot be used. Whoever got it from an env adds when."""
+    """An observation, reward or action mask that cannot be used. Whoever got it from an env adds when."""
+
+
+class BadMask(BadData):
+    """The run could go on without it."""
 
 
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> MexError:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from mex_torch.settings import CLASS_DEFAULTS, RUNNING, Settings
+from mex_torch.settings import RUNNING, Settings
 
 TASK = ("env_kwargs", "horizon", "wrappers", "action_mask", "measure")
 METHOD = tuple(
@@ -17,9 +17,7 @@ _LONGEST_FILE_NAME = 100
 
 
 def is_default(settings: Settings, name: str) -> bool:
-    defaults = CLASS_DEFAULTS.get(settings.agent.partition("-")[2], {})
-    if name == "discount" and settings.measure == "regret":
-        defaults = {name: 1.0}
+    defaults = settings.agent_defaults()
     if name in defaults and name not in settings.model_fields_set:
         return True
     return getattr(settings, name) == defaults.get(name, Settings.model_fields[name].default)

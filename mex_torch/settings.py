@@ -53,6 +53,9 @@ CLASS_DEFAULTS: dict[str, dict[str, Any]] = {
     "psr": {"updates_per_step": 0.25, "discount": 1.0, "sequence_length": 32},
 }
 
+# These classes need not be shown the step, and their observations must stay few.
+PLANNING_BY_STEP = ("pomdp", "psr")
+
 # Other libraries' agents, which a sweep can run beside ours.
 BASELINES = ("sb3-dqn", "sb3-sac")
 
@@ -64,7 +67,7 @@ class _Task(_Section):
         "mex-mf",
         description="RULE-CLASS. The rule is mex, ps (posterior sampling) or ucb (a confidence set). The "
         "class is mf (a Q-network) or mb (a model to plan in); or, for tasks that need memory, rnn (a "
-        "recurrent Q-network), pomdp (a latent-state model) or psr",
+        "recurrent Q-network), pomdp (a latent-state model) or psr. A sweep also takes sb3-dqn and sb3-sac",
     )
     env: str = Field(
         "CartPole-v1", description="a Gymnasium id, module:Id-v0 to import its module first, or a .POMDP file"
@@ -194,6 +197,15 @@ class _Running(_Section):
 
 class Settings(_Running, _Learning, _Framework, _Exploration, _Task):
     """The resolved settings of a run."""
+
+    @property
+    def hypothesis_class(self) -> str:
+        return self.agent.partition("-")[2]
+
+    def agent_defaults(self, has_images: bool = False) -> dict[str, Any]:
+        """Those that differ from the fields' own."""
+        defaults = CLASS_DEFAULTS.get(self.hypothesis_class, {}) | (IMAGE_DEFAULTS if has_images else {})
+        return defaults | ({"discount": 1.0} if self.measure == "regret" else {})
 
     def with_defaults(self, defaults: dict[str, Any]) -> "Settings":
         """These settings, with `defaults` wherever none was given."""

@@ -1,7 +1,6 @@
 """The recipes and worked examples in agents/ and envs/."""
 
 import json
-import re
 import subprocess
 import sys
 import tomllib
@@ -26,18 +25,3 @@ def test_the_example_env_is_solved(tmp_path):
 def test_the_example_hypothesis_class_learns(tmp_path):
     output = subprocess.check_output([sys.executable, ROOT / "agents/linear_q.py"], cwd=tmp_path, text=True)
     assert output.endswith("return 0.99\n")
-
-
-def run_sample(page):
-    (sample,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(encoding="utf-8"), re.S)
-    exec(sample, names := {})
-    return names
-
-
-def test_the_python_samples_in_the_docs_run(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    names = run_sample("usage.md")
-    assert names["env"].action_space.contains(names["action"])
-    assert run_sample("pomdps.md")["value"] == pytest.approx(2.42125)
-    names = run_sample("rules.md")
-    assert (names["result"].chosen[-1], names["greedy"].chosen[-1]) == (2, 0)

@@ -153,3 +153,25 @@ def test_a_name_stays_text(tmp_path, capsys, name):
 def test_a_folder_with_no_runs_is_named(tmp_path, capsys, folder, message):
     assert main(["report", str(tmp_path / folder)]) == 1
     assert message in capsys.readouterr().err
+
+
+def test_linked_runs_count_once_and_a_loop_of_links_ends(tmp_path):
+    root = write_run(tmp_path / "gathered" / "own", 1).parent
+    for name in ("link", "again"):
+        (root / name).symlink_to(tmp_path / "elsewhere", target_is_directory=True)
+    write_run(tmp_path / "elsewhere", 2, seed=1)
+    write_run(tmp_path / "unrelated", 3, seed=2)
+    (root / "up").symlink_to(tmp_path, target_is_directory=True)
+    tasks, left_out = collect(root)
+    assert ([run.final_return for run in tasks["CartPole-v1"]["mex-mf"]], left_out) == ([2, 1], {})
+
+
+@pytest.mark.parametrize(("solved", "median"), [((1, 1, 1), "20.0"), ((1, 0, 1), "30.0"), ((1, 0, 0), "")])
+def test_a_seed_that_fails_its_goal_counts_as_endless(tmp_path, solved, median):
+    for seed, is_solved in enumerate(solved):
+        path = write_run(tmp_path / str(seed), 0, steps=30, seed=seed, goal=5, returns=[1]) / "summary.json"
+        ending = {"steps": 10 * (seed + 1), "goal": 5, "solved": bool(is_solved)}
+        path.write_text(json.dumps(json.loads(path.read_text()) | ending))
+    assert main(["report", str(tmp_path)]) == 0
+    (row,) = table(tmp_path, "goals.csv")
+    assert (row["solved"], row["steps"]) == (str(sum(solved)), median)

@@ -20,7 +20,7 @@ from mex_torch.hypotheses.q_function import QFunction
 from mex_torch.hypotheses.recurrent_q import RecurrentQ
 from mex_torch.hypotheses.tabular_model import TabularModel
 from mex_torch.rules import RULES
-from mex_torch.settings import BASELINES, CLASS_DEFAULTS, IMAGE_DEFAULTS, Settings
+from mex_torch.settings import BASELINES, Settings
 
 
 def _model_free(spaces: Spaces, settings: Settings, generator: torch.Generator) -> QFunction:
@@ -91,8 +91,7 @@ def build_agent(
     _check_device(settings.device)
     observations, actions = Observations.of(observation_space), actions_of(action_space)
     rule, _, hypothesis_class = settings.agent.partition("-")
-    defaults = CLASS_DEFAULTS.get(hypothesis_class, {}) | (IMAGE_DEFAULTS if observations.images else {})
-    settings = settings.with_defaults(defaults | ({"discount": 1.0} if settings.measure == "regret" else {}))
+    settings = settings.with_defaults(settings.agent_defaults(bool(observations.images)))
     with fitting_in_memory():
         return Agent(
             observations, actions, CLASSES[hypothesis_class], RULES[rule], settings, seed, time_limit

@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium import spaces
 
 from mex_torch.envs.observations import Layout
-from mex_torch.errors import BadData, MexError
+from mex_torch.errors import BadMask, MexError
 
 # Each combination is an output of the network, and optimism tries them all.
 MAX_COMBINATIONS = 1_024
@@ -43,14 +43,14 @@ class DiscreteActions:
         except (TypeError, ValueError):
             allowed = np.array([])
         if len(allowed) != self._mask_size or not ((allowed == 0) | (allowed == 1)).all():
-            raise BadData(
+            raise BadMask(
                 f"action_mask is not {self._mask_size} zeros and ones, with a one for what is allowed"
             )
         forbidden = (allowed == 0)[self._mask_entries].any(axis=1)
         if not forbidden.all():
             return forbidden
         if not may_forbid_all:
-            raise BadData("action_mask allows no action")
+            raise BadMask("action_mask allows no action")
         return None
 
     def sample(self, rng: np.random.Generator, forbidden: np.ndarray | None = None) -> np.ndarray:

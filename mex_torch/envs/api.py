@@ -9,7 +9,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from mex_torch.errors import BadData, MexError
+from mex_torch.errors import BadData, BadMask, MexError
 from mex_torch.settings import Settings
 
 OLD_API = (
@@ -41,7 +41,7 @@ def action_mask(info: dict[str, Any], settings: Settings) -> Any:
 
 
 def blame_env(error: BadData, when: str) -> MexError:
-    way_out = ", or use --action-mask ignore" if str(error).startswith("action_mask") else ""
+    way_out = ", or use --action-mask ignore" if isinstance(error, BadMask) else ""
     return MexError(f"{when}, the env's {error}. Fix the env{way_out}.")
 
 

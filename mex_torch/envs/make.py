@@ -16,8 +16,9 @@ from gymnasium.wrappers import TimeLimit
 from mex_torch.envs.api import OLD_API, traceback_modules
 from mex_torch.envs.known import FiniteHorizon, time_limit
 from mex_torch.envs.randomness import seeded_globals
+from mex_torch.envs.registry import takes_horizon
 from mex_torch.errors import MexError, unknown_name
-from mex_torch.settings import Settings
+from mex_torch.settings import PLANNING_BY_STEP, Settings
 
 EnvSource = str | gymnasium.Env | Callable[..., gymnasium.Env]
 
@@ -31,7 +32,6 @@ _EXTRAS = {"mujoco": "mujoco", "imageio": "mujoco", "glfw": "mujoco", "Box2D": "
 _PACKAGES = {"ALE/": "ale_py", "MiniGrid-": "minigrid", "BabyAI-": "minigrid"}
 
 _MODEL_FILES = (".pomdp", ".mdp")
-_FINITE_HORIZON_MODULES = ("mex_torch.envs.sampled:", "mex_torch.envs.pomdps:", "mex_torch.envs.mdps:")
 
 _NOT_THE_USERS = ("gymnasium", "importlib", "mex_torch")
 
@@ -48,8 +48,7 @@ def make_env(source: EnvSource, settings: Settings, seed: int) -> gymnasium.Env:
         for name in settings.wrappers:
             env = _checked(_wrap(env, name))
     if settings.measure == "regret":
-        # A latent-state model plans by the step already, and its observations must stay few.
-        return FiniteHorizon(env, shows_step=not settings.agent.endswith(("-pomdp", "-psr")))
+        return FiniteHorizon(env, shows_step=settings.hypothesis_class not in PLANNING_BY_STEP)
     return env
 
 
@@ -69,9 +68,7 @@ def _id_and_kwargs(name: str, settings: Settings) -> tuple[str, dict[str, Any]]:
     kwargs = settings.env_kwargs
     if name.lower().endswith(_MODEL_FILES):
         name, kwargs = "mex/POMDP-v0", kwargs | {"model": name}
-    unprefixed = name.rpartition(":")[2]
-    spec = gymnasium.registry.get(unprefixed) or gymnasium.registry.get(f"{unprefixed}-v0")
-    if settings.horizon != "auto" and spec and str(spec.entry_point).startswith(_FINITE_HORIZON_MODULES):
+    if settings.horizon != "auto" and takes_horizon(name.rpartition(":")[2]):
         kwargs = kwargs | {"horizon": settings.horizon}
     return name, kwargs
 

@@ -1,6 +1,7 @@
 """Finding the finished runs under a folder, and sorting them by task and method."""
 
 import math
+import os
 from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -36,7 +37,7 @@ def collect(root: Path) -> tuple[Tasks, dict[Path, str]]:
     if not root.is_dir():
         raise MexError(f"{root} is not a folder. Give the folder of a sweep, or one that holds runs.")
     left_out, by_task = {}, defaultdict(list)
-    for folder in sorted(config.parent for config in root.rglob("config.toml")):
+    for folder in _run_folders(root):
         try:
             result = _read(folder)
             by_task[result.task].append(result)
@@ -66,6 +67,19 @@ def collect(root: Path) -> tuple[Tasks, dict[Path, str]]:
             method: list(methods[method].values()) for method in sorted(methods, key=naming.sort_key)
         }
     return tasks, left_out
+
+
+def _run_folders(root: Path) -> list[Path]:
+    """Links are followed, so that runs can be gathered without copying them. Each folder counts once."""
+    found, seen = [], set()
+    for folder, subfolders, files in os.walk(root, followlinks=True):
+        if (real := Path(folder).resolve()) in seen or real in root.resolve().parents:
+            subfolders.clear()
+            continue
+        seen.add(real)
+        subfolders.sort()
+        found += [Path(folder)] * ("config.toml" in files)
+    return sorted(found)
 
 
 def _varies(results: list[Result], name: str) -> bool:

@@ -75,7 +75,7 @@ class RunFolder:
         if found := self._config if self._config.exists() else self._any_result():
             raise MexError(
                 f"{self.path} already holds {found.name}. "
-                "Continue that run with --resume, or choose another --run-dir."
+                "Continue that run with train --resume, or choose another folder."
             )
 
     def _any_result(self) -> Path | None:

@@ -44,14 +44,17 @@ class Display:
         if self._in_terminal:
             self._bar.start()
 
-    def show(self, step: int, text: Callable[[], str], force: bool) -> None:
-        """Unless forced, it does nothing if it has just shown something. The speed follows `text`."""
+    def show(self, step: int, text: Callable[[], str], force: bool, untrained: int = 0) -> None:
+        """Unless forced, it does nothing if it has just shown something. The speed follows `text`.
+
+        `untrained` is how much of `step` took no work, such as the rest of a run that stopped early.
+        """
         now = time.monotonic()
         pause = _SECONDS_BETWEEN_REDRAWS if self._in_terminal else _SECONDS_BETWEEN_LINES
         if now - self._last_shown < pause and not force:
             return
         self._last_shown, status = now, text()
-        if speed := (step - self._first_step) / max(now - self._started, 1e-9):
+        if speed := (step - untrained - self._first_step) / max(now - self._started, 1e-9):
             left = timedelta(seconds=round(min((self._last_step - step) / speed, _LONGEST_ESTIMATE)))
             status += f"  {speed:,.0f} steps/s  {left} left"
         if self._in_terminal:

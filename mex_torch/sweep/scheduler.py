@@ -66,6 +66,7 @@ class _Scheduler:
         self._most_steps = {folder: each.steps for folder, each in settings.items()}
         self._threads = max(each.threads for each in settings.values())
         self._steps = dict.fromkeys(settings, 0)
+        self._trained = 0  # steps, by this sweep
         self._running: dict[Worker, Runs] = {}
         self._deaths = Counter[Path]()
         self._warnings: set[str] = set()
@@ -111,7 +112,10 @@ class _Scheduler:
             worker.kill()
 
     def _follow(self, worker: Worker, status: Status, is_stopping: bool) -> None:
-        self._steps |= {folder: news.step for folder, news in status.runs.items() if news.step}
+        for folder, news in status.runs.items():
+            if news.step:  # a resumed run's first report includes what it did before
+                self._trained += max(0, news.step - (self._steps[folder] or news.step))
+                self._steps[folder] = news.step
         first = next(iter(self._running[worker]))
         for warning in status.runs[first].warnings:
             if warning not in self._warnings:
@@ -152,6 +156,5 @@ class _Scheduler:
         failed = f"  {len(outcome.failed):,} failed" if outcome.failed else ""
         total = len(self._most_steps) - outcome.withheld
         counts = f"{outcome.finished:,}/{total:,} runs finished  {running:,} running{failed}"
-        self._display.show(
-            sum(self._steps.values()), lambda: counts, force=not (self._running or self._queue)
-        )
+        done, is_over = sum(self._steps.values()), not (self._running or self._queue)
+        self._display.show(done, lambda: counts, force=is_over, untrained=done - self._trained)

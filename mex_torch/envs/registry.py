@@ -1,0 +1,40 @@
+"""The `mex/` ids. Entry points are names, so that registering imports no env."""
+
+import gymnasium
+
+_FINITE_HORIZON = {
+    "sampled": {"POMDP": "POMDPEnv", "PSR": "PSREnv"},
+    "pomdps": {
+        name: name for name in ("Tiger", "Lock", "TMaze", "Revealing", "Decodable", "LatentMDP", "LowRank")
+    },
+    "mdps": {name: name for name in ("RiverSwim", "LinearMDP")},
+}
+
+# From the model-free code of the MEX paper's authors, in which a fall ends nothing.
+_SPARSE_VELOCITY = {
+    "HalfCheetah": {"velocity": 1.5, "radius": 0.6, "cost": 0.05},
+    "Hopper": {"velocity": 1.5, "radius": 0.6, "cost": 0.05, "terminate_when_unhealthy": False},
+    "Walker2d": {"velocity": 1.0, "radius": 0.5, "cost": 0.001, "terminate_when_unhealthy": False},
+}
+
+
+def register() -> None:
+    gymnasium.register("mex/DeepSea-v0", "mex_torch.envs.deep_sea:DeepSea")
+    gymnasium.register("mex/SwingUp-v0", "mex_torch.envs.swing_up:SwingUp", max_episode_steps=200)
+    for module, classes in _FINITE_HORIZON.items():
+        for name, env_class in classes.items():
+            gymnasium.register(f"mex/{name}-v0", f"mex_torch.envs.{module}:{env_class}")
+    for body, task in _SPARSE_VELOCITY.items():
+        gymnasium.register(
+            f"mex/Sparse{body}-v0",
+            "mex_torch.envs.sparse_velocity:make",
+            max_episode_steps=1_000,
+            kwargs={"body": f"{body}-v5", **task},
+        )
+
+
+def takes_horizon(env_id: str) -> bool:
+    """Whether it is one of ours that is built for its horizon."""
+    spec = gymnasium.registry.get(env_id) or gymnasium.registry.get(f"{env_id}-v0")
+    modules = tuple(f"mex_torch.envs.{module}:" for module in _FINITE_HORIZON)
+    return spec is not None and str(spec.entry_point).startswith(modules)
