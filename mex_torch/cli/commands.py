@@ -27,10 +27,12 @@ def train(**arguments: Any) -> int:
         _say(f"\n{stop}\n  Resume:  {_command('mex-torch', 'train', '--resume', stop.run_dir)}")
         return 128 + stop.signal_number
     summary = run.summary
-    verdict = " It met its goal." if summary.get("solved") else " It did not meet its goal."
+    verdict = ""
+    if summary.get("goal", "none") != "none":
+        verdict = " It met its goal." if summary["solved"] else " It did not meet its goal."
     _say(
         f"\nTrained for {summary['steps']:,} steps and {summary['episodes']:,} episodes "
-        f"in {summary['seconds']:,.0f} s.{verdict * (summary.get('goal', 'none') != 'none')}\n"
+        f"in {summary['seconds']:,.0f} s.{verdict}\n"
         f"The saved policy's return is {Evaluation(summary['eval_returns'], summary['eval_cut_short'])}.\n"
         f"  Watch:     {_command('tensorboard', '--logdir', run.run_dir)}\n"
         f"  Evaluate:  {_command('mex-torch', 'eval', run.run_dir)}"

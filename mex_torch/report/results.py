@@ -78,7 +78,8 @@ def _run_folders(root: Path) -> list[Path]:
             continue
         seen.add(real)
         subfolders.sort()
-        found += [Path(folder)] * ("config.toml" in files)
+        if "config.toml" in files:
+            found.append(Path(folder))
     return sorted(found)
 
 
