@@ -121,6 +121,7 @@ def test_a_name_is_never_a_path(name):
         (["--ray", "local"], "", "a running cluster"),
         (["--env", "a/b", "a-b"], "", "would share"),
         ([], "seeds = [1, 2]", "use --seed"),
+        ([], "# nothing yet", "is empty"),
         ([], "eta = []", "no value for eta"),
         ([], "[task]\nenv = 'A'", "[[task]]"),
         ([], "task = [{after = 'b'}, {name = 'b'}]", "an earlier task"),
@@ -132,7 +133,7 @@ def test_a_name_is_never_a_path(name):
     ],
 )
 def test_a_bad_sweep_is_refused_before_anything_is_written(tmp_path, capsys, flags, suite, message):
-    (tmp_path / "suite.toml").write_text(suite)
+    (tmp_path / "suite.toml").write_text(suite or "steps = 1")
     assert (
         main(["sweep", "--out", str(tmp_path / "out"), "--suite", str(tmp_path / "suite.toml"), *flags]) == 1
     )

@@ -27,5 +27,5 @@ class TargetVelocity(gymnasium.Wrapper, RecordConstructorArgs):
 
 def make(body: str, velocity: float, radius: float, cost: float, **body_kwargs: Any) -> gymnasium.Env:
     """The body is built bare, so that the only time limit is that of our own id."""
-    env = load_env_creator(str(gymnasium.spec(body).entry_point))(**body_kwargs)
+    env: Any = load_env_creator(str(gymnasium.spec(body).entry_point))(**body_kwargs)
     return TargetVelocity(env, velocity, radius, cost)

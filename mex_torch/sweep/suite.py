@@ -24,6 +24,8 @@ class Cell(NamedTuple):
 def cells(suite: Path | None, flags: Grid) -> Iterator[Cell]:
     """Flags win."""
     shared = read_toml(suite) if suite else {}
+    if suite and not shared:
+        raise MexError(f"{suite} is empty. Give it settings, or [[task]] and [[method]] tables.")
     tasks, methods = (_tables(shared.pop(kind, None) or [{}], kind, suite) for kind in ("task", "method"))
     places: list[tuple[str | None, str | None]] = []
     for task in tasks:
@@ -32,7 +34,9 @@ def cells(suite: Path | None, flags: Grid) -> Iterator[Cell]:
         if name is not None and (not isinstance(name, str) or name in earlier):
             raise MexError(f"In {suite}, give each task a name of its own, as text. {name!r} is not one.")
         if after is not None and after not in earlier:
-            raise MexError(f"In {suite}, after = {after!r} must be the name of an earlier task.")
+            raise MexError(
+                f"In {suite}, after = {after!r} must be the name of an earlier task. Those are {earlier}."
+            )
         places.append((name, after))
     chosen = [_only(method, [name for name, _ in places if name is not None]) for method in methods]
     set_by_tasks = frozenset(name for task in tasks for name in task)
