@@ -3,7 +3,7 @@ BIN := .venv/bin
 
 .PHONY: train test lint check-install
 
-train: .venv/installed
+train: .venv/package
 	$(BIN)/python train.py $(ARGS)
 
 test: .venv/installed
@@ -18,7 +18,11 @@ lint: .venv/installed
 check-install:
 	PYTHON=$(PYTHON) tests/check_install.sh
 
-.venv/installed: pyproject.toml constraints.txt
+.venv/package: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install -c constraints.txt -e .
+	touch $@
+
+.venv/installed: .venv/package
 	$(BIN)/python -m pip install -c constraints.txt -e ".[dev]"
 	touch $@

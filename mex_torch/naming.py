@@ -65,6 +65,6 @@ def sort_key(name: str) -> list[str | float]:
 
 def file_name(name: str) -> str:
     """Safe on any system, and never a path. Where it drops something of `name`, a hash stands for that."""
-    plain = name.replace(" ", "_").replace("/", "-")
+    plain = re.sub("[/:]", "-", name.replace(" ", "_"))
     safe = re.sub(r"[^A-Za-z0-9_.,=+-]+", "-", plain)[:_LONGEST_FILE_NAME].strip(".-")
     return safe if safe == plain != "" else f"{safe}_{hashlib.sha256(ascii(name).encode()).hexdigest()[:8]}"

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 import tomllib
 from contextlib import suppress
 from pathlib import Path
@@ -164,7 +165,7 @@ class _Learning(_Section):
         description="for mex-pomdp and mex-psr: the most states in a model. auto is 24 on most tasks",
     )
     learning_rate: float = Field(1e-3, gt=0, description="Adam's step size")
-    discount: float = Field(0.99, ge=0, le=1, description="the weight of the next step's value")
+    discount: float = Field(0.99, ge=0, le=1, description="gamma: the weight of the next step's value")
     replay_size: int = Field(1_000_000, ge=1, description="how many of the latest transitions are kept")
 
 
@@ -250,7 +251,9 @@ def resolve(values: dict[str, Any]) -> Settings:
         reason = (
             ", or ".join(reasons).replace("or Input should be", "or").replace("Input should", "it should")
         )
-        raise MexError(f"Bad value {first['input']!r} for {first['loc'][0]}: {reason}.") from None
+        is_list = isinstance(first["input"], str) and re.fullmatch(r"[\w.+-]+(,[\w.+-]*)+", first["input"])
+        hint = " Write decimals with a point, and separate values with spaces." if is_list else ""
+        raise MexError(f"Bad value {first['input']!r} for {first['loc'][0]}: {reason}.{hint}") from None
 
 
 def check_same_run(stored: Settings, settings: Settings, fix: str) -> None:

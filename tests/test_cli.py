@@ -46,7 +46,7 @@ def test_a_run_ends_with_commands_that_work(capsys):
     assert main(["train", "--steps", "250", "--eval-episodes", "3"]) == 0
     output = capsys.readouterr().out
     (run_dir,) = Path("runs").iterdir()
-    assert re.search(r"step 250/250  return [\d.]+ .* 0:00:00 left\n", output)
+    assert re.search(r"step 250/250  training return [\d.]+ .* 0:00:00 left\n", output)
     assert "\x1b" not in output
     watch = printed_command(output, "Watch")
     assert Path(watch[0]).name == "tensorboard"
@@ -57,13 +57,35 @@ def test_a_run_ends_with_commands_that_work(capsys):
     assert f"return is {evaluated.stdout.removeprefix('return ').strip()}." in output
 
 
+def test_a_run_is_named_by_its_settings_and_one_that_met_its_goal_says_how_to_go_on(capsys):
+    task = ["--env", "mex/DeepSea-v0", "--env-kwargs", '{"size": 5}', "--eta", "inf"]
+    assert main(["train", *task, "--steps", "100", "--goal", "-1", "--eval-every", "10"]) == 0
+    output = capsys.readouterr().out
+    (run_dir,) = Path("runs").glob("mex-DeepSea-v0_size=5_mex-mf_eta=inf_seed0_*")
+    assert "Trained for 10 steps" in output
+    assert "only at the end" not in output
+
+    assert main(printed_command(output, "Extend")[1:]) == 0
+    output = capsys.readouterr().out
+    assert "Training mex-mf eta=inf on mex/DeepSea-v0 size=5, from step 10," in output
+    assert "Trained for 20 steps" in output
+
+    assert main(["eval", "runs"]) == 1
+    assert f"such as {run_dir}" in capsys.readouterr().err
+
+
+def test_a_goal_that_cannot_stop_the_run_early_is_pointed_out(capsys):
+    main(["train", "--steps", "5", "--goal", "475"])
+    assert "The goal is checked only at the end" in capsys.readouterr().out
+
+
 def test_a_terminal_gets_a_bar(monkeypatch):
     terminal = io.StringIO()
     terminal.isatty = lambda: True
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setattr(sys, "stdout", terminal)
     main(["train", "--steps", "50"])
-    assert re.search(r"━.*step 50/50  return [\d.]+ .* left", terminal.getvalue())
+    assert re.search(r"━.*step 50/50  training return [\d.]+ .* left", terminal.getvalue())
 
 
 def test_flags_win_over_a_config_saved_on_windows():
@@ -94,6 +116,10 @@ def test_flags_win_over_a_config_saved_on_windows():
         ("train --wrappers gymnasium.wrappers:TimeLimit", "Write what follows the env in brackets"),
         ("train --hidden 1000000 1000000", "do not fit in memory"),
         ("train --stpes 3", "Did you mean '--steps'?"),
+        ("train --gamma 0.9", "Did you mean '--discount'?"),
+        ("train --env json:Maze-v0", "importing json did not register it"),
+        ("train --env json.py:Maze-v0", "Drop the .py"),
+        ("sweep --out out --eta 0.25,1", "separate values with spaces"),
         ("train --env nowhere:Env-v0", "No module named 'nowhere'"),
         ("train --env-kwargs size=3", "expected a JSON object"),
         ("""train --env-kwargs '{"size": 3}'""", "unexpected keyword argument 'size'"),

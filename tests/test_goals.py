@@ -100,7 +100,7 @@ def test_a_method_climbs_until_it_fails_and_the_report_counts_the_cost(tmp_path,
     assert sorted(path.name for path in out.iterdir()) == ["CartPole-v1", "MountainCar-v0"]
 
     assert main(command) == 0
-    assert "Runs finished: 0, and 3 before." in capsys.readouterr().out
+    assert "Runs finished: 0, and 3 before. Failed: 0.\nMet their goal: 2 of 3." in capsys.readouterr().out
 
     assert main(["report", str(out)]) == 0
     with (out / "report/goals.csv").open() as file:

@@ -72,7 +72,7 @@ def test_runs_are_grouped_by_their_settings_and_the_rest_are_named(tmp_path, cap
     assert main(["report", str(tmp_path)]) == 0
 
     rows = [list(row.values())[:5] for row in table(tmp_path, "returns.csv")]
-    methods = [("mex-mf", "-1.5"), ("mex-mf eta=inf", "9.0")]
+    methods = [("mex-mf eta=1", "-1.5"), ("mex-mf eta=inf", "9.0")]
     assert rows == [[env, method, "4", "20", iqm] for env in ("B-v9", "B-v10") for method, iqm in methods]
     assert [(row["task"], row["probability"]) for row in table(tmp_path, "comparisons.csv")] == [
         (task, "0.0") for task in ("B-v9", "B-v10", "all tasks in common")
@@ -166,12 +166,43 @@ def test_linked_runs_count_once_and_a_loop_of_links_ends(tmp_path):
     assert ([run.final_return for run in tasks["CartPole-v1"]["mex-mf"]], left_out) == ([2, 1], {})
 
 
+def write_goal_run(folder, stopped_at, solved, **given):
+    """Its return is 5 if it was solved."""
+    returns = [0] * (stopped_at // 10 - 1) + [5 * solved]
+    path = write_run(folder, returns[-1], returns, **{"steps": 30, "goal": 5} | given) / "summary.json"
+    ending = {"steps": stopped_at, "goal": 5, "solved": bool(solved)}
+    path.write_text(json.dumps(json.loads(path.read_text()) | ending))
+
+
 @pytest.mark.parametrize(("solved", "median"), [((1, 1, 1), "20.0"), ((1, 0, 1), "30.0"), ((1, 0, 0), "")])
 def test_a_seed_that_fails_its_goal_counts_as_endless(tmp_path, solved, median):
     for seed, is_solved in enumerate(solved):
-        path = write_run(tmp_path / str(seed), 0, steps=30, seed=seed, goal=5, returns=[1]) / "summary.json"
-        ending = {"steps": 10 * (seed + 1), "goal": 5, "solved": bool(is_solved)}
-        path.write_text(json.dumps(json.loads(path.read_text()) | ending))
+        write_goal_run(tmp_path / str(seed), 10 * (seed + 1), is_solved, seed=seed)
     assert main(["report", str(tmp_path)]) == 0
     (row,) = table(tmp_path, "goals.csv")
     assert (row["solved"], row["steps"]) == (str(sum(solved)), median)
+
+
+def test_with_a_goal_the_sooner_wins_and_an_allowance_that_was_not_used_splits_no_method(tmp_path):
+    write_goal_run(tmp_path / "a", 10, True, steps=99)
+    write_goal_run(tmp_path / "b", 30, False, seed=1)
+    write_goal_run(tmp_path / "c", 20, True, eta=2)
+    write_goal_run(tmp_path / "d", 30, False, eta=2, seed=1)
+    assert main(["report", str(tmp_path)]) == 0
+    (row,) = table(tmp_path, "comparisons.csv")
+    # Two wins, a loss and a tie. By their returns it would be a half.
+    assert (row["method"], row["rival"], row["probability"]) == ("mex-mf eta=1", "mex-mf eta=2", "0.625")
+
+
+def test_a_seed_that_stopped_keeps_its_last_value_in_the_curves(tmp_path):
+    write_goal_run(tmp_path / "a", 10, True)
+    write_goal_run(tmp_path / "b", 30, False, seed=1)
+    soon, never = collect(tmp_path)[0]["CartPole-v1 goal=5"]["mex-mf"]
+    runs = [soon, never._replace(evaluations={10: 0, 20: 1, 30: 0})]
+    for curve, expected in [
+        (curves._evaluations, {10: 2.5, 20: 3, 30: 2.5}),
+        (curves._training, {30: 2.5}),
+        (curves._solved, {0: 0, 9: 0, 10: 0.5, 30: 0.5}),
+    ]:
+        steps, estimate = curve(runs)
+        assert dict(zip(steps, estimate.value, strict=True)) == expected

@@ -41,7 +41,11 @@ def test_the_folder_tells_the_story_of_the_run(train):
     assert [value for _, value in points["value/achieved"]] == pytest.approx(achieved)
     assert len(points["value/predicted"]) == len(rows)
     assert b"discount = 0.9" in events.Tensors("settings/text_summary")[0].tensor_proto.string_val[0]
-    assert "_hparams_/session_start_info" in events.PluginTagToContent("hparams")
+    # With an experiment declared, the tab would open on the first settings of the alphabet.
+    assert set(events.PluginTagToContent("hparams")) == {
+        "_hparams_/session_start_info",
+        "_hparams_/session_end_info",
+    }
 
 
 def test_the_logged_optimism_vanishes_at_eta_inf(train):

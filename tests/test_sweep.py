@@ -163,6 +163,12 @@ def test_a_failure_stops_no_other_run_and_a_second_sweep_does_only_what_is_left(
     assert_same_run(run, unbroken(train))
 
 
+def test_an_error_that_repeats_is_spelled_out_once(tmp_path, capsys):
+    assert main(["sweep", "--out", str(tmp_path), "--env", "Nowhere-v0", "--seeds", "3", "--stack", "3"]) == 1
+    output, errors = capsys.readouterr()
+    assert (output.count("Unknown env"), errors.count("Unknown env"), errors.count("The same.")) == (1, 1, 2)
+
+
 def test_a_killed_worker_is_resumed_with_its_threads_pinned(train, tmp_path):
     sweep = start_sweep(tmp_path, *stalling_task(tmp_path), env=os.environ | {"OMP_NUM_THREADS": "7"})
     worker = psutil.Process(stalled_worker(tmp_path, sweep))

@@ -27,7 +27,9 @@ def train(**arguments: Any) -> int:
         _say(f"\n{stop}\n  Resume:  {_command('mex-torch', 'train', '--resume', stop.run_dir)}")
         return 128 + stop.signal_number
     summary = run.summary
-    verdict = ""
+    verdict, extension = "", ["--steps", str(2 * summary["steps"])]
+    if summary.get("solved"):
+        extension += ["--goal", "none"]
     if summary.get("goal", "none") != "none":
         verdict = " It met its goal." if summary["solved"] else " It did not meet its goal."
     _say(
@@ -35,7 +37,8 @@ def train(**arguments: Any) -> int:
         f"in {summary['seconds']:,.0f} s.{verdict}\n"
         f"The saved policy's return is {Evaluation(summary['eval_returns'], summary['eval_cut_short'])}.\n"
         f"  Watch:     {_command('tensorboard', '--logdir', run.run_dir)}\n"
-        f"  Evaluate:  {_command('mex-torch', 'eval', run.run_dir)}"
+        f"  Evaluate:  {_command('mex-torch', 'eval', run.run_dir)}\n"
+        f"  Extend:    {_command('mex-torch', 'train', '--resume', run.run_dir, *extension)}"
     )
     return 0
 
@@ -74,12 +77,17 @@ def sweep(
     outcome = scheduler.sweep(plan(suite, flags), out, stack, workers, ray, quiet)
     earlier = f", and {outcome.skipped:,} before" if outcome.skipped else ""
     _say(f"\nRuns finished: {outcome.finished:,}{earlier}. Failed: {len(outcome.failed):,}.")
+    if outcome.solved:
+        _say(f"Met their goal: {sum(outcome.solved):,} of {len(outcome.solved):,}.")
     if outcome.withheld:
         _say(f"Not run, since their method failed an easier task: {outcome.withheld:,}.")
-    for folder, reason in outcome.failed.items():
-        print(printable(f"error: {folder}: {' '.join(reason.splitlines())}"), file=sys.stderr)
+    told = None
+    for folder, (reason, log) in outcome.failed.items():
+        text = "The same." if reason == told else f"{reason} See {log}." if log else reason
+        print(printable(f"error: {folder}: {text}"), file=sys.stderr)
+        told = reason
     if outcome.signal_number:
-        _say("Stopped. The same command goes on from here.")
+        _say("Stopped. The same command goes on from each run's checkpoint.")
         return 128 + outcome.signal_number
     if outcome.finished or outcome.skipped:
         _say(f"  Watch:   {_command('tensorboard', '--logdir', out)}")

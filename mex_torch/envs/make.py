@@ -103,7 +103,7 @@ def _make_registered(env_id: str, kwargs: dict[str, Any]) -> gymnasium.Env:
             # Gymnasium's checker would bury our own messages under its warnings and assertions.
             return gymnasium.make(name, **{"disable_env_checker": True} | kwargs)
     except gymnasium.error.UnregisteredEnv as error:
-        raise _unknown_env(name) from error
+        raise _unknown_env(name, module) from error
     except MexError:
         raise
     except gymnasium.error.Error as error:
@@ -116,7 +116,7 @@ def _make_registered(env_id: str, kwargs: dict[str, Any]) -> gymnasium.Env:
         raise
 
 
-def _unknown_env(name: str) -> MexError:
+def _unknown_env(name: str, module: str) -> MexError:
     for prefix, package in _PACKAGES.items():
         if name.startswith(prefix) and package not in sys.modules:
             return MexError(
@@ -124,6 +124,11 @@ def _unknown_env(name: str) -> MexError:
             )
     nearest = get_close_matches(name, gymnasium.registry, n=1)
     hint = f"Did you mean {nearest[0]!r}? " if nearest else ""
+    if module:
+        return MexError(
+            f"Unknown env {name!r}: importing {module} did not register it. {hint}"
+            f"A module does that with: gymnasium.register({name!r}, entry_point=YourEnvClass)"
+        )
     return MexError(
         f"Unknown env {name!r}. {hint}If a module registers it, name that first: --env MODULE:{name}"
     )
@@ -179,6 +184,5 @@ def _import(module: str, purpose: str) -> Any:
         # Any other missing module was asked for by the user's own code, which keeps its traceback.
         if not f"{module}.".startswith(f"{error.name}."):
             raise
-        raise MexError(
-            f"{purpose}: {error}. Run from the folder that holds it, or pip install its package."
-        ) from error
+        fix = "Run from the folder that holds it, or pip install its package."
+        raise MexError(f"{purpose}: {error}. {'Drop the .py.' if module.endswith('.py') else fix}") from error

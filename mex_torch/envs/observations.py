@@ -166,7 +166,8 @@ def _pick(observation: Any, part: Layout) -> np.ndarray:
         values = np.asarray(observation)
         return values if values.dtype.kind in "biuf" else values.astype(np.float64)
     except (LookupError, TypeError, ValueError) as error:
-        raise BadData(f"{_name(part['path'])} is missing or is not an array of numbers") from error
+        found = f" (found {type(observation).__name__})"
+        raise BadData(f"{_name(part['path'])} is missing or is not an array of numbers{found}") from error
 
 
 def _wrong_shape(values: np.ndarray, part: Layout) -> BadData:

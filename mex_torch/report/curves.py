@@ -1,4 +1,4 @@
-"""A task's picture: evaluation returns, training returns and, where it was measured, regret."""
+"""A task's picture: evaluation and training returns, and where there are any, solved seeds and regret."""
 
 import io
 import textwrap
@@ -32,6 +32,8 @@ def picture(task: str, methods: dict[str, list[Result]], all_methods: list[str])
         ("Environment steps", "Evaluation return (IQM)"): _evaluations,
         ("Environment steps", "Training return (IQM)"): _training,
     }
+    if any(runs[0].settings.goal != "none" for runs in methods.values()):
+        panels = {("Environment steps", "Share of seeds that met the goal"): _solved} | panels
     if any(runs[0].total_regret is not None for runs in methods.values()):
         panels["Episodes", "Total regret (mean)"] = _regret
     labels = [
@@ -68,7 +70,7 @@ def _draw(axes: Axes, across: np.ndarray, estimate: Estimate, look: Line2D, dodg
     colour = look.get_color()
     if len(across) == 1:
         across = across * (1 - dodge)
-    marker = "o" if len(across) <= 12 else None
+    marker = "o" if len(across) <= 12 and across[:1].all() else None  # a curve from zero needs no dots
     axes.plot(
         across, estimate.value, color=colour, linestyle=look.get_linestyle(), marker=marker, markersize=4
     )
@@ -77,18 +79,31 @@ def _draw(axes: Axes, across: np.ndarray, estimate: Estimate, look: Line2D, dodg
     axes.fill_between(across, estimate.low, estimate.high, color=colour, alpha=0.18, linewidth=0)
 
 
+def _solved(runs: list[Result]) -> Curve:
+    """A staircase, with no band."""
+    solved_at = np.array([run.steps for run in runs if run.solved], int)
+    steps = np.unique([0, *(solved_at - 1), *solved_at, max(run.steps for run in runs)])
+    share = (solved_at <= steps[:, None]).sum(axis=1) / len(runs)
+    return steps, Estimate(share, share, share)
+
+
 def _evaluations(runs: list[Result]) -> Curve:
-    """At the steps where all were evaluated, and at the end, wherever that came for each."""
-    last = max(run.steps for run in runs)
-    shared = sorted(set.intersection(*(set(run.evaluations) for run in runs)) - {last})
-    scores = [[*(run.evaluations[step] for step in shared), run.final_return] for run in runs]
-    return np.array([*shared, last]), over_seeds(np.array(scores, np.float64))
+    """At the steps where all that still ran were evaluated. One that has stopped keeps its final return."""
+    steps = [
+        step
+        for step in sorted({step for run in runs for step in run.evaluations})
+        if all(step in run.evaluations or step > run.steps for run in runs)
+    ]
+    scores = [[run.evaluations.get(step, run.final_return) for step in steps] for run in runs]
+    return np.array(steps), over_seeds(np.array(scores, np.float64))
 
 
 def _training(runs: list[Result]) -> Curve:
     """The mean of the episodes that ended in each stretch of steps. A stretch with none repeats the last."""
-    points = min(_POINTS, max(1, min(len(run.episodes) for run in runs) // _LEAST_EPISODES_A_POINT))
-    ends = np.linspace(0, min(run.steps for run in runs), points + 1)[1:]
+    last = max(run.steps for run in runs)
+    fewest_episodes = min(len(run.episodes) * last // run.steps for run in runs)  # had all gone so far
+    points = min(_POINTS, max(1, fewest_episodes // _LEAST_EPISODES_A_POINT))
+    ends = np.linspace(0, last, points + 1)[1:]
     curves = np.full((len(runs), points), np.nan)
     for curve, run in zip(curves, runs, strict=True):
         stretches = np.split(run.episodes[:, 1], np.searchsorted(run.episodes[:, 0], ends, side="right"))

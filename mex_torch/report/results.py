@@ -2,7 +2,8 @@
 
 import math
 import os
-from collections import Counter, defaultdict
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -47,17 +48,17 @@ def collect(root: Path) -> tuple[Tasks, dict[Path, str]]:
         reason = next((f" {folder}: {why}" for folder, why in left_out.items()), "")
         raise MexError(f"There is no finished run under {root}.{reason}")
 
-    # A setting is named if it tells methods apart on any task. So a method has one name on all of them.
-    shown = [name for name in naming.METHOD if any(_varies(each, name) for each in by_task.values())]
+    name_of = _naming(by_task.values())
     tasks: Tasks = {}
     for task, results in sorted(by_task.items(), key=lambda item: naming.sort_key(item[0])):
         methods: dict[str, dict[int, Result]] = defaultdict(dict)
-        names = [naming.method_name(each.settings, shown) for each in results]
-        lengths = Counter(
-            name for name, _ in {(n, r.settings.steps) for n, r in zip(names, results, strict=True)}
-        )
-        for name, result in zip(names, results, strict=True):
-            method = f"{name} steps={result.settings.steps}" if lengths[name] > 1 else name
+        namesakes = defaultdict(list)
+        for result in results:
+            namesakes[name_of(result.settings)].append(result)
+        for result in results:
+            method = name_of(result.settings)
+            if _lengths_differ(namesakes[method]):
+                method += f" steps={result.settings.steps}"
             first = methods[method].setdefault(result.settings.seed, result)
             if first is not result:
                 left_out[result.folder] = (
@@ -83,9 +84,27 @@ def _run_folders(root: Path) -> list[Path]:
     return sorted(found)
 
 
-def _varies(results: list[Result], name: str) -> bool:
-    ours = (each.settings for each in results if each.settings.agent not in BASELINES)
-    return len({tuple(naming.changes(settings, [name])) for settings in ours}) > 1
+def _naming(by_task: Iterable[list[Result]]) -> Callable[[Settings], str]:
+    """A setting is named if it tells methods apart on any task. So a method has one name on all of them."""
+    ours = [[each.settings for each in runs if each.settings.agent not in BASELINES] for runs in by_task]
+    shown = [name for name in naming.METHOD if any(_varies(each, name) for each in ours)]
+    is_one_axis = len(shown) == len({settings.agent for each in ours for settings in each}) == 1
+
+    def name_of(settings: Settings) -> str:
+        if is_one_axis and settings.agent not in BASELINES:  # then its default is one value among the rest
+            return naming.printable(f"{settings.agent} {shown[0]}={naming.text(getattr(settings, shown[0]))}")
+        return naming.method_name(settings, shown)
+
+    return name_of
+
+
+def _varies(runs: list[Settings], name: str) -> bool:
+    return len({tuple(naming.changes(settings, [name])) for settings in runs}) > 1
+
+
+def _lengths_differ(runs: list[Result]) -> bool:
+    """Runs that all stopped within the shortest allowance would have been the same under it."""
+    return max(run.steps for run in runs) > min(run.settings.steps for run in runs)
 
 
 def _read(path: Path) -> Result:

@@ -66,7 +66,7 @@ def comparisons(tasks: Tasks) -> Table:
     rows: list[list[Cell]] = []
     for first, second in combinations(dict.fromkeys(method for each in tasks.values() for method in each), 2):
         shared = {
-            task: (_scores(methods[first]), _scores(methods[second]))
+            task: (_merits(methods[first]), _merits(methods[second]))
             for task, methods in tasks.items()
             if first in methods and second in methods
         }
@@ -83,6 +83,13 @@ def markdown_text(name: str) -> str:
 
 def _scores(runs: list[Result]) -> np.ndarray:
     return np.array([run.final_return for run in runs], np.float64)
+
+
+def _merits(runs: list[Result]) -> np.ndarray:
+    """A goal makes final returns alike, so then it is the sooner that wins. Failures tie."""
+    if runs[0].settings.goal == "none":
+        return _scores(runs)
+    return np.array([1 / run.steps if run.solved else 0 for run in runs], np.float64)
 
 
 def _markdown_cell(cell: Cell) -> str:

@@ -10,14 +10,15 @@ from mex_torch.report.tables import markdown_text
 
 _RETURNS = """\
 The interquartile mean (IQM), over seeds, of the saved policy's return in its final evaluation. Intervals and
-bands are 95% percentile bootstraps over seeds. With fewer than about 10 seeds they are too narrow."""
+bands are 95% percentile bootstraps over seeds. With fewer than about 10 seeds they are too narrow.
+Steps are the longest seed's. In the curves, a seed that stopped early keeps its last value."""
 
 _GOALS = """\
 The seeds that met their goal, and the median cost of meeting it. That is blank unless most seeds did."""
 
 _COMPARISONS = """\
 The probability that a seed of the method ends with a higher return than a seed of its rival.
-A tie counts as a half."""
+Where there is a goal, it is that of meeting it in fewer steps. A tie counts as a half."""
 
 
 def write_report(root: Path) -> str:
@@ -26,10 +27,11 @@ def write_report(root: Path) -> str:
     returns, goals, comparisons = tables.returns(tasks), tables.goals(tasks), tables.comparisons(tasks)
     named = {"returns.csv": returns, "goals.csv": goals, "comparisons.csv": comparisons}
     files = {name: table.as_csv().encode() for name, table in named.items()}
-    parts, shown = ["# Report"], [returns.as_markdown("IQM")]
+    parts, shown = ["# Report"], []
     if goals.rows:
         parts += ["## Goals", _GOALS, goals.as_markdown()]
-        shown.append(goals.as_markdown())
+        shown += ["The median cost of meeting the goal:", goals.as_markdown()]
+    shown += ["The final return, and the longest seed's steps:", returns.as_markdown("IQM")]
     parts += ["## Returns", _RETURNS, returns.as_markdown("IQM")]
     if comparisons.rows:
         parts += ["## Comparisons", _COMPARISONS, comparisons.as_markdown("Probability")]

@@ -67,8 +67,10 @@ class Board:
             for name, value in self._settings.model_dump().items()
         }
         result = {"eval/final_return": mean_return}
-        for summary in hparams(values, result):
-            self.events.add(step, summary)
+        # With no declared experiment, TensorBoard shows first the settings in which the runs differ.
+        _, start, end = hparams(values, result)
+        self.events.add(step, start)
+        self.events.add(step, end)
         self.events.add_scalars(step, result)
 
     def _log_training(self, step: Step) -> None:

@@ -3,7 +3,6 @@
 import csv
 import itertools
 import json
-import re
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -13,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from filelock import FileLock, Timeout
 
-from mex_torch import storage
+from mex_torch import naming, storage
 from mex_torch.errors import MexError
 from mex_torch.measure.regret import Measurement
 from mex_torch.policy import POLICY_FILE, Policy
@@ -85,7 +84,9 @@ class RunFolder:
 
     def read_settings(self) -> Settings:
         if not self._config.is_file():
-            raise MexError(f"{self.path} is not a run folder: it has no {self._config.name}.")
+            inside = min(self.path.glob(f"*/{self._config.name}"), default=None)
+            hint = f" Give one of the runs in it, such as {inside.parent}." if inside else ""
+            raise MexError(f"{self.path} is not a run folder: it has no {self._config.name}.{hint}")
         return resolve(read_toml(self._config))
 
     def settings_to_resume(self, given: dict[str, Any]) -> Settings:
@@ -193,8 +194,8 @@ def _append_row(path: Path, cells: Iterable[object]) -> None:
 
 
 def _create_under_runs(settings: Settings) -> Path:
-    env = re.sub(r"[^\w.-]+", "-", settings.env).strip("-")
-    name = f"{env}_{settings.agent}_seed{settings.seed}_{time.strftime('%Y%m%d-%H%M%S')}"
+    kind = naming.file_name(f"{naming.task_name(settings)} {naming.method_name(settings)}")
+    name = f"{kind}_seed{settings.seed}_{time.strftime('%Y%m%d-%H%M%S')}"
     Path("runs").mkdir(exist_ok=True)
     attempts = itertools.count(2)
     path = Path("runs", name)

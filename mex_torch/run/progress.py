@@ -89,7 +89,7 @@ class ProgressDisplay(Display):
 
     def _status(self, step: int) -> str:
         if self._returns:
-            recent = f"return {fmean(self._returns):.4g}"
+            recent = f"training return {fmean(self._returns):.4g}"
         else:
             recent = f"reward a step {self._total_reward / (step - self._first_step):.4g}"
         return f"step {step:,}/{self._last_step:,}  {recent}"

@@ -8,6 +8,7 @@ from contextlib import closing
 
 from mex_torch.errors import MexError
 from mex_torch.measure.evaluation import Evaluation
+from mex_torch.naming import method_name, task_name
 from mex_torch.run import event_log
 from mex_torch.run.board import Board
 from mex_torch.run.callbacks import Callback, Event
@@ -88,9 +89,7 @@ class Runner:
 
     def _train(self, board: Board, progress: ProgressDisplay) -> Generator[Pause, None, None]:
         loop, settings = self.loop, self._settings
-        progress.say(f"Training {settings.agent} on {settings.env}, in {self.folder.path}")
-        if not self._evaluator.has_own_env and 0 < settings.eval_every < settings.steps:
-            progress.say("There is one copy of the env, so it is evaluated on only at the end.")
+        self._announce(progress)
         try:
             self._evaluate_if_due(board, progress)  # a checkpoint comes before its step's evaluation
             for step in loop.run(loop.steps if self._is_solved else settings.steps):
@@ -116,6 +115,16 @@ class Runner:
                 self._save()
             raise Signalled from error
         self._signals.check()
+
+    def _announce(self, progress: ProgressDisplay) -> None:
+        settings, steps = self._settings, self.loop.steps
+        what = f"{method_name(settings)} on {task_name(settings)}"
+        progress.say(f"Training {what}{f', from step {steps:,}' if steps else ''}, in {self.folder.path}")
+        if not 0 < settings.eval_every < settings.steps:
+            if isinstance(settings.goal, float):
+                progress.say("The goal is checked only at the end. To stop sooner, lower --eval-every.")
+        elif not self._evaluator.has_own_env:
+            progress.say("There is one copy of the env, so it is evaluated on only at the end.")
 
     def _follow(self, step: Step, board: Board, progress: ProgressDisplay) -> None:
         self._evaluation = None

@@ -6,6 +6,7 @@ from collections import Counter
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from mex_torch.errors import MexError
 from mex_torch.naming import printable
@@ -23,12 +24,18 @@ _ATTEMPTS = 3  # for a run whose worker dies. One that raises an error would onl
 _SECONDS_BETWEEN_POLLS = 0.1
 
 
+class Failure(NamedTuple):
+    reason: str
+    log: Path | None
+
+
 @dataclass
 class Outcome:
     skipped: int = 0  # they had finished before
     finished: int = 0
     withheld: int = 0  # their method failed an easier task
-    failed: dict[Path, str] = field(default_factory=dict)
+    solved: list[bool] = field(default_factory=list)  # of all the finished runs that have a goal
+    failed: dict[Path, Failure] = field(default_factory=dict)
     signal_number: int | None = None  # if one stopped the sweep
 
 
@@ -45,6 +52,12 @@ def sweep(
         with closing(LocalPool() if ray is None else RayPool(ray)) as pool:
             make_folder(out, "--out")
             _Scheduler(queue, pool, workers, outcome, root).run(quiet)
+    outcome.solved = [
+        bool((RunFolder(root / each).read_summary() or {}).get("solved"))
+        for seeds, _ in planned
+        for each, given in seeds.items()
+        if given["goal"] != "none" and _is_finished(root / each, given)
+    ]
     return outcome
 
 
@@ -76,7 +89,9 @@ class _Scheduler:
             signals = stack.enter_context(DeferredSignals())
             self._display = stack.enter_context(closing(Display(0, sum(self._most_steps.values()), quiet)))
             stack.callback(self._kill_workers)
-            self._display.say(f"Sweeping into {self._out}. Runs to do: {len(self._most_steps):,}")
+            begun = sum(RunFolder(folder).is_started for folder in self._most_steps)
+            resumed = f", of which {begun:,} go on from before" if begun else ""
+            self._display.say(f"Sweeping into {self._out}. Runs to do: {len(self._most_steps):,}{resumed}")
             try:
                 while self._running or (self._queue and not signals.received):
                     self._stop_workers() if signals.received else self._start_workers()
@@ -123,17 +138,17 @@ class _Scheduler:
                 self._display.say(printable(f"{first.relative_to(self._out)}: {warning}"))
         if status.ending is None:
             return
-        again, log = {}, f"See {first / LOG_FILE}."
+        again, log = {}, first / LOG_FILE
         for folder, given in self._running.pop(worker).items():
             if status.runs[folder].finished:
                 self._outcome.finished += 1
                 self._steps[folder] = self._most_steps[folder]
             elif (error := status.runs[folder].error) is not None:
-                self._fail(folder, f"{error} {log}")
+                self._fail(folder, error, log)
             elif not is_stopping:
                 self._deaths[folder] += 1
                 if self._deaths[folder] == _ATTEMPTS:
-                    self._fail(folder, f"Its worker died {_ATTEMPTS} times. The last {status.ending}. {log}")
+                    self._fail(folder, f"Its worker died {_ATTEMPTS} times. The last {status.ending}.", log)
                 else:
                     self._display.say(
                         f"{folder.relative_to(self._out)}: its worker {status.ending}. Resuming."
@@ -146,10 +161,15 @@ class _Scheduler:
         elif again:
             self._queue.put_first(again)
 
-    def _fail(self, folder: Path, reason: str) -> None:
-        self._outcome.failed[folder] = reason
+    def _fail(self, folder: Path, reason: str, log: Path | None = None) -> None:
+        """A new reason is told at once, since it may doom the rest too."""
+        reason = " ".join(reason.splitlines())
+        is_new = all(reason != each.reason for each in self._outcome.failed.values())
+        self._outcome.failed[folder] = Failure(reason, log)
         self._steps[folder] = self._most_steps[folder]
-        self._display.say(f"{folder.relative_to(self._out)} failed.")
+        self._display.say(
+            printable(f"{folder.relative_to(self._out)} failed{f': {reason}' if is_new else '.'}")
+        )
 
     def _show(self) -> None:
         outcome, running = self._outcome, sum(map(len, self._running.values()))
