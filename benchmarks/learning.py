@@ -37,6 +37,7 @@ MODEL_FREE: dict[str, Task] = {
     "DeepSea-x1000": DeepSeaTask(["default", "eta-inf"], reward_scale=1000),
     "DeepSea-x0.001": DeepSeaTask(["default", "eta-inf"], reward_scale=0.001),
     "DeepSea-dense": DeepSeaTask(["default", "eta-inf"], dense_features=32),
+    "DeepSea-noisy": DeepSeaTask(["default", "eta-inf"], noisy=True, episodes=3_000),
     "CartPole": ReturnTask("CartPole-v1", 50_000, ["default", "dithered"]),
     "Acrobot": ReturnTask("Acrobot-v1", 50_000, ["default", "dithered"]),
     "MountainCar": ReturnTask("MountainCar-v0", 60_000, ["default"]),

@@ -19,15 +19,17 @@ _SEA = 20
 class DeepSeaTask:
     """A sea of size 20 that envs/exploration.toml cannot describe, since it differs from seed to seed.
 
-    Scored in episodes until solved; infinite if it is unsolved after 480.
+    Scored in episodes until solved; infinite if it is unsolved after `episodes`.
     """
 
     variants: list[str]
     reward_scale: float = 1.0
     dense_features: int = 0
+    noisy: bool = False
+    episodes: int = 480
 
     def make(self, seed: int) -> gymnasium.Env:
-        env = gymnasium.make("mex/DeepSea-v0", size=_SEA, mapping_seed=seed)
+        env = gymnasium.make("mex/DeepSea-v0", size=_SEA, noisy=self.noisy, mapping_seed=seed)
         env = TransformReward(env, lambda reward: float(reward) * self.reward_scale)
         if self.dense_features:
             codes = np.random.default_rng(seed).standard_normal((_SEA**2, self.dense_features), np.float32)
@@ -36,7 +38,8 @@ class DeepSeaTask:
         return env
 
     def score(self, seed: int, **settings: Any) -> float:
-        run = mex_torch.train(env=self.make(seed), steps=480 * _SEA, seed=seed, goal="bsuite", **settings)
+        settings |= {"steps": self.episodes * _SEA, "goal": "bsuite-noisy" if self.noisy else "bsuite"}
+        run = mex_torch.train(env=self.make(seed), seed=seed, **settings)
         return run.summary["episodes"] if run.summary["solved"] else math.inf
 
 
