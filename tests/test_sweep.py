@@ -21,7 +21,7 @@ from mex_torch.settings import BASELINES, resolve
 from mex_torch.sweep import transfer
 from mex_torch.sweep.baselines import train_baseline
 from mex_torch.sweep.plan import plan
-from mex_torch.sweep.scheduler import _is_finished
+from mex_torch.sweep.scheduler import _final_summary
 
 
 def planned(*flags):
@@ -56,8 +56,8 @@ def test_a_batch_size_that_is_given_is_never_taken_for_the_default_which_images_
 
 def test_a_pilot_is_extended_when_its_steps_are_no_longer_given(train):
     pilot = train("CartPole-v1", steps=5, eval_episodes=1).run_dir
-    assert _is_finished(pilot, *planned("--steps", 5).values())
-    assert not _is_finished(pilot, *planned().values())
+    assert _final_summary(pilot, *planned("--steps", 5).values())
+    assert not _final_summary(pilot, *planned().values())
 
 
 def test_env_arguments_that_json_lacks_get_a_name():

@@ -52,13 +52,12 @@ def collect(root: Path) -> tuple[Tasks, dict[Path, str]]:
     tasks: Tasks = {}
     for task, results in sorted(by_task.items(), key=lambda item: naming.sort_key(item[0])):
         methods: dict[str, dict[int, Result]] = defaultdict(dict)
-        namesakes = defaultdict(list)
-        for result in results:
-            namesakes[name_of(result.settings)].append(result)
-        for result in results:
-            method = name_of(result.settings)
-            if _lengths_differ(namesakes[method]):
-                method += f" steps={result.settings.steps}"
+        names, namesakes = [name_of(result.settings) for result in results], defaultdict(list)
+        for name, result in zip(names, results, strict=True):
+            namesakes[name].append(result)
+        split = {name for name, runs in namesakes.items() if _lengths_differ(runs)}
+        for name, result in zip(names, results, strict=True):
+            method = f"{name} steps={result.settings.steps}" if name in split else name
             first = methods[method].setdefault(result.settings.seed, result)
             if first is not result:
                 left_out[result.folder] = (

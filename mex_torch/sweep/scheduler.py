@@ -13,7 +13,7 @@ from mex_torch.naming import printable
 from mex_torch.run.folder import RunFolder, make_folder
 from mex_torch.run.interrupts import DeferredSignals
 from mex_torch.run.progress import Display
-from mex_torch.run.summary import is_final
+from mex_torch.run.summary import Summary, is_final
 from mex_torch.settings import resolve
 from mex_torch.sweep.cluster import RayPool
 from mex_torch.sweep.plan import Combination, Given
@@ -45,29 +45,31 @@ def sweep(
     """Up to `stack` seeds of a combination share a process."""
     outcome, queue, root = Outcome(), Queue(), out.absolute()
     for seeds, after in planned:
-        runs = {root / each: given for each, given in seeds.items() if not _is_finished(root / each, given)}
+        runs = {root / each: given for each, given in seeds.items() if not _final_summary(root / each, given)}
         outcome.skipped += len(seeds) - len(runs)
         queue.add(runs, stack, [root / each for each in after])
     if queue:
         with closing(LocalPool() if ray is None else RayPool(ray)) as pool:
             make_folder(out, "--out")
             _Scheduler(queue, pool, workers, outcome, root).run(quiet)
-    outcome.solved = [
-        bool((RunFolder(root / each).read_summary() or {}).get("solved"))
+    with_goals = (
+        _final_summary(root / each, given)
         for seeds, _ in planned
         for each, given in seeds.items()
-        if given["goal"] != "none" and _is_finished(root / each, given)
-    ]
+        if given["goal"] != "none"
+    )
+    outcome.solved = [bool(summary.get("solved")) for summary in with_goals if summary]
     return outcome
 
 
-def _is_finished(folder: Path, given: Given) -> bool:
-    """A folder that cannot be read, or holds another run, is left for its worker to report."""
+def _final_summary(folder: Path, given: Given) -> Summary | None:
+    """Of a finished run. A folder that cannot be read, or holds another run, is for its worker to report."""
     run = RunFolder(folder)
     with suppress(MexError):
         settings = run.settings_to_resume(given)
-        return (summary := run.read_summary()) is not None and is_final(summary, settings)
-    return False
+        if (summary := run.read_summary()) and is_final(summary, settings):
+            return summary
+    return None
 
 
 class _Scheduler:
