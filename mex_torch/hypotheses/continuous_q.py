@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from mex_torch.data.experience import Batch
 from mex_torch.data.leverage import action_bins
 from mex_torch.hypotheses import bellman
+from mex_torch.hypotheses.base import View
 from mex_torch.hypotheses.bellman import HEADS, OPTIMISTIC, PLAIN
 from mex_torch.hypotheses.priors import q_network
 from mex_torch.hypotheses.q_function import QFunction
@@ -27,6 +28,7 @@ _ACTOR_DELAY = 2
 _TARGET_NOISE, _TARGET_NOISE_LIMIT = 0.2, 0.5
 # Keeps the tanh out of saturation, where the actor could no longer follow the critics.
 _SATURATION_PENALTY = 5e-4
+_RIVAL_ACTIONS = 4
 
 
 def _for_each_twin(by_member: Tensor) -> Tensor:
@@ -119,6 +121,18 @@ class ContinuousQ(QFunction):
         # Times the horizon, so that one action's effect on the value is of order 1 on any task.
         value = batch.horizon * q.mean()
         self.actor_optimiser.ascend(value - _SATURATION_PENALTY * unsquashed.square().sum(dim=-1).mean())
+
+    def act(self, view: View) -> Tensor:
+        """The best of the actor's action and a few uniform ones.
+
+        The actor only climbs, so it misses a distant action that V has raised. Left untried, that action's
+        optimism would grow until it spoiled the fit.
+        """
+        rivals = self._draw((_RIVAL_ACTIONS, self._actions), Tensor.uniform_, -1, 1)
+        actions = torch.cat([super().act(view)[None], rivals])
+        q = self._q(self.online, view.features, actions)[..., OPTIMISTIC]
+        best = self._playing(q.unflatten(0, (-1, _TWINS)).sum(dim=1)).argmax(dim=0, keepdim=True)
+        return actions.index_select(0, best)[0]
 
     def greedy(self, observation: Tensor, forbidden: Tensor | None) -> Tensor:
         return self._playing(self._policies(observation))

@@ -165,7 +165,8 @@ class NeuralModel(Hypothesis):
         return self.planner.claims(step, layer, view, carried)
 
     def act(self, view: View) -> Tensor:
-        return self.planner.act(view)
+        """The greedy action of the rollouts, with no search beyond it."""
+        return self.planner.greedy(view.features, view.forbidden)[0, OPTIMISTIC]
 
     def start_values(self, view: View) -> StartValues:
         return self.planner.start_values(view)
