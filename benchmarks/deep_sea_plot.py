@@ -39,7 +39,7 @@ def draw(axes: Axes, by_size: BySize, label: str, colour: str, shift: float = 0)
         for run in runs:
             look = {"marker": "o", "s": 14} if run.solved else {"marker": "^", "facecolors": "none"}
             axes.scatter(size + shift, len(run.episodes), color=colour, **look)
-        medians.append(np.median([len(run.episodes) if run.solved else np.inf for run in runs]))
+        medians.append(np.median([run.cost_of_goal.episodes for run in runs]))
     look = {"marker": "^", "fillstyle": "none", "linestyle": ""} if np.isinf(medians).all() else {}
     axes.plot(list(by_size), medians, color=colour, label=label, **look)
 

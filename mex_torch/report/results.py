@@ -17,6 +17,12 @@ from mex_torch.run.folder import RunFolder
 from mex_torch.settings import BASELINES, Settings
 
 
+class Cost(NamedTuple):
+    episodes: float
+    steps: float
+    seconds: float
+
+
 class Result(NamedTuple):
     folder: Path
     task: str
@@ -28,6 +34,11 @@ class Result(NamedTuple):
     evaluations: dict[int, float]  # by step
     episodes: np.ndarray  # [episodes, 2]: the step at which each ended, and its return
     total_regret: np.ndarray | None  # [episodes]
+
+    @property
+    def cost_of_goal(self) -> Cost:
+        """A seed that failed counts as endless, so a median stands only where most seeds were solved."""
+        return Cost(len(self.episodes), self.steps, self.seconds) if self.solved else Cost(*[math.inf] * 3)
 
 
 Tasks = dict[str, dict[str, list[Result]]]  # by task and method, a result for each seed

@@ -48,15 +48,11 @@ def returns(tasks: Tasks) -> Table:
 
 
 def goals(tasks: Tasks) -> Table:
-    """A seed that failed counts as endless, so a median stands only where most seeds were solved."""
     rows: list[list[Cell]] = []
     for task, methods in tasks.items():
         for method, runs in methods.items():
             if runs[0].settings.goal != "none":
-                costs = [
-                    [len(run.episodes), run.steps, run.seconds] if run.solved else [np.inf] * 3
-                    for run in runs
-                ]
+                costs = [run.cost_of_goal for run in runs]
                 medians = np.nan_to_num(np.median(costs, axis=0), posinf=np.nan).tolist()
                 rows.append([task, method, len(runs), sum(run.solved for run in runs), *medians])
     return Table(["task", "method", "seeds", "solved", "episodes", "steps", "seconds"], rows)
@@ -89,7 +85,7 @@ def _merits(runs: list[Result]) -> np.ndarray:
     """A goal makes final returns alike, so then it is the sooner that wins. Failures tie."""
     if runs[0].settings.goal == "none":
         return _scores(runs)
-    return np.array([1 / run.steps if run.solved else 0 for run in runs], np.float64)
+    return np.array([1 / run.cost_of_goal.steps for run in runs], np.float64)
 
 
 def _markdown_cell(cell: Cell) -> str:
