@@ -12,13 +12,16 @@ from tasks import OneStep, Walk
 import mex_torch
 from mex_torch import MexError
 from mex_torch.cli import main
+from mex_torch.report.results import collect
 
 # Written by the release that introduced each format. Never regenerate one: add a migration instead.
-STORED_RUNS = sorted(path.parent for path in TESTS.glob("stored_runs/*/*/config.toml"))
+STORE = TESTS / "stored_runs"
+STORED_RUNS = sorted(path.parent for path in STORE.rglob("checkpoint.pt"))
+STORED_SWEEPS = sorted(path.parent for path in STORE.rglob("suite.toml"))
 
 
 def name_of(path):
-    return f"{path.parent.name}-{path.name}"
+    return "-".join(path.relative_to(STORE).parts[:2])
 
 
 def test_the_current_format_has_stored_runs(train):
@@ -48,6 +51,27 @@ def test_a_stored_run_resumes_with_what_it_had_learned(stored, tmp_path):
     assert rows[: before["episodes"]] == episodes(stored)
     assert len(rows) > before["episodes"]
     assert [row["step"] for row in rows] == np.cumsum([row["length"] for row in rows]).tolist()
+
+
+@pytest.mark.parametrize("stored", sorted(STORE.rglob("summary.json")), ids=name_of)
+def test_a_report_reads_a_stored_run(stored):
+    tasks, left_out = collect(stored.parent)
+    (result,) = (run for methods in tasks.values() for runs in methods.values() for run in runs)
+    summary = json.loads(stored.read_text())
+    assert not left_out
+    assert (result.final_return, len(result.episodes)) == (summary["eval_return"], summary["episodes"])
+
+
+@pytest.mark.parametrize("stored", STORED_SWEEPS, ids=name_of)
+def test_a_stored_sweep_finds_its_runs_finished(stored, tmp_path):
+    def files(folder):
+        return {
+            path.relative_to(folder): path.read_bytes() for path in folder.rglob("[!.]*") if path.is_file()
+        }
+
+    out = shutil.copytree(stored / "out", tmp_path / "out")
+    assert main(["sweep", "--suite", str(stored / "suite.toml"), "--out", str(out)]) == 0
+    assert files(out) == files(stored / "out")
 
 
 @pytest.mark.parametrize("name", ["policy", "checkpoint"])
