@@ -52,6 +52,10 @@ def text(value: Any) -> str:
     return str(value).removesuffix(".0") if isinstance(value, float) else str(value)
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
 def printable(name: str) -> str:
     """On one line, and with nothing that a terminal would obey."""
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in name)

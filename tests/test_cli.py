@@ -79,6 +79,11 @@ def test_a_goal_that_cannot_stop_the_run_early_is_pointed_out(capsys):
     assert "The goal is checked only at the end" in capsys.readouterr().out
 
 
+def test_one_episode_is_singular(capsys):
+    main(["train", "--steps", "3", "--horizon", "3", "--eval-episodes", "1"])
+    assert "Trained for 3 steps and 1 episode in" in capsys.readouterr().out
+
+
 def test_a_terminal_gets_a_bar(monkeypatch):
     terminal = io.StringIO()
     terminal.isatty = lambda: True

@@ -18,6 +18,7 @@ _MODULES = {"mex-torch": "mex_torch", "tensorboard": "tensorboard.main"}
 
 def train(**arguments: Any) -> int:
     from mex_torch.measure.evaluation import Evaluation
+    from mex_torch.naming import counted
     from mex_torch.run.interrupts import Interrupted
     from mex_torch.run.training import train as train_run
 
@@ -33,7 +34,7 @@ def train(**arguments: Any) -> int:
     if summary.get("goal", "none") != "none":
         verdict = " It met its goal." if summary["solved"] else " It did not meet its goal."
     _say(
-        f"\nTrained for {summary['steps']:,} steps and {summary['episodes']:,} episodes "
+        f"\nTrained for {counted(summary['steps'], 'step')} and {counted(summary['episodes'], 'episode')} "
         f"in {summary['seconds']:,.0f} s.{verdict}\n"
         f"The saved policy's return is {Evaluation(summary['eval_returns'], summary['eval_cut_short'])}.\n"
         f"  Watch:     {_command('tensorboard', '--logdir', run.run_dir)}\n"

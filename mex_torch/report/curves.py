@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter
 
+from mex_torch.naming import counted
 from mex_torch.report.estimates import Estimate, over_seeds
 from mex_torch.report.results import Result
 
@@ -36,10 +37,7 @@ def picture(task: str, methods: dict[str, list[Result]], all_methods: list[str])
         panels = {("Environment steps", "Share of seeds that met the goal"): _solved} | panels
     if any(runs[0].total_regret is not None for runs in methods.values()):
         panels["Episodes", "Total regret (mean)"] = _regret
-    labels = [
-        _wrapped(f"{method} ({len(runs)} seed{'s' * (len(runs) > 1)})", 55)
-        for method, runs in methods.items()
-    ]
+    labels = [_wrapped(f"{method} ({counted(len(runs), 'seed')})", 55) for method, runs in methods.items()]
     # Names are the user's, so a dollar sign is not TeX, and a letter that the font lacks is no cause to warn.
     with rc_context({"text.parse_math": False, "text.usetex": False}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")
