@@ -40,15 +40,17 @@ MODEL_FREE: dict[str, Task] = {
     "DeepSea-noisy": DeepSeaTask(["default", "eta-inf"], noisy=True, episodes=3_000),
     "CartPole": ReturnTask("CartPole-v1", 50_000, ["default", "dithered"]),
     "Acrobot": ReturnTask("Acrobot-v1", 50_000, ["default", "dithered"]),
-    "MountainCar": ReturnTask("MountainCar-v0", 60_000, ["default"]),
-    "FrozenLake": ReturnTask("FrozenLake-v1", 50_000, ["default"]),
+    "MountainCar": ReturnTask("MountainCar-v0", 60_000, ["default", "dithered"]),
+    "FrozenLake": ReturnTask("FrozenLake-v1", 50_000, ["default", "dithered"]),
     "Pendulum": ReturnTask("Pendulum-v1", 20_000, ["default", "dithered"]),
-    "MountainCarContinuous": ReturnTask("MountainCarContinuous-v0", 30_000, ["default", "eta-inf"]),
-    "Taxi": ReturnTask("Taxi-v4", 20_000, ["default"]),
+    "MountainCarContinuous": ReturnTask(
+        "MountainCarContinuous-v0", 30_000, ["default", "eta-inf", "dithered"]
+    ),
+    "Taxi": ReturnTask("Taxi-v4", 20_000, ["default", "dithered"]),
     "MiniGrid": ReturnTask(
         "minigrid:MiniGrid-Empty-Random-6x6-v0",
         20_000,
-        ["default"],
+        ["default", "dithered"],
         {"wrappers": ["minigrid.wrappers:ImgObsWrapper"]},
     ),
     "HalfCheetah": ReturnTask("HalfCheetah-v5", 20_000, ["default", "dithered"]),
@@ -56,9 +58,11 @@ MODEL_FREE: dict[str, Task] = {
 
 MODEL_BASED: dict[str, Task] = {
     "DeepSea": DeepSeaTask(["default", "eta-inf", "literal"]),
-    "FrozenLake": ReturnTask("FrozenLake-v1", 20_000, ["default", "literal"], {"eval_episodes": 1_000}),
-    "Pendulum": ReturnTask("Pendulum-v1", 5_000, ["default"]),
-    "CartPole": ReturnTask("CartPole-v1", 10_000, ["default"]),
+    "FrozenLake": ReturnTask(
+        "FrozenLake-v1", 20_000, ["default", "eta-inf", "literal"], {"eval_episodes": 1_000}
+    ),
+    "Pendulum": ReturnTask("Pendulum-v1", 5_000, ["default", "eta-inf"]),
+    "CartPole": ReturnTask("CartPole-v1", 10_000, ["default", "eta-inf"]),
     "MountainCarContinuous": ReturnTask("MountainCarContinuous-v0", 15_000, ["default", "eta-inf"]),
 }
 
