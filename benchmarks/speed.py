@@ -53,7 +53,7 @@ WORK = {
 }
 
 
-def their_speed(env: str, work: Work, seed: int, folder: str) -> float:
+def their_speed(env: str, work: Work, seed: int, device: str, folder: str) -> float:
     model = work.rival(
         "MlpPolicy",
         env,
@@ -64,7 +64,7 @@ def their_speed(env: str, work: Work, seed: int, folder: str) -> float:
         policy_kwargs={"net_arch": [work.width] * 2},
         tensorboard_log=folder,
         seed=seed,
-        device="cpu",
+        device=device,
     )
     model.learn(UNTIMED)
     start = time.perf_counter()
@@ -72,7 +72,7 @@ def their_speed(env: str, work: Work, seed: int, folder: str) -> float:
     return work.steps / (time.perf_counter() - start)
 
 
-def our_speed(env: str, work: Work, seeds: range, compiled: bool, folder: str) -> float:
+def our_speed(env: str, work: Work, seeds: range, compiled: bool, device: str, folder: str) -> float:
     """In all seeds' steps a second."""
     times: dict[int, float] = {}
 
@@ -81,17 +81,20 @@ def our_speed(env: str, work: Work, seeds: range, compiled: bool, folder: str) -
             raise error
 
     settings = {"env": env, "steps": UNTIMED + work.steps, "eval_episodes": 1, "compile": compiled}
-    settings |= {"hidden": [work.width] * 2, "batch_size": work.width}
+    settings |= {"hidden": [work.width] * 2, "batch_size": work.width, "device": device}
     runs = {Path(tempfile.mkdtemp(dir=folder)): settings | {"seed": seed} for seed in seeds}
     train_together(runs, lambda _, step: times.setdefault(step, time.perf_counter()), end)
     return len(seeds) * work.steps / (times[UNTIMED + work.steps] - times[UNTIMED])
 
 
-def compare_speeds(env: str, seeds: list[int], folder: str) -> None:
+def compare_speeds(env: str, seeds: list[int], device: str, folder: str) -> None:
     work, speeds = WORK[env], []
     for seed in seeds:
-        theirs = their_speed(env, work, seed, folder)
-        ours = (our_speed(env, work, range(seed, seed + count), form, folder) for count, form in work.forms)
+        theirs = their_speed(env, work, seed, device, folder)
+        ours = (
+            our_speed(env, work, range(seed, seed + count), form, device, folder)
+            for count, form in work.forms
+        )
         speeds.append([theirs, *ours])
     rival, *columns = zip(*speeds, strict=True)
     for (count, compiled), ours in zip(work.forms, columns, strict=True):
@@ -142,12 +145,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=[*WORK, "goal"], default=[*WORK, "goal"])
     parser.add_argument("--seeds", nargs="+", type=int, default=[101, 102, 103, 104, 105])
+    parser.add_argument("--device", default="cpu", help="of both agents. The goal is always timed on the CPU")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     print("| Env | Seeds | Compiled | Their steps a second | Ours | Ratio |\n" + "|---" * 6 + "|")
     with tempfile.TemporaryDirectory() as folder:
         for env in filter(WORK.get, arguments.parts):
-            compare_speeds(env, arguments.seeds, folder)
+            compare_speeds(env, arguments.seeds, arguments.device, folder)
         if "goal" in arguments.parts:
             theirs, ours = zip(*(seconds_to_goal(seed, folder) for seed in arguments.seeds), strict=True)
             print(f"\nSeconds to {GOAL} on CartPole. DQN: {each_of(theirs)}. mex-mf: {each_of(ours)}.")

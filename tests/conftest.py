@@ -8,13 +8,18 @@ import mex_torch
 torch.set_num_threads(1)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", help="where the `train` fixture's runs learn")
+
+
 @pytest.fixture
-def train(tmp_path):
+def train(tmp_path, pytestconfig):
     """`mex_torch.train`, quietly, with a short evaluation, each run in a new folder."""
     numbers = itertools.count()
 
     def run(env, **settings):
         defaults = {"run_dir": tmp_path / f"run{next(numbers)}", "eval_episodes": 2, "quiet": True}
+        defaults["device"] = pytestconfig.getoption("device")
         return mex_torch.train(env=env, **defaults | settings)
 
     return run

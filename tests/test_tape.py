@@ -12,6 +12,7 @@ import pytest
 import torch
 from gymnasium import spaces
 from helpers import assert_same_run, assert_same_story, episodes, resume, weights
+from taping import CASES, SMALL, together
 
 from mex_torch.agents import table
 from mex_torch.agents.agent import Agent
@@ -26,21 +27,7 @@ from mex_torch.tape.products import product
 from mex_torch.tape.recording import fresh, record
 from mex_torch.tape.stacking import Stacker
 
-SMALL = {"hidden": [16, 16], "batch_size": 16, "eval_episodes": 1}
-CASES = [
-    ("CartPole-v1", {}),
-    ("Pendulum-v1", {"updates_per_step": 1.5}),
-    ("Taxi-v4", {"agent": "ps-mf", "members": 3, "replay_size": 220}),
-    ("Pendulum-v1", {"agent": "ps-mf", "members": 2, "value_term": "authors", "dither": 0.1}),
-]
 IMAGES = {"env": "minigrid:MiniGrid-Empty-5x5-v0", "wrappers": ["minigrid.wrappers:ImgObsWrapper"]}
-
-
-def together(folder, seeds, **settings):
-    endings = {}
-    runs = {folder / str(seed): SMALL | settings | {"seed": seed} for seed in seeds}
-    train_together(runs, lambda path, step: None, endings.__setitem__)
-    return endings
 
 
 def test_a_replay_sees_new_inputs_and_recording_changes_nothing():
@@ -239,17 +226,3 @@ def test_an_update_never_reads_from_its_device(monkeypatch, agent, observations,
     assert learner.updater.terms.mean_loss.is_meta
     with pytest.raises(RuntimeError, match="meta"):
         learner.updater.check_health()
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.filterwarnings("error:--compile")
-@pytest.mark.parametrize(("env", "settings"), CASES)
-@pytest.mark.parametrize("graph", [False, True])
-def test_a_run_on_a_gpu_learns_the_same_and_moves_to_the_cpu(train, env, settings, graph):
-    def run(steps, **more):
-        return train(env, steps=steps, **SMALL, **settings, **more).run_dir
-
-    plain, moved = run(212), resume(run(206, device="cuda", compile=graph), steps=212, device="cpu").run_dir
-    assert (weights(moved) - weights(plain)).norm() < 0.05 * (
-        weights(plain) - weights(run(212, learning_rate=1e-12))
-    ).norm()

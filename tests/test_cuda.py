@@ -1,0 +1,94 @@
+"""Runs on a GPU, against the same runs on the CPU. `pytest tests/conformance --device cuda` does the rest."""
+
+from contextlib import nullcontext
+
+import pytest
+import torch
+from helpers import assert_same_run, resume, tensors_in, weights
+from taping import CASES, SMALL, together
+
+import mex_torch
+from mex_torch.agents.table import CLASSES
+from mex_torch.agents.updater import Updater
+from mex_torch.hypotheses.q_function import QFunction
+
+pytestmark = [
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
+    pytest.mark.filterwarnings("error::UserWarning"),
+]
+
+WITH_NETWORKS = [
+    *CASES,
+    ("Pendulum-v1", {"agent": "mex-mb", "planning_steps": 2}),
+    ("CartPole-v1", {"agent": "ucb-mf", "value_term": "literal"}),
+    ("CartPole-v1", {"agent": "mex-rnn", "bellman_loss": "average", "batch_episodes": 2}),
+    ("tasks:Walk-v0", {}),
+]
+
+
+@pytest.fixture
+def run(train):
+    return lambda env, steps, **settings: train(env, steps=steps, **SMALL | settings).run_dir
+
+
+@pytest.mark.parametrize(("env", "settings"), WITH_NETWORKS, ids=str)
+def test_it_learns_what_the_cpu_does_and_moves_either_way(run, env, settings):
+    on_cpu = weights(run(env, 240, **settings))
+    learned = (on_cpu - weights(run(env, 240, learning_rate=1e-12, **settings))).norm()
+    for first, then in ("cuda", "cuda"), ("cuda", "cpu"), ("cpu", "cuda"):
+        moved = resume(run(env, 220, device=first, **settings), steps=240, device=then).run_dir
+        assert 0 < (weights(moved) - on_cpu).norm() < 0.05 * learned
+
+
+@pytest.mark.parametrize(("env", "settings"), CASES, ids=str)
+def test_a_tape_and_a_graph_give_the_plain_run_to_the_bit(run, monkeypatch, env, settings):
+    replayed, graphed = (run(env, 260, device="cuda", compile=each, **settings) for each in (False, True))
+    monkeypatch.setattr(QFunction, "update_path", lambda self: None)
+    plain = run(env, 260, device="cuda", **settings)
+    assert_same_run(replayed, plain)
+    assert_same_run(graphed, plain)
+
+
+@pytest.mark.parametrize(("env", "settings"), CASES, ids=str)
+@pytest.mark.parametrize("graph", [False, True])
+def test_a_stacked_seed_learns_what_it_would_alone(run, tmp_path, env, settings, graph):
+    endings = together(tmp_path, [1, 2, 3], env=env, steps=212, device="cuda", compile=graph, **settings)
+    assert set(endings.values()) == {None}
+    alone = weights(run(env, 212, seed=2, **settings))
+    learned = (alone - weights(run(env, 212, seed=2, learning_rate=1e-12, **settings))).norm()
+    assert (weights(tmp_path / "2") - alone).norm() < 0.05 * learned
+
+
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+@pytest.mark.parametrize(("agent", "waits"), [("mex-mf", False), ("ps-mf", False), ("ucb-mf", True)])
+def test_an_update_does_not_wait_for_the_gpu(run, monkeypatch, agent, waits):
+    update = Updater.update
+
+    def watched(self):
+        torch.cuda.set_sync_debug_mode("error" if self.count > 2 else "default")  # recording does wait
+        try:
+            update(self)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    monkeypatch.setattr(Updater, "update", watched)
+    with pytest.raises(RuntimeError, match="synchroniz") if waits else nullcontext():
+        run("Pendulum-v1", 220, agent=agent, device="cuda")
+
+
+@pytest.mark.parametrize("name", CLASSES)
+def test_its_saved_policy_needs_no_gpu(run, name):
+    folder = run("Taxi-v4", 210, agent=f"mex-{name}", device="cuda", latent_states=8, horizon=10)
+    assert all(tensor.is_cpu for tensor in tensors_in(torch.load(folder / "policy.pt")))
+    assert mex_torch.load(folder).predict(0)[0] in range(6)
+
+
+def test_a_replay_too_large_for_the_gpu_is_named(run):
+    torch.cuda.empty_cache()
+    allowed = torch.cuda.memory_reserved() + 2**25
+    torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info()[1])
+    try:
+        with pytest.raises(mex_torch.MexError, match="--replay-size"):
+            run("tasks:Walk-v0", 4_000_000, replay_size=4_000_000, device="cuda")
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
