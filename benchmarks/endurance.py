@@ -1,45 +1,67 @@
 """Speed and memory over a long run, for docs/results.md: `python benchmarks/endurance.py`.
 
-Run it on a quiet machine. It exits with an error if speed falls by over 20%, or if memory grows by
-over 5% after the replay's second filling. Memory wobbles by up to about 4%, as Python rebuilds the
-replay's dictionary and the allocator keeps or returns the old one.
+A virtual machine's speed can halve within a run, so short new runs take turns with the long one.
+The script exits with an error if the long run ends over 20% slower than those, or if memory grows
+by over 5% after the replay's second filling. Memory wobbles by up to about 4%, as Python rebuilds
+the replay's dictionary and the allocator keeps or returns the old one.
 """
 
 import argparse
 import sys
 import tempfile
 import time
-from statistics import median
+from statistics import mean, median
+from typing import NamedTuple
 
 import psutil
 
 import mex_torch
 
 WINDOWS = 10
-SAMPLES_PER_WINDOW = 50
+SAMPLES_PER_WINDOW = 20
+UNTIMED, TIMED = 250, 300  # steps of a new run
 
 
-def measure(env: str, steps: int, replay_size: int) -> list[tuple[int, float, float]]:
-    """For each tenth of the run: its last step, its steps a second, and its median memory in MiB."""
-    process, window = psutil.Process(), steps // WINDOWS
-    rows, memory, started = [], [], time.perf_counter()
+class Window(NamedTuple):
+    last_step: int
+    speed: float  # in steps a second
+    new_speed: float  # of the new runs that took turns with it
+    memory: float  # the median, in MiB
+
+
+def seconds_a_step_when_new(env: str) -> float:
+    times = []
+    with tempfile.TemporaryDirectory() as run_dir:
+        settings = {"steps": UNTIMED + TIMED, "eval_episodes": 1, "run_dir": run_dir, "quiet": True}
+        mex_torch.train(env=env, callbacks=lambda _: times.append(time.perf_counter()), **settings)
+    return (times[-1] - times[-1 - TIMED]) / TIMED
+
+
+def measure(env: str, steps: int, replay_size: int) -> list[Window]:
+    process, size = psutil.Process(), steps // WINDOWS
+    windows, memory, when_new = [], [], []
+    seconds, resumed = 0.0, time.perf_counter()
 
     def sample(event) -> None:
-        nonlocal started
-        if event.step % (window // SAMPLES_PER_WINDOW) == 0:
-            memory.append(process.memory_info().rss / 2**20)
-        if event.step % window == 0:
-            now = time.perf_counter()
-            rows.append((event.step, window / (now - started), median(memory)))
-            print("| {:,} | {:.0f} | {:.0f} |".format(*rows[-1]), flush=True)
-            started = now
+        nonlocal seconds, resumed
+        if event.step % (size // SAMPLES_PER_WINDOW):
+            return
+        seconds += time.perf_counter() - resumed
+        memory.append(process.memory_info().rss / 2**20)
+        when_new.append(seconds_a_step_when_new(env))
+        if len(memory) == SAMPLES_PER_WINDOW:
+            windows.append(Window(event.step, size / seconds, 1 / mean(when_new), median(memory)))
+            print("| {:,} | {:.0f} | {:.0f} | {:.0f} |".format(*windows[-1]), flush=True)
             memory.clear()
+            when_new.clear()
+            seconds = 0.0
+        resumed = time.perf_counter()
 
-    print("| Step | Steps a second | MiB |\n|---|---|---|")
+    print("| Step | Steps a second | Of a new run | MiB |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as run_dir:
         settings = {"steps": steps, "replay_size": replay_size, "eval_every": 0}
         mex_torch.train(env=env, run_dir=run_dir, quiet=True, callbacks=sample, **settings)
-    return rows
+    return windows
 
 
 def main() -> int:
@@ -49,10 +71,10 @@ def main() -> int:
     parser.add_argument("--replay-size", type=int, default=150_000)
     arguments = parser.parse_args()
 
-    rows = measure(arguments.env, arguments.steps, arguments.replay_size)
-    speed = rows[-1][1] / rows[0][1]
-    print(f"\nThe last tenth ran at {speed:.0%} of the speed of the first.")
-    settled = [memory for step, _, memory in rows if step >= 2 * arguments.replay_size]
+    windows = measure(arguments.env, arguments.steps, arguments.replay_size)
+    speed = windows[-1].speed / windows[-1].new_speed
+    print(f"\nThe last tenth ran at {speed:.0%} of the speed of a new run.")
+    settled = [each.memory for each in windows if each.last_step >= 2 * arguments.replay_size]
     growth = max(settled) / settled[0] - 1 if settled else 0
     if settled:
         print(f"With the replay full, memory grew by {growth:.1%}.")
