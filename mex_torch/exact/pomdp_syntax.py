@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mex_torch.errors import MexError
+from mex_torch.naming import counted
 
 _COMMENT = re.compile(r"#[^\n]*")
 _KEYWORD = re.compile(r"\s*+(start\s++(?:in|ex)clude|[^\s:]++)\s*+:", re.ASCII)
@@ -38,7 +39,7 @@ class Statement(NamedTuple):
             raise self._replace(line=line).fault(f"{word[0][:_QUOTED_LENGTH]!r} is not a number")
         values = np.fromstring(self.body, sep=" ") if match[0].strip() else np.zeros(0)
         if len(values) != count:
-            raise self.fault(f"expected {count:,} number{'s' * (count != 1)}, but found {len(values):,}")
+            raise self.fault(f"expected {counted(count, 'number')}, but found {len(values):,}")
         if not abs(values).max() < 1e100:
             raise self.fault("a number is too large")
         return values
