@@ -28,7 +28,8 @@ WITH_NETWORKS = [
 
 @pytest.fixture
 def run(train):
-    return lambda env, steps, **settings: train(env, steps=steps, **SMALL | settings).run_dir
+    defaults = SMALL | {"device": "cpu"}  # the reference, whatever pytest's --device says
+    return lambda env, steps, **settings: train(env, steps=steps, **defaults | settings).run_dir
 
 
 @pytest.mark.parametrize(("env", "settings"), WITH_NETWORKS, ids=str)
