@@ -1,4 +1,5 @@
 import io
+import itertools
 import re
 import shlex
 import signal
@@ -8,8 +9,10 @@ import sysconfig
 import tomllib
 from pathlib import Path
 
+import gymnasium
 import pytest
 from helpers import ROOT, assert_same_run
+from tasks import OneStep
 
 from mex_torch.cli import main
 from mex_torch.settings import Settings
@@ -72,6 +75,33 @@ def test_a_run_is_named_by_its_settings_and_one_that_met_its_goal_says_how_to_go
 
     assert main(["eval", "runs"]) == 1
     assert f"such as {run_dir}" in capsys.readouterr().err
+
+
+def train_on_drifting_pay(drift, monkeypatch):
+    """Its three evaluations score 7, 7 + drift and 7 + 2·drift."""
+
+    def factory():
+        pay = itertools.count(7.0, drift)
+        return OneStep(reward=lambda action: next(pay))
+
+    spec = gymnasium.envs.registration.EnvSpec("Drifting-v0", entry_point=factory)
+    monkeypatch.setitem(gymnasium.registry, spec.id, spec)
+    assert main(["train", "--env", spec.id, "--steps", "9", "--eval-every", "3", "--eval-episodes", "1"]) == 0
+
+
+def test_a_run_that_ends_below_its_best_says_how_to_play_that(capsys, monkeypatch):
+    train_on_drifting_pay(-1, monkeypatch)
+    output = capsys.readouterr().out
+    assert "The policy at step 3 scored more, 7," in output
+    command = printed_command(output, "Best")[1:]
+    assert command == [*printed_command(output, "Evaluate")[1:], "--best"]
+    assert main(command) == 0
+
+
+@pytest.mark.parametrize("drift", [0, 1])
+def test_a_run_that_ends_at_its_best_names_no_other_policy(capsys, monkeypatch, drift):
+    train_on_drifting_pay(drift, monkeypatch)
+    assert "--best" not in capsys.readouterr().out
 
 
 def test_a_goal_that_cannot_stop_the_run_early_is_pointed_out(capsys):

@@ -41,6 +41,12 @@ def train(**arguments: Any) -> int:
         f"  Evaluate:  {_command('mex-torch', 'eval', run.run_dir)}\n"
         f"  Extend:    {_command('mex-torch', 'train', '--resume', run.run_dir, *extension)}"
     )
+    if summary["best_return"] > summary["eval_return"]:
+        _say(
+            f"The policy at step {summary['best_step']:,} scored more, {summary['best_return']:.5g}, "
+            "and is saved too.\n"
+            f"  Best:      {_command('mex-torch', 'eval', run.run_dir, '--best')}"
+        )
     return 0
 
 
