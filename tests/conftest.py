@@ -1,5 +1,6 @@
 import itertools
 
+import gymnasium
 import pytest
 import torch
 
@@ -23,3 +24,15 @@ def train(tmp_path, pytestconfig):
         return mex_torch.train(env=env, **defaults | settings)
 
     return run
+
+
+@pytest.fixture
+def register(monkeypatch):
+    """Gives a factory a Gymnasium id until the test ends, and returns the id."""
+
+    def add(name, factory, **options):
+        spec = gymnasium.envs.registration.EnvSpec(name, entry_point=factory, **options)
+        monkeypatch.setitem(gymnasium.registry, name, spec)
+        return name
+
+    return add

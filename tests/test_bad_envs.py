@@ -43,13 +43,11 @@ class BugThatLooksLikeTheOldApi(OneStep):
 
 
 @pytest.fixture(params=["instance", "id"])
-def given_as(request, monkeypatch):
+def given_as(request, register):
     """An id also puts Gymnasium's wrappers between the env and the run."""
 
     def source(factory):
-        spec = gymnasium.envs.registration.EnvSpec("Bad-v0", entry_point=factory, max_episode_steps=9)
-        monkeypatch.setitem(gymnasium.registry, spec.id, spec)
-        return spec.id if request.param == "id" else factory()
+        return register("Bad-v0", factory, max_episode_steps=9) if request.param == "id" else factory()
 
     return source
 

@@ -9,7 +9,6 @@ import sysconfig
 import tomllib
 from pathlib import Path
 
-import gymnasium
 import pytest
 from helpers import ROOT, assert_same_run
 from tasks import OneStep
@@ -77,20 +76,19 @@ def test_a_run_is_named_by_its_settings_and_one_that_met_its_goal_says_how_to_go
     assert f"such as {run_dir}" in capsys.readouterr().err
 
 
-def train_on_drifting_pay(drift, monkeypatch):
+def train_on_drifting_pay(drift, register):
     """Its three evaluations score 7, 7 + drift and 7 + 2·drift."""
 
     def factory():
         pay = itertools.count(7.0, drift)
         return OneStep(reward=lambda action: next(pay))
 
-    spec = gymnasium.envs.registration.EnvSpec("Drifting-v0", entry_point=factory)
-    monkeypatch.setitem(gymnasium.registry, spec.id, spec)
-    assert main(["train", "--env", spec.id, "--steps", "9", "--eval-every", "3", "--eval-episodes", "1"]) == 0
+    env = register("Drifting-v0", factory)
+    assert main(["train", "--env", env, "--steps", "9", "--eval-every", "3", "--eval-episodes", "1"]) == 0
 
 
-def test_a_run_that_ends_below_its_best_says_how_to_play_that(capsys, monkeypatch):
-    train_on_drifting_pay(-1, monkeypatch)
+def test_a_run_that_ends_below_its_best_says_how_to_play_that(capsys, register):
+    train_on_drifting_pay(-1, register)
     output = capsys.readouterr().out
     assert "The policy at step 3 scored more, 7," in output
     command = printed_command(output, "Best")[1:]
@@ -99,8 +97,8 @@ def test_a_run_that_ends_below_its_best_says_how_to_play_that(capsys, monkeypatc
 
 
 @pytest.mark.parametrize("drift", [0, 1])
-def test_a_run_that_ends_at_its_best_names_no_other_policy(capsys, monkeypatch, drift):
-    train_on_drifting_pay(drift, monkeypatch)
+def test_a_run_that_ends_at_its_best_names_no_other_policy(capsys, register, drift):
+    train_on_drifting_pay(drift, register)
     assert "--best" not in capsys.readouterr().out
 
 
