@@ -41,8 +41,21 @@ def read(tmp_path):
         .replace("* 10", "* -1e1")
         .replace("-100", "100")
         .replace("-1\n", "1\n"),
+        SAMPLE.replace("-100", "-\n100").replace("* -1", "* - 1").replace("* 10", "* + 10"),
+        SAMPLE.replace("* uniform", "* reset"),
     ],
-    ids=["plain", "BOM and CRLF", "UTF-16", "Latin-1", "one line", "numbers", "extra colons", "costs"],
+    ids=[
+        "plain",
+        "BOM and CRLF",
+        "UTF-16",
+        "Latin-1",
+        "one line",
+        "numbers",
+        "extra colons",
+        "costs",
+        "signs",
+        "reset",
+    ],
 )
 def test_each_dialect_gives_the_same_model(read, content):
     model, tiger = read(content), Tiger().model
@@ -55,6 +68,7 @@ def test_each_dialect_gives_the_same_model(read, content):
     [
         ("", [1, 1, 1]),
         ("start: uniform", [1, 1, 1]),
+        ("start: reset", [1, 1, 1]),
         ("start: .25 0 .75", [1, 0, 3]),
         ("start: 0 1 0", [0, 1, 0]),
         ("start: 2", [0, 0, 1]),
@@ -68,6 +82,15 @@ def test_each_form_of_start_is_read_and_is_what_reset_means(read, start, weights
     model = read(f"{PREAMBLE}{start}\n{TABLES}T: go : b reset")
     assert model.start == pytest.approx(np.array(weights) / sum(weights))
     assert model.transitions(0)[0, 1] == pytest.approx(model.start)
+
+
+def test_reset_in_an_observation_row_is_the_start_or_is_refused_where_that_cannot_fit(read):
+    start, row = "start: .25 0 .75\n", "O: go : b reset"
+    model = read(PREAMBLE.replace("2", "3") + start + TABLES + row)
+    assert model.emissions(0)[0, 1].tolist() == [0.25, 0, 0.75]
+    assert read(PREAMBLE + TABLES + row).emissions(0)[0, 1].tolist() == [0.5, 0.5]
+    with pytest.raises(MexError, match="3 states, not 2 observations"):
+        read(PREAMBLE + start + TABLES + row)
 
 
 def test_a_file_with_no_observations_is_an_mdp(read):

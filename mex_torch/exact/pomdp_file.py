@@ -163,9 +163,8 @@ class _Reader:
             return np.array(1 / shape[-1])
         if word == "identity" and len(shape) == 2 and shape[0] == shape[1] and name != "R":
             return np.eye(shape[0])
-        if word == "reset" and len(shape) == 1 and name == "T":
-            self._start_was_used = True
-            return self._start()
+        if word == "reset" and shape and name != "R":
+            return self._reset_row(statement, shape[-1])
         if word in _FILLS:
             raise statement.fault(f"{word} cannot be used here")
         values = statement.numbers(int(np.prod(shape))).reshape(shape)
@@ -173,9 +172,22 @@ class _Reader:
             raise statement.fault(f"the chance {values.min():g} is negative")
         return values
 
+    def _reset_row(self, statement: Statement, size: int) -> np.ndarray:
+        """`reset` stands for the start distribution."""
+        self._start_was_used, start = True, self._start()
+        if len(start) == size:
+            return start
+        if np.ptp(start):
+            raise statement.fault(
+                f"reset gives the chances of {len(start):,} states, not {size:,} observations"
+            )
+        return np.array(1 / size)
+
     def _start(self) -> np.ndarray:
         states, statement = self._sizes["states"], self._declared.get("start")
-        if statement is None or (words := statement.body.split()) == ["uniform"]:
+        words = statement.body.split() if statement else []
+        is_default = words == ["reset"] and "reset" not in self._names["states"]
+        if statement is None or is_default or words == ["uniform"]:
             return np.full(states, 1 / states)
         self._writes.spend(64 * len(words))
         # One whole number is a state, unless it can only be the chance of the only state.

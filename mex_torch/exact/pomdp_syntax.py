@@ -11,6 +11,7 @@ from mex_torch.errors import MexError
 from mex_torch.naming import counted
 
 _COMMENT = re.compile(r"#[^\n]*")
+_DETACHED_SIGN = re.compile(r"(?<![^\s:])([-+])(\s++)(?=\.?\d)", re.ASCII)
 _KEYWORD = re.compile(r"\s*+(start\s++(?:in|ex)clude|[^\s:]++)\s*+:", re.ASCII)
 _FIELDS = re.compile(r"\s*+[^\s:]++(?:\s*+:\s*+[^\s:]++){0,8}+", re.ASCII)
 # Words, up to the one that begins the next statement.
@@ -58,6 +59,7 @@ def decode(data: bytes) -> str:
 
 
 def statements(text: str) -> Iterator[Statement]:
+    text = _DETACHED_SIGN.sub(r"\2\1", text)  # the space moves ahead of the sign, so lines keep their numbers
     position, line, counted = 0, 1, 0
     while head := _KEYWORD.match(text, position):
         start, position = head.start(1), head.end()
