@@ -1,35 +1,28 @@
 """Every setting of a run. Flags, config files and `mex_torch.train` all fill in this one model."""
 
-import ast
 import json
 import re
 import tomllib
 from contextlib import suppress
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import tomli_w
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    PositiveInt,
-    ValidationError,
-)
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from mex_torch.errors import MexError, unknown_name
 from mex_torch.exploration import Exploration
+from mex_torch.parsing import MAX_NESTING, is_too_deep, parse_count, parse_kwargs
+
+Count = Annotated[int, BeforeValidator(parse_count)]
+PositiveCount = Annotated[int, Field(ge=1), BeforeValidator(parse_count)]
+
+_LONGEST_QUOTE = 200
 
 
-def _parse_kwargs(value: Any) -> Any:
-    if not isinstance(value, str):
-        return value
-    for parse in (json.loads, ast.literal_eval):
-        with suppress(ValueError, TypeError, SyntaxError):
-            return parse(value)
-    raise ValueError("""expected a JSON object, such as '{"size": 20}'""")
+def _check_depth(value: dict[str, Any]) -> dict[str, Any]:
+    if is_too_deep(value):
+        raise ValueError(f"it nests more than {MAX_NESTING} deep")
+    return value
 
 
 def _check_import_path(value: str) -> str:
@@ -73,11 +66,11 @@ class _Task(_Section):
     env: str = Field(
         "CartPole-v1", description="a Gymnasium id, module:Id-v0 to import its module first, or a .POMDP file"
     )
-    horizon: PositiveInt | Literal["auto"] = Field(
+    horizon: PositiveCount | Literal["auto"] = Field(
         "auto", description="the most steps in an episode. auto leaves that to the env"
     )
-    env_kwargs: Annotated[dict[str, Any], BeforeValidator(_parse_kwargs)] = Field(
-        {}, description="""passed to gymnasium.make, such as '{"size": 20}'"""
+    env_kwargs: Annotated[dict[str, Any], BeforeValidator(parse_kwargs), AfterValidator(_check_depth)] = (
+        Field({}, description="""passed to gymnasium.make, such as '{"size": 20}'""")
     )
     wrappers: tuple[Annotated[str, AfterValidator(_check_import_path)], ...] = Field(
         (), description="classes or functions to wrap the env in, such as minigrid.wrappers:ImgObsWrapper"
@@ -85,8 +78,8 @@ class _Task(_Section):
     action_mask: Literal["honour", "ignore"] = Field(
         "honour", description='whether to keep to info["action_mask"], where an env gives one'
     )
-    steps: int = Field(50_000, ge=1, description="environment steps in all")
-    seed: int = Field(0, ge=0, description="the one seed behind everything random")
+    steps: Count = Field(50_000, ge=1, description="environment steps in all")
+    seed: Count = Field(0, ge=0, description="the one seed behind everything random")
 
 
 class _Exploration(_Section):
@@ -118,7 +111,7 @@ class _Framework(_Section):
     value_weight: float = Field(
         1.0, ge=0, description="for ps: the w of exp(w*V - eta*L). --eta inf makes it 0"
     )
-    members: int = Field(8, ge=1, le=256, description="for ps: the Q-networks that it draws among")
+    members: Count = Field(8, ge=1, le=256, description="for ps: the Q-networks that it draws among")
     prior_scale: float = Field(1.0, ge=0, description="for ps: how far its draws spread where data are few")
     radius: float = Field(
         1.0, ge=0, description="for ucb: the beta of L - min L <= beta, as a multiple of the class's own"
@@ -127,7 +120,7 @@ class _Framework(_Section):
         "minimax",
         description="for mf and rnn: average squares the mean error of each step over a round of episodes",
     )
-    batch_episodes: int = Field(
+    batch_episodes: Count = Field(
         8, ge=1, le=2**12, description="for --bellman-loss average: N_batch, the episodes in a round"
     )
     exploration: Exploration = Field(
@@ -145,15 +138,17 @@ class _Framework(_Section):
 class _Learning(_Section):
     """learning"""
 
-    hidden: tuple[PositiveInt, ...] = Field((64, 64), min_length=1, description="widths of the hidden layers")
-    batch_size: int = Field(128, ge=1, le=2**20, description="transitions in each update")
+    hidden: tuple[PositiveCount, ...] = Field(
+        (64, 64), min_length=1, description="widths of the hidden layers"
+    )
+    batch_size: Count = Field(128, ge=1, le=2**20, description="transitions in each update")
     updates_per_step: float = Field(1.0, gt=0, description="gradient updates for each environment step")
-    planning_steps: PositiveInt | Literal["auto"] = Field(
+    planning_steps: PositiveCount | Literal["auto"] = Field(
         "auto",
         description="for mex-mb's networks: the imagined steps that the planner learns from at each update. "
         "auto is 15 at first, and falls to 1",
     )
-    sequence_length: int = Field(
+    sequence_length: Count = Field(
         64,
         ge=2,
         le=2**12,
@@ -166,7 +161,7 @@ class _Learning(_Section):
     )
     learning_rate: float = Field(1e-3, gt=0, description="Adam's step size")
     discount: float = Field(0.99, ge=0, le=1, description="gamma: the weight of the next step's value")
-    replay_size: int = Field(1_000_000, ge=1, description="how many of the latest transitions are kept")
+    replay_size: Count = Field(1_000_000, ge=1, description="how many of the latest transitions are kept")
 
 
 class _Running(_Section):
@@ -177,18 +172,18 @@ class _Running(_Section):
         description="stop once the task is solved: when an evaluation's mean return reaches this number, or "
         "by bsuite's rule for DeepSea, which is bsuite or bsuite-noisy",
     )
-    eval_every: int = Field(
+    eval_every: Count = Field(
         10_000, ge=0, description="steps between evaluations; 0 leaves only the final one"
     )
-    eval_episodes: int = Field(20, ge=1, description="episodes in each evaluation")
-    eval_max_steps: int = Field(
+    eval_episodes: Count = Field(20, ge=1, description="episodes in each evaluation")
+    eval_max_steps: Count = Field(
         2_000, ge=1, description="where an evaluation episode is cut, if the env declares no time limit"
     )
-    checkpoint_every: int = Field(
+    checkpoint_every: Count = Field(
         10_000, ge=0, description="steps between checkpoints; 0 saves only at the start and the end"
     )
     device: str = Field("cpu", description="torch's device, such as cuda")
-    threads: int = Field(1, ge=1, description="torch's threads; small networks are fastest on one")
+    threads: Count = Field(1, ge=1, description="torch's threads; small networks are fastest on one")
     compile: bool = Field(
         False,
         description="for mex-mf and ps-mf: compile the update, which needs a C++ compiler. "
@@ -221,7 +216,7 @@ class Settings(_Running, _Learning, _Framework, _Exploration, _Task):
                 text = tomli_w.dumps(
                     self.model_dump(exclude_unset=exclude_unset) | {"env_kwargs": form(self.env_kwargs)}
                 )
-                if _parse_kwargs(tomllib.loads(text)["env_kwargs"]) == self.env_kwargs:
+                if parse_kwargs(tomllib.loads(text)["env_kwargs"]) == self.env_kwargs:
                     return text
         raise MexError("env_kwargs can be saved only if they are plain data. Pass the env as a factory.")
 
@@ -252,8 +247,13 @@ def resolve(values: dict[str, Any]) -> Settings:
             ", or ".join(reasons).replace("or Input should be", "or").replace("Input should", "it should")
         )
         is_list = isinstance(first["input"], str) and re.fullmatch(r"[\w.+-]+(,[\w.+-]*)+", first["input"])
-        hint = " Write decimals with a point, and separate values with spaces." if is_list else ""
-        raise MexError(f"Bad value {first['input']!r} for {first['loc'][0]}: {reason}.{hint}") from None
+        hint = (
+            " Write decimals with a point, and separate values with spaces."
+            if is_list and "ambiguous" not in reason
+            else ""
+        )
+        quoted = "" if is_too_deep(first["input"]) else f" {first['input']!r}"[:_LONGEST_QUOTE]
+        raise MexError(f"Bad value{quoted} for {first['loc'][0]}: {reason}.{hint}") from None
 
 
 def check_same_run(stored: Settings, settings: Settings, fix: str) -> None:
@@ -262,16 +262,3 @@ def check_same_run(stored: Settings, settings: Settings, fix: str) -> None:
             raise MexError(
                 f"A resumed run cannot change {name} from {getattr(stored, name)!r} to {value!r}. {fix}"
             )
-
-
-def read_toml(path: Path) -> dict[str, Any]:
-    """The settings in a config file. Keys may be spelled as flags are, with hyphens."""
-    try:
-        values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise MexError(f"Cannot read {path}: {error.strerror}.") from error
-    except UnicodeDecodeError as error:
-        raise MexError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
-    except tomllib.TOMLDecodeError as error:
-        raise MexError(f"{path} is not valid TOML: {error}.") from error
-    return {name.replace("-", "_"): value for name, value in values.items()}

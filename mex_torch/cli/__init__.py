@@ -1,5 +1,7 @@
 """The command line. Torch is imported only once the arguments are read, so `--help` is quick."""
 
+import codecs
+import io
 import signal
 import sys
 from collections.abc import Sequence
@@ -10,11 +12,15 @@ from mex_torch.errors import MexError, unknown_name
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parsed, unknown = parser().parse_known_args(argv)
-    arguments = vars(parsed)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A folder's name may hold what the terminal's encoding lacks, and that must not end a run.
+        is_utf8 = codecs.lookup(sys.stdout.encoding).name == "utf-8"
+        sys.stdout.reconfigure(errors="surrogateescape" if is_utf8 else "backslashreplace")
     # As with `python -m`, so that `--env module:Id-v0` finds a module in the current folder.
     sys.path.append(str(Path.cwd()))
     try:
+        parsed, unknown = parser().parse_known_args(argv)
+        arguments = vars(parsed)
         flags = arguments.pop("flags")
         if unknown:
             raise unknown_name("option", unknown[0].partition("=")[0], flags)

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
 from mex_torch.cli import commands
+from mex_torch.errors import MexError
 from mex_torch.settings import CLASS_DEFAULTS, IMAGE_DEFAULTS, SECTIONS, Settings
 
 _TRAIN_EXAMPLES = """\
@@ -31,6 +32,20 @@ _METAVARS = {
     "horizon": "H",
     "wrappers": "MODULE:NAME",
 }
+
+
+class _Once(argparse.Action):
+    """For a flag whose repeats look as if they would add up, so that dropping one would go unnoticed."""
+
+    def __call__(
+        self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: str | None = None
+    ) -> None:
+        if hasattr(namespace, self.dest):
+            raise MexError(f"{option_string} was given twice. Put all of its values after one flag.")
+        setattr(namespace, self.dest, values)
+
+
+_REPEATED: dict[str, Any] = {"wrappers": "extend", "hidden": _Once, "env_kwargs": _Once}
 
 
 def parser() -> argparse.ArgumentParser:
@@ -155,7 +170,7 @@ def _add_setting(
     parser.add_argument(
         flag,
         nargs="+" if swept or is_list else None,
-        action=("append" if is_list else "extend") if swept else "store",
+        action=("append" if is_list else "extend") if swept else _REPEATED.get(name, "store"),
         metavar="|".join(get_args(kind)) if get_origin(kind) is Literal else metavar,
         help=help_text,
     )

@@ -4,6 +4,7 @@ import json
 import os
 import shlex
 import shutil
+import subprocess
 import sys
 import sysconfig
 from pathlib import Path
@@ -128,4 +129,10 @@ def _command(program: str, *arguments: str | Path) -> str:
         words = [os.path.relpath(installed) if Path.cwd() in installed.parent.parents else str(installed)]
     else:
         words = [sys.executable, "-m", _MODULES[program]]
-    return shlex.join([*words, *map(str, arguments)])
+    words += [_path_text(each) if isinstance(each, Path) else each for each in arguments]
+    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
+
+
+def _path_text(path: Path) -> str:
+    """A leading hyphen would be read as a flag, and TensorBoard expands a leading tilde."""
+    return f"{os.curdir}{os.sep}{path}" if str(path).startswith(("-", "~")) else str(path)

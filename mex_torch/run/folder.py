@@ -15,10 +15,11 @@ from filelock import FileLock, Timeout
 from mex_torch import naming, storage
 from mex_torch.errors import MexError
 from mex_torch.measure.regret import Measurement
+from mex_torch.parsing import read_toml
 from mex_torch.policy import POLICY_FILE, Policy
 from mex_torch.run import event_log
 from mex_torch.run.summary import Summary
-from mex_torch.settings import Settings, check_same_run, read_toml, resolve
+from mex_torch.settings import Settings, check_same_run, resolve
 
 BEST_POLICY_FILE = "best_policy.pt"
 _LOCK_FILE = ".lock"
@@ -123,7 +124,7 @@ class RunFolder:
 
     def read_summary(self) -> Summary | None:
         """None if it is absent or damaged: it can be made again from the checkpoint."""
-        with suppress(OSError, ValueError):
+        with suppress(OSError, ValueError, RecursionError):
             summary = json.loads(self._summary.read_bytes())
             if isinstance(summary, dict) and summary.keys() >= {"steps", "eval_returns", "eval_cut_short"}:
                 return summary

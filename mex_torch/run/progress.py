@@ -64,7 +64,7 @@ class Display:
             self.say(status)
 
     def say(self, line: str) -> None:
-        with suppress(OSError):
+        with suppress(OSError, UnicodeEncodeError):
             self._console.print(line)
 
     def close(self) -> None:

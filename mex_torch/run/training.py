@@ -15,6 +15,7 @@ from mex_torch.envs.known import time_limit
 from mex_torch.envs.make import PYTHON_OBJECT, EnvSource, make_env
 from mex_torch.envs.randomness import seeded_globals
 from mex_torch.errors import MexError
+from mex_torch.parsing import read_toml
 from mex_torch.policy import Policy
 from mex_torch.run.callbacks import Callback, callback_list
 from mex_torch.run.evaluator import Evaluator
@@ -24,7 +25,7 @@ from mex_torch.run.loop import Loop
 from mex_torch.run.player import Player
 from mex_torch.run.runner import Runner
 from mex_torch.run.seeds import split_seed
-from mex_torch.settings import Settings, read_toml, resolve
+from mex_torch.settings import Settings, resolve
 
 AnyPath = str | PathLike[str]
 

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, get_origin
 
 from mex_torch.errors import MexError, unknown_name
-from mex_torch.settings import Settings, read_toml
+from mex_torch.parsing import read_toml, with_underscores
+from mex_torch.settings import Settings
 
 Grid = dict[str, list[Any]]  # the values of each setting
 Table = dict[str, Any]
@@ -24,8 +25,6 @@ class Cell(NamedTuple):
 def cells(suite: Path | None, flags: Grid) -> Iterator[Cell]:
     """Flags win."""
     shared = read_toml(suite) if suite else {}
-    if suite and not shared:
-        raise MexError(f"{suite} is empty. Give it settings, or [[task]] and [[method]] tables.")
     tasks, methods = (_tables(shared.pop(kind, None) or [{}], kind, suite) for kind in ("task", "method"))
     places: list[tuple[str | None, str | None]] = []
     for task in tasks:
@@ -50,7 +49,7 @@ def cells(suite: Path | None, flags: Grid) -> Iterator[Cell]:
 def _tables(entries: Any, kind: str, suite: Path | None) -> list[Table]:
     if not (isinstance(entries, list) and all(isinstance(entry, dict) for entry in entries)):
         raise MexError(f"In {suite}, write each {kind} as a table that begins with [[{kind}]].")
-    return [{name.replace("-", "_"): value for name, value in entry.items()} for entry in entries]
+    return [with_underscores(entry, suite) for entry in entries]
 
 
 def _only(method: Table, task_names: list[str]) -> list[Any] | None:
