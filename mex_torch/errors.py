@@ -29,6 +29,10 @@ class BadMask(BadData):
     """The run could go on without it."""
 
 
+class Diverged(MexError):
+    """The weights are ruined, and must not be saved."""
+
+
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> MexError:
     known = sorted(known)
     ours = _OUR_NAMES.get(_plain(name))

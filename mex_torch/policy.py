@@ -1,9 +1,11 @@
 """The trained policy: small, self-contained, and called as Stable-Baselines3's are."""
 
+import copy
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import gymnasium
 import numpy as np
 import torch
 
@@ -12,6 +14,7 @@ from mex_torch.action_table import ActionTable
 from mex_torch.controller import Controller
 from mex_torch.data.observation_scale import ObservationScale
 from mex_torch.encoder import Encoder
+from mex_torch.envs import normalisers
 from mex_torch.envs.actions import Actions, DiscreteActions, actions_from_layout
 from mex_torch.envs.observations import Observations
 from mex_torch.errors import BadData
@@ -43,6 +46,7 @@ class Policy:
         encoder: Encoder,
         network: PolicyNetwork,
         mask_network: MLP | None,
+        mask_key: str | None,
     ) -> None:
         self._observations = observations
         self._actions = actions
@@ -50,7 +54,9 @@ class Policy:
         self._encoder = encoder
         self._network = network
         self._mask_network = mask_network
+        self._mask_key = mask_key  # of a Dict observation
         self._rng = np.random.default_rng()
+        self.normalisers: normalisers.Statistics = []
 
     def predict(
         self,
@@ -65,14 +71,16 @@ class Policy:
         Pass back the state that the last call gave. It is None, or `episode_start` is true, at an episode's
         first observation. A policy with no memory ignores both, and its state is None.
         With `deterministic=False`, actions are dithered as by `--dither 0.05`. `action_masks` is the
-        env's `info["action_mask"]`, or a batch of them. Without it, a policy that was trained with
-        masks avoids the actions that it expects to be forbidden.
+        env's mask, or a batch of them. Without it, a mask in a Dict observation is used; failing that, a
+        policy that was trained with masks avoids the actions that it expects to be forbidden.
         """
         is_batch = self._observations.is_batch(observation)
         records = self._observations.encode(observation)
         features = self._encoder(torch.from_numpy(self._scale.normalise(records)))
         outputs, memory = self._outputs(records, features, state, episode_start)
         if isinstance(self._actions, DiscreteActions):
+            if action_masks is None and self._mask_key:
+                action_masks = observation[self._mask_key]
             masks = action_masks if is_batch or action_masks is None else [action_masks]
             forbidden = self._forbidden(self._actions, features, masks)
             chosen = np.where(forbidden, -np.inf, outputs).argmax(axis=1)
@@ -89,6 +97,10 @@ class Policy:
                 [memory, as_previous(torch.tensor(np.array(chosen)), self._actions.size)], dim=1
             )
         return (np.array(actions) if is_batch else actions[0]), None if memory is None else state.numpy()
+
+    def freeze_normalisers(self, env: gymnasium.Env) -> None:
+        """Gives `env`'s NormalizeObservation wrappers the statistics of training, and stops them updating."""
+        normalisers.freeze(env, self.normalisers)
 
     @torch.no_grad()
     def _outputs(
@@ -139,6 +151,8 @@ class Policy:
             "encoder": {"width": self._encoder.width, "weights": dict(self._encoder.state_dict())},
             kind: dict(self._network.state_dict()),
             "mask_network": dict(self._mask_network.state_dict()) if self._mask_network else None,
+            "mask_key": self._mask_key,
+            "normalisers": self.normalisers,
         }
 
 
@@ -146,19 +160,26 @@ def load(run_dir: str | PathLike[str]) -> Policy:
     """The policy of a run, from its folder or a policy file. Builds no env and runs no stored code."""
     path = Path(run_dir)
     with storage.reading(path / POLICY_FILE if path.is_dir() else path, "policy") as state:
-        observations = Observations(state["observations"])
-        scale = ObservationScale(observations)
-        scale.load_state_dict(state["scale"])
-        encoder = Encoder(
-            observations.features, observations.images, state["encoder"]["width"], torch.Generator()
-        )
-        encoder.load_state_dict(state["encoder"]["weights"])
-        (kind,) = _KINDS.keys() & state.keys()
-        return Policy(
-            observations,
-            actions_from_layout(state["actions"]),
-            scale,
-            encoder.requires_grad_(False),
-            _KINDS[kind].from_state_dict(state[kind]),
-            MLP.from_state_dict(state["mask_network"]) if state["mask_network"] else None,
-        )
+        return from_state_dict(state)
+
+
+def from_state_dict(state: storage.State) -> Policy:
+    observations = Observations(state["observations"])
+    scale = ObservationScale(observations)
+    scale.load_state_dict(state["scale"])
+    encoder = Encoder(
+        observations.features, observations.images, state["encoder"]["width"], torch.Generator()
+    )
+    encoder.load_state_dict(state["encoder"]["weights"])
+    (kind,) = _KINDS.keys() & state.keys()
+    policy = Policy(
+        observations,
+        actions_from_layout(state["actions"]),
+        scale,
+        encoder.requires_grad_(False),
+        _KINDS[kind].from_state_dict(state[kind]),
+        MLP.from_state_dict(state["mask_network"]) if state["mask_network"] else None,
+        state["mask_key"],
+    )
+    policy.normalisers = copy.deepcopy(state["normalisers"])
+    return policy

@@ -50,6 +50,9 @@ CLASS_DEFAULTS: dict[str, dict[str, Any]] = {
 # These classes need not be shown the step, and their observations must stay few.
 PLANNING_BY_STEP = ("pomdp", "psr")
 
+# Stands in config.toml for an env that was passed from Python, and so has no id to rebuild it from.
+PYTHON_OBJECT = "<python object>"
+
 # Other libraries' agents, which a sweep can run beside ours.
 BASELINES = ("sb3-dqn", "sb3-sac")
 
@@ -67,7 +70,7 @@ class _Task(_Section):
         "CartPole-v1", description="a Gymnasium id, module:Id-v0 to import its module first, or a .POMDP file"
     )
     horizon: PositiveCount | Literal["auto"] = Field(
-        "auto", description="the most steps in an episode. auto leaves that to the env"
+        "auto", description="the time limit of an episode, in place of the env's own. auto keeps that"
     )
     env_kwargs: Annotated[dict[str, Any], BeforeValidator(parse_kwargs), AfterValidator(_check_depth)] = (
         Field({}, description="""passed to gymnasium.make, such as '{"size": 20}'""")
@@ -76,9 +79,9 @@ class _Task(_Section):
         (), description="classes or functions to wrap the env in, such as minigrid.wrappers:ImgObsWrapper"
     )
     action_mask: Literal["honour", "ignore"] = Field(
-        "honour", description='whether to keep to info["action_mask"], where an env gives one'
+        "honour", description="whether to keep to the env's action mask, where it gives one"
     )
-    steps: Count = Field(50_000, ge=1, description="environment steps in all")
+    steps: Count = Field(50_000, ge=1, description="environment steps in all, such as 100000, 100k or 1e5")
     seed: Count = Field(0, ge=0, description="the one seed behind everything random")
 
 
@@ -175,9 +178,15 @@ class _Running(_Section):
     eval_every: Count = Field(
         10_000, ge=0, description="steps between evaluations; 0 leaves only the final one"
     )
-    eval_episodes: Count = Field(20, ge=1, description="episodes in each evaluation")
-    eval_max_steps: Count = Field(
-        2_000, ge=1, description="where an evaluation episode is cut, if the env declares no time limit"
+    eval_episodes: Annotated[int, Field(ge=0), BeforeValidator(parse_count)] | Literal["auto"] = Field(
+        "auto",
+        description="episodes in each evaluation; 0 turns evaluation off. auto is 20, or fewer where those "
+        "would be out of proportion to the run",
+    )
+    eval_max_steps: PositiveCount | Literal["auto"] = Field(
+        "auto",
+        description="where an evaluation episode is cut, if the env declares no time limit. auto is 10,000, "
+        "or more if training episodes are long",
     )
     checkpoint_every: Count = Field(
         10_000, ge=0, description="steps between checkpoints; 0 saves only at the start and the end"
@@ -223,6 +232,7 @@ class Settings(_Running, _Learning, _Framework, _Exploration, _Task):
 
 SECTIONS = (_Task, _Exploration, _Learning, _Running, _Framework)
 RUNNING = tuple(_Running.model_fields)
+EVALUATION = ("eval_episodes", "eval_max_steps")  # these decide what an evaluation gives
 
 # A resumed run may change these: none of them alters what has been learned so far, or how.
 # The replay refuses a size that would have.

@@ -11,9 +11,10 @@ from typing import Any, BinaryIO
 import numpy as np
 import torch
 
+from mex_torch import migrate
 from mex_torch.errors import MexError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 State = dict[str, Any]
 
@@ -44,7 +45,8 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     partial = path.with_name(path.name + ".partial")
     try:
         with writing(path):
-            with partial.open("wb") as file:
+            partial.unlink(missing_ok=True)  # in a stranger's folder it could be a link to any file
+            with partial.open("xb") as file:
                 yield file
                 sync(file)
             partial.replace(path)
@@ -63,16 +65,26 @@ def write(path: Path, kind: str, state: State) -> None:
         torch.save({"format": FORMAT_VERSION, "kind": kind, "state": state}, file)
 
 
-@contextmanager
-def reading(path: Path, kind: str) -> Iterator[State]:
-    """The state in a file. If the block cannot use it, the file is reported as damaged.
-
-    Its tensors map the file, so that a replay is not in memory twice. Copy what is to be kept.
-    """
+def read(path: Path, kind: str) -> State:
+    """Its tensors map the file, so that a replay is not in memory twice. Copy what is to be kept."""
     if not path.is_file():
         raise MexError(f"There is no {kind} at {path}. Give the folder of a run that has saved one.")
+    with blaming(path, kind):
+        return _read(path, kind)
+
+
+@contextmanager
+def reading(path: Path, kind: str) -> Iterator[State]:
+    state = read(path, kind)
+    with blaming(path, kind):
+        yield state
+
+
+@contextmanager
+def blaming(path: Path, kind: str) -> Iterator[None]:
+    """If the block cannot use what was read from `path`, the file is reported as damaged."""
     try:
-        yield _read(path, kind)
+        yield
     except (MexError, MemoryError, torch.OutOfMemoryError):
         raise
     except PermissionError as error:
@@ -97,4 +109,4 @@ def _read(path: Path, kind: str) -> State:
         )
     if stored["kind"] != kind:
         raise MexError(f"{path} is not a mex-torch {kind}.")
-    return stored["state"]
+    return migrate.tensor_file(stored["state"], kind, stored["format"])

@@ -36,3 +36,10 @@ def register(monkeypatch):
         return name
 
     return add
+
+
+@pytest.fixture
+def short_warm_up(monkeypatch):
+    """Updates begin after 20 steps, in this process."""
+    for module in ("agent", "updater"):
+        monkeypatch.setattr(f"mex_torch.agents.{module}.WARM_UP_STEPS", 20)

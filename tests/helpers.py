@@ -70,3 +70,7 @@ def assert_same_story(first_dir, second_dir):
         else:
             assert first[tag] == second[tag], tag
     assert [(e.step, e.value) for e in board(first_dir).Scalars("eval/return")] == second["eval/return"]
+
+
+def saved_step(folder):
+    return torch.load(folder / "checkpoint.pt")["state"]["loop"]["steps"]

@@ -70,6 +70,15 @@ def test_an_env_with_the_wrong_interface_is_refused(train, given_as, factory, me
         train(given_as(factory))
 
 
+def test_a_reset_without_options_is_named(train, register):
+    class NoOptions(OneStep):
+        def reset(self, seed=None):
+            return 0, {}
+
+    with pytest.raises(MexError, match="reset takes no `options`"):
+        train(register("NoOptions-v0", NoOptions))
+
+
 def test_a_bug_in_an_env_is_passed_on(train, given_as):
     with pytest.raises(ValueError, match="expected 5, got 4"):
         train(given_as(BugThatLooksLikeTheOldApi))

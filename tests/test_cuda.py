@@ -14,7 +14,7 @@ from mex_torch.hypotheses.q_function import QFunction
 
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
-    pytest.mark.filterwarnings("error::UserWarning"),
+    pytest.mark.filterwarnings("error::UserWarning", "ignore:--[a-z-]+ does nothing here"),
 ]
 
 WITH_NETWORKS = [

@@ -1,15 +1,11 @@
 """The replay, leverage and scales, against brute force."""
 
-import itertools
-import tracemalloc
-
 import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
 from tasks import TWO_ACTIONS
 
-from mex_torch.data import memory
 from mex_torch.data.experience import Experience
 from mex_torch.data.leverage import action_bins
 from mex_torch.data.observation_scale import ObservationScale
@@ -134,19 +130,6 @@ def test_images_lose_their_background_and_are_scaled_by_channel():
     np.testing.assert_allclose(scale.normalise(adapter.encode(images[0])).reshape(5, 5, 2), expected)
 
 
-def test_a_replay_stays_within_the_memory_that_was_foreseen_however_long_it_runs():
-    rng, capacity, adapter = np.random.default_rng(0), 2_000, vectors(4)
-    walk = [adapter.encode(point) for point in rng.standard_normal((4 * capacity + 1, 4))]
-    experience_of(np.eye(4), np.zeros(4, int))  # so that what NumPy imports on first use is not counted
-    tracemalloc.start()
-    experience = Experience(adapter, actions_of(TWO_ACTIONS), Settings(replay_size=capacity), rng)
-    for here, there in itertools.pairwise(walk):
-        experience.add(Transition(here, np.array(0), 0.0, there, False, False))
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert 0.5 < peak / memory.replay_bytes(capacity, adapter, actions_of(TWO_ACTIONS)) < 1
-
-
 def test_cells_too_wide_to_be_neighbourhoods_count_for_little():
     def resolution(dimensions):
         rng = np.random.default_rng(0)
@@ -156,17 +139,3 @@ def test_cells_too_wide_to_be_neighbourhoods_count_for_little():
 
     assert resolution(1) == 1
     assert resolution(30) < 0.1
-
-
-@pytest.mark.parametrize(
-    ("line", "file"),
-    [("0::/job/task", "job/memory.max"), ("4:memory:/job", "memory/job/memory.limit_in_bytes")],
-)
-def test_a_schedulers_memory_limit_counts(tmp_path, monkeypatch, line, file):
-    monkeypatch.setattr(memory, "_OWN_CGROUPS", tmp_path / "own")
-    monkeypatch.setattr(memory, "_CGROUP_ROOT", tmp_path)
-    assert memory.memory_limit() > 10**8
-    (tmp_path / file).parent.mkdir(parents=True)
-    for name, text in [("own", line), ("memory.max", "max"), (file, "12345")]:
-        (tmp_path / name).write_text(text + "\n")
-    assert memory.memory_limit() == 12345

@@ -7,8 +7,9 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-from helpers import ROOT
+from helpers import ROOT, weights
 
+import mex_torch
 from mex_torch.agents.table import CLASSES
 from mex_torch.cli import main
 from mex_torch.cli.arguments import parser
@@ -22,7 +23,11 @@ CHECKS = {
     "envs.md": lambda names: names["run"].summary["eval_return"] == 1,
     "pomdps.md": lambda names: names["value"] == pytest.approx(2.42125),
     "rules.md": lambda names: (names["result"].chosen[-1], names["greedy"].chosen[-1]) == (2, 0),
-    "extending.md": lambda names: names["run"].summary["agent"] == "mex-flat",
+    "extending.md": lambda names: (
+        not weights(names["run"].run_dir).equal(
+            weights(mex_torch.train("mex-mf", "mex/DeepSea-v0", steps=500).run_dir)
+        )
+    ),
 }
 
 

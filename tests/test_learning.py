@@ -15,7 +15,7 @@ def treasures(run):
     return sum(episode["return"] > 0.5 for episode in episodes(run.run_dir))
 
 
-@pytest.mark.parametrize("seed", [0, 1])
+@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_deep_sea_is_solved_by_optimism_and_not_without(train, seed):
     task = {"env_kwargs": {"size": 14, "mapping_seed": seed}, "steps": 14 * 150, "seed": seed}
     run = train("mex/DeepSea-v0", **task)
@@ -44,6 +44,7 @@ def test_the_saved_policy_has_shed_its_optimism(train):
 
 
 @pytest.mark.parametrize("seed", [0, 1])
+@pytest.mark.slow
 def test_play_reaches_a_peak_that_the_actor_cannot_climb_to(train, monkeypatch, seed):
     def share_on_the_peak():
         env = OneStep(ONE_TORQUE, lambda action: 1.0 if action[0] < -0.7 else 0.5 * float(action[0]))

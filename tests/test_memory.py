@@ -45,6 +45,7 @@ def mean_return(policy, make):
 
 
 @pytest.mark.parametrize("agent", ["mex-rnn", *LATENT])
+@pytest.mark.slow
 def test_it_remembers_a_cue_and_so_does_its_saved_policy(train, agent):
     policy = mex_torch.load(train(Recall, agent=agent, steps=2000).run_dir)
     assert mean_return(policy, Recall) == 1
@@ -57,6 +58,7 @@ def test_it_remembers_a_cue_and_so_does_its_saved_policy(train, agent):
         policy.predict(4, state)
 
 
+@pytest.mark.slow
 def test_it_remembers_with_continuous_actions(train):
     def make():
         return Recall(action_space=ONE_TORQUE, answers=(-0.9, 0, 0.9))
@@ -84,6 +86,7 @@ class Ladder(gymnasium.Env):
         return self.rung, float(self.rung == 12), self.rung == 12, False, {}
 
 
+@pytest.mark.slow
 def test_optimism_climbs_past_the_rewards_at_which_likelihood_alone_stops(train):
     def climb(**settings):
         def stop_at_the_top(event):
@@ -115,12 +118,14 @@ class Sale(gymnasium.Env):
         return 0, self.price if sell else 1, bool(sell), self.steps == self.length, {}
 
 
+@pytest.mark.slow
 def test_a_long_horizon_is_planned_to_its_end_and_valued_in_the_envs_units(train):
     run = train(Sale(price=20, length=None), agent="mex-pomdp", horizon=40, steps=700, eta=math.inf)
     assert run.summary["eval_return"] == 39 + 20
     assert board(run.run_dir).Scalars("value/predicted")[-1].value == pytest.approx(39 + 20, rel=0.05)
 
 
+@pytest.mark.slow
 def test_a_horizon_that_is_not_declared_is_found(train):
     assert train(Sale(price=2, length=25), agent="mex-pomdp", steps=700).summary["eval_return"] >= 25
 

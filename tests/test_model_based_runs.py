@@ -32,7 +32,7 @@ def ends_as_table(run):
     return has_states and curves.Scalars("model/states")[-1].step == run.summary["steps"]
 
 
-@pytest.mark.parametrize("seed", [0, 1])
+@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_deep_sea_is_solved_by_optimism_and_not_without(train, seed):
     def treasures(run):
         return sum(episode["return"] > 0.5 for episode in episodes(run.run_dir))
@@ -120,6 +120,7 @@ class Loop(gymnasium.Env):
         return self.state, reward, False, over, {"action_mask": [not over, not over, 0]}
 
 
+@pytest.mark.slow
 def test_a_blank_last_mask_opens_no_action_to_optimism(train):
     assert np.median([episode["return"] for episode in episodes(train(Loop(), steps=900).run_dir)[-20:]]) == 5
 
@@ -157,6 +158,7 @@ def test_a_tables_held_out_likelihood_is_that_of_the_true_coin(train):
     assert curve(run, "model/held_out_log_likelihood")[-1] == pytest.approx(expected, abs=0.1)
 
 
+@pytest.mark.slow
 def test_the_networks_held_out_likelihood_rises(train):
     first, *_, last = curve(train("Pendulum-v1", steps=500), "model/held_out_log_likelihood")
     assert last > first + 1
@@ -176,6 +178,7 @@ FORMS = {
 
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize(("terminated", "value"), [(True, 5.0), (False, 10.0)])
+@pytest.mark.slow
 def test_the_models_value_comes_to_the_real_return(train, form, terminated, value):
     env = FORMS[form](reward=lambda action: 5.0, terminated=terminated, truncated=not terminated)
     run = train(env, steps=450, discount=0.5, eta=math.inf, dither=0.5, hidden=[16], learning_rate=5e-3)
@@ -183,6 +186,7 @@ def test_the_models_value_comes_to_the_real_return(train, form, terminated, valu
 
 
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.slow
 def test_however_small_eta_is_values_stay_near_their_bound(train, form):
     env = FORMS[form](terminated=False, truncated=True)
     run = train(env, steps=400, discount=0.5, eta=1e-6, hidden=[16], learning_rate=5e-3)

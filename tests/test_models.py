@@ -58,13 +58,13 @@ def agent_with_data(env, steps, **settings):
     settings = Settings(agent="mex-mb", steps=steps, updates_per_step=1e-9, **settings)
     agent = build_agent(env.observation_space, env.action_space, settings, seed=0)
     player, rng = Player(env, agent.observations, agent.actions, settings), np.random.default_rng(0)
-    player.reset(0)
+    player.start(0)
     for _ in range(steps):
         transition = player.step(agent.actions.sample(rng, None))
         agent.observe(transition)
         agent.move_on(transition.terminated or transition.truncated)
         if transition.terminated or transition.truncated:
-            player.reset(None)
+            player.reset()
     player.close()
     return agent
 
@@ -209,6 +209,7 @@ def network_forecast(steps, eta):
     return torch.stack(columns, dim=-1).transpose(0, 1), torch.stack(truth, dim=-1)
 
 
+@pytest.mark.slow
 def test_with_ample_data_networks_match_the_true_kernel_and_their_optimism_has_faded():
     def optimism(heads):
         return (heads[OPTIMISTIC] - heads[PLAIN]).mean(dim=0)[2]  # in the reward

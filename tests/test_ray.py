@@ -17,7 +17,7 @@ import torch
 from helpers import TESTS, assert_same_story
 from sweeping import finish, stalled_worker, stalling_task, start_sweep, wait_for
 
-pytest.importorskip("ray")
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture

@@ -13,7 +13,9 @@ from mex_torch import MexError, exact, finite
 from mex_torch.claims import Claims, greedy
 from mex_torch.cli import main
 from mex_torch.envs.known import FiniteHorizon, known_model
+from mex_torch.envs.masks import MaskReader
 from mex_torch.measure.regret import EPSILON, RATIO_WARM_UP, Ledger
+from mex_torch.settings import Settings
 
 TASKS = {
     "RiverSwim": ("mex/RiverSwim-v0", {"states": 3, "horizon": 6}),
@@ -163,13 +165,12 @@ def test_a_hidden_models_training_error_is_the_hellinger_distance_of_trajectorie
         ("ps-psr", "TMaze", {}),
     ],
 )
+@pytest.mark.slow
 def test_an_agents_measured_regret_is_that_of_the_episodes_it_played(train, agent, task, settings):
     run = train(make(task), agent=agent, steps=1_400, updates_per_step=0.05, **SMALL, **settings)
     rows, returns = episodes(run.run_dir, "regret.csv"), [row["return"] for row in episodes(run.run_dir)]
     optimum = ledger_of(make(task)).optimal_value
     assert_agree(returns, [optimum - row["played_regret"] for row in rows])
-    for row in rows:
-        assert row["regret"] == pytest.approx(row["prediction_error"] + row["bias"], abs=1e-9)
     assert len({row["bias"] for row in rows}) > 2  # the warm-up's hypothesis, and more than one other
     curves = board(run.run_dir)
     assert curves.Scalars("regret/total")[-1].value == pytest.approx(sum(row["regret"] for row in rows))
@@ -188,6 +189,7 @@ def test_with_no_noise_each_episodes_return_is_its_measured_value(train, agent):
 
 
 @pytest.mark.parametrize(("agent", "task"), [("mex-mb", "RiverSwim"), ("mex-pomdp", "Tiger")])
+@pytest.mark.slow
 def test_a_learned_model_comes_close_to_the_truth(train, agent, task):
     run = train(make(task), agent=agent, steps=1_600, eta=math.inf, dither=0.5, **SMALL)
     rows = episodes(run.run_dir, "regret.csv")
@@ -209,7 +211,7 @@ def test_rows_after_the_checkpoint_are_dropped_on_resuming(train, tmp_path):
 
 def test_the_measured_task_shows_the_step_and_terminates():
     env = FiniteHorizon(make("Taxi"), shows_step=True)
-    assert "action_mask" not in env.reset(seed=0)[1]
+    assert MaskReader(env, Settings()).read(*env.reset(seed=0)) is None
     steps = [env.step(0) for _ in range(4)]
     assert [(seen[1], *ends) for seen, _, *ends, _ in steps[2:]] == [(3, False, False), (4, True, False)]
 

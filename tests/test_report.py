@@ -26,7 +26,12 @@ def write_run(folder, final, returns=(1, 2), **given):
     (folder / "config.toml").write_text(settings.to_toml(), encoding="utf-8")
     rows = (f"{number},{10 * number},{each},10\n" for number, each in enumerate(returns, 1))
     (folder / "episodes.csv").write_text("episode,step,return,length\n" + "".join(rows))
-    summary = {"steps": settings.steps, "eval_return": final, "eval_returns": [final], "eval_cut_short": 0}
+    summary = {
+        "steps": settings.steps,
+        "eval_return": final,
+        "eval_returns": [final],
+        "eval_cut_short": 0,
+    }  # format 1
     (folder / "summary.json").write_text(json.dumps(summary))
     return folder
 

@@ -72,6 +72,7 @@ def test_the_reference_measures_bias_and_not_variance():
 
 
 @pytest.mark.parametrize("agent", ["ucb-mf", "ucb-mb"])
+@pytest.mark.slow
 def test_a_wider_confidence_set_has_a_smaller_multiplier(train, agent):
     def multiplier(radius):
         run = train("mex/RiverSwim-v0", agent=agent, steps=600, radius=radius, **SMALL)
@@ -93,6 +94,7 @@ def test_a_prior_is_independent_between_members_and_spares_the_plain_head():
 
 
 @pytest.mark.parametrize("agent", ["ps-mf", "ps-mb"])
+@pytest.mark.slow
 def test_random_priors_explore_with_no_value_term(train, agent):
     def dive(**settings):
         treasures = []

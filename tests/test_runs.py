@@ -79,7 +79,7 @@ def test_a_folder_with_a_run_or_in_use_is_left_alone(train):
     run = train("CartPole-v1", steps=20)
     with pytest.raises(MexError, match="already holds"):
         train("Pendulum-v1", steps=20, run_dir=run.run_dir)
-    with RunFolder(run.run_dir).locked(), pytest.raises(MexError, match="in use"):
+    with RunFolder(run.run_dir).locked(), pytest.raises(MexError, match=r"in use.* delete .*\.lock"):
         resume(run.run_dir, steps=30)
 
 
@@ -194,7 +194,7 @@ def test_a_resumed_env_gets_exactly_the_kwargs_it_was_given(train, kwargs):
         return OneStep()
 
     resume(train(factory, env_kwargs=kwargs, steps=1).run_dir, env=factory, steps=2)
-    assert received == [kwargs] * 4
+    assert received == [kwargs] * 2
 
 
 def test_kwargs_that_cannot_be_saved_are_refused(train):

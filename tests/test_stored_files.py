@@ -53,6 +53,26 @@ def test_a_stored_run_resumes_with_what_it_had_learned(stored, tmp_path):
     assert [row["step"] for row in rows] == np.cumsum([row["length"] for row in rows]).tolist()
 
 
+def leaves(state, path=()):
+    if not isinstance(state, dict | list):
+        return {path: state.tolist() if isinstance(state, torch.Tensor) else state}
+    children = state.items() if isinstance(state, dict) else enumerate(state)
+    return {name: leaf for key, child in children for name, leaf in leaves(child, (*path, key)).items()}
+
+
+@pytest.mark.parametrize("stored", STORED_RUNS, ids=name_of)
+def test_a_stored_agent_is_loaded_whole(stored, tmp_path):
+    """Saved again with no step taken, it has every number that it had: Adam's, the counts and the replay."""
+    folder = shutil.copytree(stored, tmp_path / "run")
+    (folder / "summary.json").unlink()
+    resume(folder)
+    before, after = (torch.load(each / "checkpoint.pt") for each in (stored, folder))
+    assert after["state"]["seconds"] > before["state"]["seconds"], "it was saved again"
+    before, after = (leaves(each["state"]["loop"]["agent"]) for each in (before, after))
+    assert {("rule", "square", 0), ("experience", "replay", "reward")} < before.keys()
+    assert [path for path, value in before.items() if repr(after.get(path)) != repr(value)] == []
+
+
 @pytest.mark.parametrize("stored", sorted(STORE.rglob("summary.json")), ids=name_of)
 def test_a_report_reads_a_stored_run(stored):
     tasks, left_out = collect(stored.parent)

@@ -8,12 +8,11 @@ from pathlib import Path
 
 import psutil
 import pytest
-import torch
-from helpers import ROOT, assert_same_run
+from helpers import ROOT, assert_same_run, saved_step
 from sweeping import QUICK, finish, stalled_worker, stalling_task, start_sweep, wait_for
 
 import mex_torch
-from mex_torch import MexError
+from mex_torch import MexError, machine
 from mex_torch.cli import main
 from mex_torch.cli.arguments import parser
 from mex_torch.run.seeds import split_seed
@@ -35,10 +34,6 @@ def planned(*flags):
 
 def unbroken(train):
     return train("CartPole-v1", steps=300, hidden=[8], batch_size=8).run_dir
-
-
-def saved_step(folder):
-    return torch.load(folder / "checkpoint.pt")["state"]["loop"]["steps"]
 
 
 def test_flags_give_every_combination_once():
@@ -173,6 +168,7 @@ def test_a_killed_worker_is_resumed_with_its_threads_pinned(train, tmp_path):
     sweep = start_sweep(tmp_path, *stalling_task(tmp_path), env=os.environ | {"OMP_NUM_THREADS": "7"})
     worker = psutil.Process(stalled_worker(tmp_path, sweep))
     assert worker.environ()["OMP_NUM_THREADS"] == "1"
+    assert worker.environ()[machine.SHARING_VARIABLE] == "1"
     worker.kill()
     (tmp_path / "wait").unlink()
     assert "was killed by signal 9. Resuming." in finish(sweep)
@@ -184,6 +180,7 @@ def test_a_killed_worker_is_resumed_with_its_threads_pinned(train, tmp_path):
 def test_workers_save_and_end_with_their_sweep(tmp_path, number, status):
     sweep = start_sweep(tmp_path, *stalling_task(tmp_path, steps=10**5), "--seeds", "2", "--stack", "2")
     worker = psutil.Process(stalled_worker(tmp_path, sweep))
+    assert worker.environ()[machine.SHARING_VARIABLE] == "2"
     sweep.send_signal(number)
     time.sleep(0.5)
     (tmp_path / "wait").unlink()
@@ -209,6 +206,7 @@ gymnasium.register("Fatal-v0", Fatal)
 """
 
 
+@pytest.mark.slow
 def test_a_seed_that_always_kills_its_worker_is_given_up_on_alone(tmp_path):
     (tmp_path / "fatal.py").write_text(FATAL_ENV)
     sweep = start_sweep(

@@ -18,6 +18,7 @@ from mex_torch.agents import table
 from mex_torch.agents.agent import Agent
 from mex_torch.data import experience
 from mex_torch.data.replay import Transition
+from mex_torch.hypotheses.discrete_q import DiscreteQ
 from mex_torch.hypotheses.q_function import QFunction
 from mex_torch.run.lockstep import train_together
 from mex_torch.settings import Settings
@@ -136,6 +137,7 @@ def test_agents_that_cannot_be_stacked_take_turns(train, tmp_path):
 
 
 @pytest.mark.filterwarnings("error:--compile")
+@pytest.mark.slow
 def test_a_compiled_run_learns_the_same_and_resumes_exactly(train):
     def run(steps, **settings):
         return train("CartPole-v1", steps=steps, **SMALL | {"hidden": [8]}, **settings).run_dir
@@ -150,6 +152,7 @@ def test_a_compiled_run_learns_the_same_and_resumes_exactly(train):
 
 
 @pytest.mark.filterwarnings("error:--compile")
+@pytest.mark.slow
 def test_a_compiled_stack_learns_the_same(tmp_path):
     def run(name, **settings):
         endings = together(tmp_path / name, [1, 2], env="CartPole-v1", steps=212, hidden=[8], **settings)
@@ -170,6 +173,7 @@ def test_a_product_is_torchs_and_contiguous_as_adam_needs(columns):
     assert product(left, right).is_contiguous()
 
 
+@pytest.mark.slow
 def test_with_no_compiler_a_run_goes_on_with_a_note(train, tmp_path):
     plain = train("CartPole-v1", steps=220, **SMALL).run_dir
     command = ["train", "--config", plain / "config.toml", "--compile", "--run-dir", tmp_path / "run"]
@@ -226,3 +230,19 @@ def test_an_update_never_reads_from_its_device(monkeypatch, agent, observations,
     assert learner.updater.terms.mean_loss.is_meta
     with pytest.raises(RuntimeError, match="meta"):
         learner.updater.check_health()
+
+
+def test_a_subclass_runs_its_own_python_at_every_update(train, monkeypatch):
+    calls = []
+
+    class Counting(DiscreteQ):
+        def terms(self, batch):
+            calls.append(1)
+            return super().terms(batch)
+
+    def build(spaces, settings, generator):
+        return Counting(spaces.features, spaces.actions.size, settings, generator)
+
+    monkeypatch.setitem(table.CLASSES, "counting", build)
+    train("CartPole-v1", agent="mex-counting", steps=230, **SMALL)
+    assert len(calls) == 30

@@ -92,3 +92,16 @@ def test_printed_commands_work_for_any_folder_name(name, capsys):
     assert Path(watch[-1]).resolve() == Path(name).resolve()
     assert not watch[-1].startswith(("-", "~"))
     assert (main(evaluate[1:]), main(extend[1:])) == (0, 0)
+
+
+@pytest.mark.parametrize(
+    ("flags", "unused"),
+    [
+        ("--members 3 --planning-steps 2", ["members", "planning-steps"]),
+        ("--agent ps-mb --members 3 --planning-steps 2", []),
+        ("--batch-episodes 2 --eval-max-steps 9", ["batch-episodes", "eval-max-steps"]),
+    ],
+)
+def test_a_flag_that_does_nothing_is_pointed_out(recwarn, flags, unused):
+    assert main(["train", *BRIEF, *flags.split()]) == 0
+    assert re.findall(r"--(\S+) does nothing", " ".join(str(each.message) for each in recwarn)) == unused

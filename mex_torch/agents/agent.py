@@ -51,9 +51,9 @@ class Agent:
         self._generator = torch.Generator().manual_seed(seed)
         self._perception = Perception(observations, settings, self._generator)
         spaces = Spaces(observations, self._perception.encoder.size, actions, time_limit)
-        undrawn = {} if rule.draws else {"members": 1, "prior_scale": 0.0}
-        hypothesis = hypothesis_class(spaces, settings.model_copy(update=undrawn), self._generator)
-        self.experience = Experience(observations, actions, settings, self._rng, hypothesis.has_memory)
+        in_effect = settings if rule.draws else settings.model_copy(update={"members": 1, "prior_scale": 0.0})
+        hypothesis = hypothesis_class(spaces, in_effect, self._generator)
+        self.experience = Experience(observations, actions, in_effect, self._rng, hypothesis.has_memory)
         self.updater = Updater(hypothesis, rule, self._perception, self.experience, settings, self._generator)
         self.rounds = Rounds(settings)
         # A policy that is held reads observations as it did when its round began.
@@ -178,6 +178,7 @@ class Agent:
             self._perception.average.network.frozen_copy().cpu(),
             self.hypothesis.policy_network(),
             self.updater.mask_model.network.frozen_copy().cpu() if self.updater.mask_model else None,
+            self.observations.mask_key if self.settings.action_mask == "honour" else None,
         )
 
     def _view(self, observation: np.ndarray, forbidden: np.ndarray | None) -> View:
@@ -211,13 +212,12 @@ class Agent:
         if state["spaces"] != [self.observations.layout, self.actions.layout]:
             raise MexError("The env's spaces differ from those this run was trained on. Use the same env.")
         self._perception.load_state_dict(state["perception"])
-        self._successions = state.get("successions", 0)
+        self._successions = state["successions"]
         for _ in range(self._successions):
             self.updater.adopt(self.hypothesis.successor())
         self.updater.load_state_dict(state)
         self.experience.load_state_dict(state["experience"])
-        if "rounds" in state:  # a run from before there were rounds does not use them
-            self.rounds.load_state_dict(state["rounds"])
+        self.rounds.load_state_dict(state["rounds"])
         if self._held_scale:
             self._held_scale.load_state_dict(state["held_scale"])
         self._rng.bit_generator.state = state["rng"]

@@ -9,7 +9,7 @@ import torch
 from mex_torch.agents.mask_model import UPDATES_BETWEEN_FITS, MaskModel
 from mex_torch.agents.perception import Perception
 from mex_torch.data.experience import Batch, Experience
-from mex_torch.errors import MexError
+from mex_torch.errors import Diverged
 from mex_torch.hypotheses.base import Hypothesis
 from mex_torch.objective import Terms
 from mex_torch.rules.base import Rule
@@ -57,7 +57,8 @@ class Updater:
     @property
     def path(self) -> Hashable | None:
         """Of the next update, or None if it cannot be replayed. With images there would be little to gain."""
-        path = self.hypothesis.update_path()
+        # A subclass must opt in itself: a replay would silently freeze any Python state that it adds.
+        path = self.hypothesis.update_path() if "update_path" in vars(type(self.hypothesis)) else None
         if path is None or not self.rule.is_steady or self._perception.has_images:
             return None
         return path, self._experience.form
@@ -99,8 +100,8 @@ class Updater:
         if not (loss_is_sane and all(math.isfinite(weights.detach().sum()) for weights in self._weights)):
             raise self.diverged()
 
-    def diverged(self) -> MexError:
-        return MexError(
+    def diverged(self) -> Diverged:
+        return Diverged(
             f"The loss diverged by step {self._experience.replay.added}. The last checkpoint is from before "
             "that. Start again with a lower --learning-rate, or a higher --eta."
         )

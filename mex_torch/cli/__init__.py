@@ -5,7 +5,6 @@ import io
 import signal
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 
 from mex_torch.cli.arguments import parser
 from mex_torch.errors import MexError, unknown_name
@@ -16,8 +15,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         # A folder's name may hold what the terminal's encoding lacks, and that must not end a run.
         is_utf8 = codecs.lookup(sys.stdout.encoding).name == "utf-8"
         sys.stdout.reconfigure(errors="surrogateescape" if is_utf8 else "backslashreplace")
-    # As with `python -m`, so that `--env module:Id-v0` finds a module in the current folder.
-    sys.path.append(str(Path.cwd()))
     try:
         parsed, unknown = parser().parse_known_args(argv)
         arguments = vars(parsed)
@@ -26,7 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise unknown_name("option", unknown[0].partition("=")[0], flags)
         return arguments.pop("command")(**arguments)
     except MexError as error:
-        print("error:", *str(error).splitlines(), file=sys.stderr)
+        print("error:", *str(error).splitlines(), *getattr(error, "__notes__", ()), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

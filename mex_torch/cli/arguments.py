@@ -6,7 +6,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from mex_torch.cli import commands
 from mex_torch.errors import MexError
-from mex_torch.settings import CLASS_DEFAULTS, IMAGE_DEFAULTS, SECTIONS, Settings
+from mex_torch.settings import CLASS_DEFAULTS, EVALUATION, IMAGE_DEFAULTS, SECTIONS, Settings
 
 _TRAIN_EXAMPLES = """\
 examples:
@@ -133,6 +133,10 @@ def parser() -> argparse.ArgumentParser:
     )
     report.set_defaults(command=commands.report)
     report.add_argument("folder", type=Path, metavar="DIR", help="a sweep's folder, or any that holds runs")
+    for command in (train, evaluate, sweep):
+        command.add_argument(
+            "--trust", action="store_true", help="let a run folder or file import and call whatever it names"
+        )
     for command in subcommands.choices.values():
         command.set_defaults(flags=list(command._option_string_actions))
     return program
@@ -166,7 +170,7 @@ def _add_setting(
             )
         return
     is_list = get_origin(kind) is tuple
-    metavar = _METAVARS.get(name, "N" if kind is int else "X")
+    metavar = _METAVARS.get(name, "N" if kind is int or name in EVALUATION else "X")
     parser.add_argument(
         flag,
         nargs="+" if swept or is_list else None,

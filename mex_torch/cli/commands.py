@@ -11,50 +11,69 @@ from pathlib import Path
 from typing import Any
 
 from mex_torch.errors import MexError
-from mex_torch.naming import printable
+from mex_torch.naming import counted, printable
 from mex_torch.settings import resolve
 
 _MODULES = {"mex-torch": "mex_torch", "tensorboard": "tensorboard.main"}
 
 
 def train(**arguments: Any) -> int:
-    from mex_torch.measure.evaluation import Evaluation
-    from mex_torch.naming import counted
     from mex_torch.run.interrupts import Interrupted
+    from mex_torch.run.summary import final_evaluation
     from mex_torch.run.training import train as train_run
 
     try:
         run = train_run(**arguments)
     except Interrupted as stop:
-        _say(f"\n{stop}\n  Resume:  {_command('mex-torch', 'train', '--resume', stop.run_dir)}")
+        resume = _command("mex-torch", "train", "--resume", stop.run_dir, *_trust_flag(stop.run_dir))
+        _say(f"\n{stop}\n  Resume:  {resume}")
         return 128 + stop.signal_number
     summary = run.summary
+    folder: list[str | Path] = [run.run_dir, *_trust_flag(run.run_dir)]
     verdict, extension = "", ["--steps", str(2 * summary["steps"])]
-    if summary.get("solved"):
+    if summary["solved"]:
         extension += ["--goal", "none"]
-    if summary.get("goal", "none") != "none":
+    if summary["goal"] != "none":
         verdict = " It met its goal." if summary["solved"] else " It did not meet its goal."
+    evaluation = final_evaluation(summary)
+    result = f"The saved policy's return is {evaluation}." if evaluation else "The policy was not evaluated."
     _say(
         f"\nTrained for {counted(summary['steps'], 'step')} and {counted(summary['episodes'], 'episode')} "
-        f"in {summary['seconds']:,.0f} s.{verdict}\n"
-        f"The saved policy's return is {Evaluation(summary['eval_returns'], summary['eval_cut_short'])}.\n"
+        f"in {summary['seconds']:,.0f} s.{verdict}\n{result}\n"
         f"  Watch:     {_command('tensorboard', '--logdir', run.run_dir)}\n"
-        f"  Evaluate:  {_command('mex-torch', 'eval', run.run_dir)}\n"
-        f"  Extend:    {_command('mex-torch', 'train', '--resume', run.run_dir, *extension)}"
+        f"  Evaluate:  {_command('mex-torch', 'eval', *folder)}\n"
+        f"  Extend:    {_command('mex-torch', 'train', '--resume', *folder, *extension)}"
     )
-    if summary["best_return"] > summary["eval_return"]:
+    if evaluation and summary["best_return"] > evaluation.mean:
+        cut = f" with {summary['best_cut_short']} cut short" if summary["best_cut_short"] else ""
         _say(
-            f"The policy at step {summary['best_step']:,} scored more, {summary['best_return']:.5g}, "
+            f"The policy at step {summary['best_step']:,} scored more, {summary['best_return']:.5g}{cut}, "
             "and is saved too.\n"
-            f"  Best:      {_command('mex-torch', 'eval', run.run_dir, '--best')}"
+            f"  Best:      {_command('mex-torch', 'eval', *folder, '--best')}"
         )
     return 0
 
 
-def evaluate(run_dir: Path, best: bool = False, gif: Path | None = None, **changes: Any) -> int:
+def _trust_flag(run_dir: Path) -> list[str]:
+    """For a run that has just used its env and wrappers, and so may use them again."""
+    from mex_torch.run import trust
+    from mex_torch.run.folder import CONFIG_FILE, RunFolder
+
+    try:
+        trust.check(
+            RunFolder(run_dir).read_settings(), ("env", "wrappers"), run_dir / CONFIG_FILE, is_run=True
+        )
+    except MexError as error:
+        return ["--trust"] if isinstance(error, trust.Untrusted) else []
+    return []
+
+
+def evaluate(
+    run_dir: Path, best: bool = False, gif: Path | None = None, trust: bool = False, **changes: Any
+) -> int:
     from mex_torch.run.saved_run import evaluate_run
 
-    print(f"return {evaluate_run(run_dir, best, gif, changes)}")
+    print(f"return {evaluate_run(run_dir, best, gif, changes, trust)}")
     if gif is not None:
         print(f"The first episode is in {gif}.")
     return 0
@@ -75,6 +94,7 @@ def sweep(
     stack: int = 1,
     ray: str | None = None,
     quiet: bool = False,
+    trust: bool = False,
     **flags: list[Any],
 ) -> int:
     from mex_torch.sweep import scheduler
@@ -82,7 +102,7 @@ def sweep(
 
     if stack < 1 or (workers is not None and workers < 1):
         raise MexError("--stack and --workers must be at least 1.")
-    outcome = scheduler.sweep(plan(suite, flags), out, stack, workers, ray, quiet)
+    outcome = scheduler.sweep(plan(suite, flags, trust), out, stack, workers, ray, quiet)
     earlier = f", and {outcome.skipped:,} before" if outcome.skipped else ""
     _say(f"\nRuns finished: {outcome.finished:,}{earlier}. Failed: {len(outcome.failed):,}.")
     if outcome.solved:

@@ -12,7 +12,7 @@ from torch import Tensor
 from mex_torch.data.device_rows import DeviceRows
 from mex_torch.data.groups import GroupIndex
 from mex_torch.data.leverage import Leverage
-from mex_torch.data.memory import check_replay_fits
+from mex_torch.data.memory import MemoryEstimate
 from mex_torch.data.observation_scale import ObservationScale
 from mex_torch.data.replay import Replay, Transition
 from mex_torch.data.value_scale import ValueScale
@@ -63,7 +63,8 @@ _FRESH_FIELDS = (
 
 
 def _is_remote(device: torch.device) -> bool:
-    return device.type != "cpu"
+    """Apple's GPUs share the CPU's memory, and could not scale observations that are float64."""
+    return device.type not in ("cpu", "mps")
 
 
 class Experience:
@@ -81,7 +82,9 @@ class Experience:
         self._observation_dtype = observations.dtype
         self._nothing_forbidden = np.zeros(actions.size, np.bool_)
         capacity = min(settings.replay_size, settings.steps)
-        check_replay_fits(capacity, observations, actions)
+        bins = actions.size if isinstance(actions, DiscreteActions) else 2 * actions.size + 1
+        self.memory = MemoryEstimate(observations, actions, bins, settings)
+        self.memory.check(capacity)
         self.replay = Replay(capacity, observations, actions)
         self._device_rows = (
             DeviceRows(self.replay.observations, self.device) if _is_remote(self.device) else None
@@ -89,7 +92,6 @@ class Experience:
         self._windows = WindowIndex(self.replay, settings.sequence_length) if in_windows else None
         is_averaged = settings.bellman_loss == "average"
         self._groups = GroupIndex(self.replay, settings.batch_episodes) if is_averaged else None
-        bins = actions.size if isinstance(actions, DiscreteActions) else 2 * actions.size + 1
         self.leverage = Leverage(self.replay, observations, bins)
         self.observation_scale = ObservationScale(observations)
         self.value_scale = ValueScale(settings.discount)
@@ -118,6 +120,14 @@ class Experience:
             self.leverage.redraw(self.observation_scale, self._rng)
             # Each time the data grow by half, which spreads a redraw's cost evenly over the steps.
             self._next_redraw = self.replay.added + len(self.replay) // 2 + 1
+
+    def check_memory(self) -> None:
+        """The episodes so far show how many observations a full replay will hold."""
+        replay = self.replay
+        if replay.added < replay.capacity:
+            rate = max(1.0, len(replay.observations) / len(replay))
+            self.memory.check(replay.capacity, rate, self.leverage.cells)
+            replay.reserve(rate)
 
     def end_episode(self, bootstrapped: bool) -> None:
         self._episode_over = True

@@ -1,63 +1,72 @@
-"""Whether a replay and networks fit in memory. For a replay, that is known before it is filled."""
+"""Whether a replay and networks fit in memory, which is worked out before the replay is filled."""
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import contextmanager
 
-import psutil
 import torch
 
+from mex_torch import machine
 from mex_torch.envs.actions import Actions
 from mex_torch.envs.observations import Observations
 from mex_torch.errors import MexError
+from mex_torch.settings import Settings
 
 # Beside the data themselves: indices and counts, the table's dictionary, and the arrays of a recount.
 _BYTES_PER_TRANSITION = 100
 _BYTES_PER_OBSERVATION = 550
+_BYTES_PER_COUNT = 12  # a float, held up to three times over while the counts grow or are saved
+# Measured with 10,000 actions: the floats that an update keeps for each action, by row of the batch and by
+# unit of the last hidden layer.
+_FLOATS_PER_ROW, _FLOATS_PER_UNIT = 40, 12
 
 _USABLE_SHARE = 0.85  # torch, the env and the system need the rest
 
-_OWN_CGROUPS, _CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+# Observations stored for each transition. An episode has one more observation than it has steps.
+_LONG_EPISODES, _ONE_STEP_EPISODES = 1.0, 2.0
 
 
-def replay_bytes(capacity: int, observations: Observations, actions: Actions) -> float:
-    """The size of a full replay, if no observation recurs that its space does not force to."""
-    per_transition = _BYTES_PER_TRANSITION + actions.dtype.itemsize + actions.size / 4
-    per_observation = _BYTES_PER_OBSERVATION + observations.dtype.itemsize
-    return capacity * per_transition + min(capacity, observations.distinct) * per_observation
+class MemoryEstimate:
+    """It assumes that no observation recurs that its space does not force to."""
 
+    def __init__(self, observations: Observations, actions: Actions, bins: int, settings: Settings) -> None:
+        self._observations, self._actions, self._bins = observations, actions, bins
+        floats = _FLOATS_PER_ROW * settings.batch_size + _FLOATS_PER_UNIT * settings.hidden[-1]
+        self._update_bytes = 4 * settings.members * actions.size * floats
+        self._runs = machine.runs_at_once()
+        self._limit = machine.memory() / self._runs
 
-def memory_limit() -> int:
-    """The machine's memory, or a container's or a scheduler's limit if that is lower."""
-    limits = [psutil.virtual_memory().total]
-    for file in _cgroup_limit_files():
-        with suppress(OSError, ValueError):  # absent, or "max"
-            limits.append(int(file.read_text()))
-    return min(limits)
+    def total_bytes(self, capacity: int, rows_per_transition: float, cells: int = 0) -> float:
+        """With a full replay. `cells` is the least that the leverage will have."""
+        distinct = self._observations.distinct
+        likely_cells = distinct if 2 * distinct <= capacity else min(capacity, 4 * math.sqrt(capacity) + 256)
+        per_transition = _BYTES_PER_TRANSITION + self._actions.dtype.itemsize + self._actions.size / 4
+        per_observation = _BYTES_PER_OBSERVATION + self._observations.dtype.itemsize
+        return (
+            capacity * per_transition
+            + min(capacity * rows_per_transition, distinct) * per_observation
+            + max(cells, likely_cells) * self._bins * _BYTES_PER_COUNT
+            + self._update_bytes
+        )
 
-
-def _cgroup_limit_files() -> Iterator[Path]:
-    """Of this process's group and every group above it, under cgroups 2 and 1."""
-    with suppress(OSError):
-        for line in _OWN_CGROUPS.read_text().splitlines():
-            _, controllers, group = line.split(":", 2)
-            if controllers in ("", "memory"):
-                own, name = Path(group.lstrip("/")), "memory.limit_in_bytes" if controllers else "memory.max"
-                yield from (_CGROUP_ROOT / controllers / folder / name for folder in (own, *own.parents))
-
-
-def check_replay_fits(capacity: int, observations: Observations, actions: Actions) -> None:
-    needed, limit = replay_bytes(capacity, observations, actions), memory_limit()
-    if needed <= _USABLE_SHARE * limit:
-        return
-    fitting = int(_USABLE_SHARE * limit / replay_bytes(1, observations, actions))
-    rounded = fitting - fitting % 10 ** int(math.log10(fitting or 1))
-    fix = f"Use --replay-size {rounded}, or" if fitting else "Use"
-    raise MexError(
-        f"A replay of {capacity:,} transitions could take {needed / 2**30:,.1f} GiB, and this machine has "
-        f"{limit / 2**30:,.1f} GiB of memory in all. {fix} smaller observations."
-    )
+    def check(self, capacity: int, rows_per_transition: float | None = None, cells: int = 0) -> None:
+        """Before any episode is played, it refuses only what cannot fit, and advises for the worst case."""
+        usable = _USABLE_SHARE * self._limit
+        if self.total_bytes(capacity, rows_per_transition or _LONG_EPISODES, cells) <= usable:
+            return
+        rate = rows_per_transition or _ONE_STEP_EPISODES
+        round_sizes = (digit * 10**power for power in range(len(str(capacity))) for digit in range(1, 10))
+        fitting = max(
+            (size for size in round_sizes if self.total_bytes(size, rate, cells) <= usable), default=0
+        )
+        fixes = [f"--replay-size {fitting}"] if fitting else ["a smaller --batch-size"]
+        fixes += ["fewer --workers", "a smaller --stack"] if self._runs > 1 else []
+        owner = f"each of the {self._runs:,} runs at once" if self._runs > 1 else "this machine"
+        raise MexError(
+            f"With its updates, a replay of {capacity:,} transitions could take "
+            f"{self.total_bytes(capacity, rate, cells) / 2**30:,.1f} GiB, and {owner} has "
+            f"{self._limit / 2**30:,.1f} GiB of memory. Use {', '.join(fixes)}, or smaller spaces."
+        )
 
 
 @contextmanager

@@ -61,8 +61,12 @@ class ObservationTable:
         return len(self) - 1
 
     def _make_room(self, rows: int) -> None:
-        if rows > len(self._bytes):
-            grown = np.empty((int(_GROWTH * rows), self._dtype.itemsize), np.uint8)
+        if rows > self.capacity:
+            self.reserve(int(_GROWTH * rows))
+
+    def reserve(self, rows: int) -> None:
+        if rows > self.capacity:
+            grown = np.empty((rows, self._dtype.itemsize), np.uint8)
             grown[: len(self)] = self._bytes[: len(self)]
             self._bytes = grown
 

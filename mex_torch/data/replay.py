@@ -35,8 +35,8 @@ class Replay:
         self.capacity = capacity
         self.added = 0
         self.masked = False  # whether any action has ever been forbidden
-        reserved_rows = min(observations.distinct, capacity * (1 + _SPARE_ROWS) + 1)
-        self.observations = ObservationTable(observations.dtype, int(reserved_rows))
+        self._most_rows = min(observations.distinct, 2 * capacity)
+        self.observations = ObservationTable(observations.dtype, self._rows_to_reserve(1))
         self.state = np.zeros(capacity, np.int64)
         self.action = np.zeros(capacity, actions.dtype)
         self.reward = np.zeros(capacity, np.float64)
@@ -47,6 +47,14 @@ class Replay:
 
     def __len__(self) -> int:
         return min(self.added, self.capacity)
+
+    def _rows_to_reserve(self, rows_per_transition: float) -> int:
+        return int(min(self._most_rows, self.capacity * (rows_per_transition + _SPARE_ROWS) + 1))
+
+    def reserve(self, rows_per_transition: float) -> None:
+        """Early, while the table is small: growing it later would need room for two full copies."""
+        if self.capacity * rows_per_transition > self.observations.capacity:
+            self.observations.reserve(self._rows_to_reserve(rows_per_transition))
 
     def add(self, transition: Transition) -> int:
         """Store `transition` and return its slot."""

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from mex_torch.envs.observations import Layout
+from mex_torch.envs.observations import Layout, as_array
 from mex_torch.errors import BadMask, MexError
 
 # Each combination is an output of the network, and optimism tries them all.
@@ -38,7 +38,7 @@ class DiscreteActions:
         A mask may rule out everything only once an episode is over. It then says nothing, and gives None.
         """
         try:
-            entries = np.hstack(mask) if isinstance(mask, tuple) else np.ravel(mask)
+            entries = np.hstack(mask) if isinstance(mask, tuple) else as_array(mask).ravel()
             allowed = entries.astype(np.float64)
         except (TypeError, ValueError):
             allowed = np.array([])

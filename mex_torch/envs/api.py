@@ -7,10 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 import gymnasium
-import numpy as np
 
+from mex_torch.envs.observations import as_array
+from mex_torch.envs.randomness import seed_spaces
 from mex_torch.errors import BadData, BadMask, MexError
-from mex_torch.settings import Settings
 
 OLD_API = (
     "The env uses the old Gym API. Subclass gymnasium.Env, with reset(seed=None, options=None) returning "
@@ -18,10 +18,12 @@ OLD_API = (
 )
 
 # How the old API fails on its way through Gymnasium's wrappers.
-_OLD_API_SYMPTOM = re.compile(r"values to unpack \(expected [25]|cannot unpack|argument '(seed|options)'")
+_OLD_API_SYMPTOM = re.compile(r"values to unpack \(expected [25]|cannot unpack|argument 'seed'")
 
 
 def reset(env: gymnasium.Env, seed: int | None = None) -> tuple[Any, dict[str, Any]]:
+    if seed is not None:
+        seed_spaces(env, seed)
     result = _recognising_old_api(env.reset, seed=seed)
     if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], dict | None)):
         raise MexError(OLD_API)
@@ -34,10 +36,6 @@ def step(env: gymnasium.Env, action: Any) -> tuple[Any, float, bool, bool, dict[
         raise MexError(OLD_API)
     observation, reward, terminated, truncated, info = result
     return observation, _checked_reward(reward), bool(terminated), bool(truncated), info or {}
-
-
-def action_mask(info: dict[str, Any], settings: Settings) -> Any:
-    return info.get("action_mask") if settings.action_mask == "honour" else None
 
 
 def blame_env(error: BadData, when: str) -> MexError:
@@ -60,12 +58,17 @@ def _recognising_old_api(method: Callable[..., Any], *args: Any, **kwargs: Any) 
         )
         if from_a_caller and _OLD_API_SYMPTOM.search(str(error)):
             raise MexError(OLD_API) from error
+        if from_a_caller and "argument 'options'" in str(error):
+            raise MexError(
+                "The env's reset takes no `options`, which Gymnasium's wrappers pass. "
+                "Define it as reset(self, *, seed=None, options=None)."
+            ) from error
         raise
 
 
 def _checked_reward(reward: Any) -> float:
     try:
-        value = float(reward if isinstance(reward, float) else np.asarray(reward).item())
+        value = float(reward if isinstance(reward, float) else as_array(reward).item())
     except (TypeError, ValueError):
         value = math.nan
     if not math.isfinite(value):

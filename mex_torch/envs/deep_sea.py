@@ -34,6 +34,8 @@ class DeepSea(gymnasium.Env[np.ndarray, np.int64]):
     ) -> None:
         if not isinstance(size, int | np.integer) or size < 1:
             raise MexError(f"DeepSea's size must be a whole number of at least 1, not {size!r}")
+        if noisy not in (True, False):
+            raise MexError(f"DeepSea's noisy must be true or false, not {noisy!r}")
         self.size = size
         self.noisy = noisy
         self.render_mode = render_mode

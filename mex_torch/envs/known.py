@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium import spaces, wrappers
 
 from mex_torch.envs.deep_sea import DeepSea
+from mex_torch.envs.layers import layers
 from mex_torch.envs.sampled import SampledEnv
 from mex_torch.errors import MexError
 from mex_torch.exact import MDP
@@ -34,10 +35,8 @@ class KnownModel(NamedTuple):
 def time_limit(env: gymnasium.Env) -> int | None:
     """The most steps that `env` says an episode can take."""
     limits = [env.unwrapped.horizon] if isinstance(env.unwrapped, SampledEnv) else []
-    while isinstance(env, gymnasium.Wrapper):
-        if isinstance(env, wrappers.TimeLimit):
-            limits.append(env._max_episode_steps)  # its spec has it only if the env is registered
-        env = env.env
+    # A wrapper's spec has its limit only if the env is registered.
+    limits += [layer._max_episode_steps for layer in layers(env) if isinstance(layer, wrappers.TimeLimit)]
     return min(limits, default=None)
 
 
@@ -99,7 +98,7 @@ def _from_table(env: Any, horizon: int) -> KnownModel:
 
 
 class FiniteHorizon(gymnasium.Wrapper):
-    """The task as the theory poses it: it terminates at the horizon, and has no action mask.
+    """The task as the theory poses it: it terminates at the horizon, and its masks are not read.
 
     With `shows_step`, an observation is a pair of the env's own and the number of steps taken.
     """
@@ -119,14 +118,13 @@ class FiniteHorizon(gymnasium.Wrapper):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, Any]:
         self._step = 0
-        return self._show(*self.env.reset(seed=seed, options=options))
+        observation, info = self.env.reset(seed=seed, options=options)
+        return self._show(observation), info
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         observation, reward, terminated, truncated, info = self.env.step(action)
         self._step += 1
-        observation, info = self._show(observation, info)
-        return observation, reward, terminated or truncated, False, info
+        return self._show(observation), reward, terminated or truncated, False, info
 
-    def _show(self, observation: Any, info: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        unmasked = {key: value for key, value in info.items() if key != "action_mask"}
-        return (observation, self._step) if self._shows_step else observation, unmasked
+    def _show(self, observation: Any) -> Any:
+        return (observation, self._step) if self._shows_step else observation

@@ -1,29 +1,29 @@
 """Turning what the user gave as an env into a Gymnasium env."""
 
-import ast
-import importlib
 import re
 import sys
 import warnings
 from collections.abc import Callable
-from contextlib import suppress
 from difflib import get_close_matches
 from typing import Any
 
 import gymnasium
+from gymnasium.envs.registration import load_env_creator
 from gymnasium.wrappers import TimeLimit
 
+from mex_torch.envs import arguments
 from mex_torch.envs.api import OLD_API, traceback_modules
+from mex_torch.envs.identity import TIME_LIMIT, Identity
+from mex_torch.envs.importing import find_wrapper, import_module, wrapper_arguments
 from mex_torch.envs.known import FiniteHorizon, time_limit
+from mex_torch.envs.layers import layers
 from mex_torch.envs.randomness import seeded_globals
-from mex_torch.envs.registry import takes_horizon
-from mex_torch.errors import MexError, unknown_name
-from mex_torch.settings import PLANNING_BY_STEP, Settings
+from mex_torch.envs.registry import MODEL_FILES, find_spec, takes_horizon
+from mex_torch.envs.sampled import SampledEnv
+from mex_torch.errors import MexError
+from mex_torch.settings import PLANNING_BY_STEP, PYTHON_OBJECT, Settings
 
 EnvSource = str | gymnasium.Env | Callable[..., gymnasium.Env]
-
-# Stands in config.toml for an env that was passed from Python, and so has no id to rebuild it from.
-PYTHON_OBJECT = "<python object>"
 
 _VECTOR_ENV = "The env is a vector env. Pass a single env, or a function that makes one."
 
@@ -31,42 +31,53 @@ _VECTOR_ENV = "The env is a vector env. Pass a single env, or a function that ma
 _EXTRAS = {"mujoco": "mujoco", "imageio": "mujoco", "glfw": "mujoco", "Box2D": "box2d", "jax": "jax"}
 _PACKAGES = {"ALE/": "ale_py", "MiniGrid-": "minigrid", "BabyAI-": "minigrid"}
 
-_MODEL_FILES = (".pomdp", ".mdp")
-
 _NOT_THE_USERS = ("gymnasium", "importlib", "mex_torch")
 
 
-def make_env(source: EnvSource, settings: Settings, seed: int) -> gymnasium.Env:
+def make_env(
+    source: EnvSource, settings: Settings, seed: int, stored: Identity | None = None
+) -> gymnasium.Env:
     """An id or a factory gives a new env; an instance is used as it is. Then the wrappers are applied.
 
-    With `seed`, an env that draws its task from a global generator is the same task each time it is made.
+    With `seed`, an env that draws its task when it is constructed is the same task each time it is made.
+    `stored` is the task of an earlier run that the env is for.
     """
     with seeded_globals(seed):
-        env = _from_source(source, settings)
-        if settings.horizon not in ("auto", time_limit(env)):
-            env = TimeLimit(env, int(settings.horizon))
+        env = _from_source(source, settings, is_new=stored is None)
+        if settings.horizon != "auto":
+            _raise_time_limits(env, settings.horizon if stored is None else stored.get(TIME_LIMIT) or 0)
+            if time_limit(env) != settings.horizon:
+                env = TimeLimit(env, settings.horizon)
         for name in settings.wrappers:
-            env = _checked(_wrap(env, name))
+            env = _checked(_wrap(env, name, is_new=stored is None))
     if settings.measure == "regret":
         return FiniteHorizon(env, shows_step=settings.hypothesis_class not in PLANNING_BY_STEP)
     return env
 
 
-def _from_source(source: EnvSource, settings: Settings) -> gymnasium.Env:
+def _raise_time_limits(env: gymnasium.Env, steps: int) -> None:
+    for layer in layers(env):
+        if isinstance(layer, TimeLimit):
+            layer._max_episode_steps = max(layer._max_episode_steps, steps)
+        elif isinstance(layer, SampledEnv) and layer.horizon < steps:
+            layer.horizon = layer.model.check_horizon(steps)
+
+
+def _from_source(source: EnvSource, settings: Settings, is_new: bool) -> gymnasium.Env:
     env: Any = source
     if isinstance(source, str):
-        env = _make_registered(*_id_and_kwargs(source, settings))
+        env = _make_registered(*_id_and_kwargs(source, settings), is_new)
     elif callable(source) and not isinstance(source, gymnasium.Env):
-        env = source(**settings.env_kwargs)
+        env = source(**arguments.prepared(settings.env_kwargs, source, is_new))
     elif settings.env_kwargs:
         raise MexError("env_kwargs cannot be applied to an env instance. Pass an id or a factory.")
     return _checked(env)
 
 
 def _id_and_kwargs(name: str, settings: Settings) -> tuple[str, dict[str, Any]]:
-    """Our finite-horizon envs are built for the horizon, where any other is cut short by it."""
+    """Our finite-horizon envs are built for the horizon, where any other is given a time limit."""
     kwargs = settings.env_kwargs
-    if name.lower().endswith(_MODEL_FILES):
+    if name.lower().endswith(MODEL_FILES):
         name, kwargs = "mex/POMDP-v0", kwargs | {"model": name}
     if settings.horizon != "auto" and takes_horizon(name.rpartition(":")[2]):
         kwargs = kwargs | {"horizon": settings.horizon}
@@ -87,7 +98,7 @@ def _checked(env: Any) -> gymnasium.Env:
     return env
 
 
-def _make_registered(env_id: str, kwargs: dict[str, Any]) -> gymnasium.Env:
+def _make_registered(env_id: str, kwargs: dict[str, Any], is_new: bool) -> gymnasium.Env:
     if env_id == PYTHON_OBJECT:
         raise MexError(
             "This run's env was a Python object, so it cannot be rebuilt from an id. "
@@ -95,11 +106,12 @@ def _make_registered(env_id: str, kwargs: dict[str, Any]) -> gymnasium.Env:
         )
     module, colon, name = env_id.rpartition(":")
     if colon:
-        _import(module, f"Cannot make env {env_id!r}")
+        import_module(module, f"Cannot make env {env_id!r}")
     try:
         with warnings.catch_warnings():
             # Where these matter, an error follows that says so.
             warnings.filterwarnings("ignore", ".*(is out of date|not in the possible render_modes)")
+            kwargs = arguments.prepared(kwargs, _entry_point(name), is_new)
             # Gymnasium's checker would bury our own messages under its warnings and assertions.
             return gymnasium.make(name, **{"disable_env_checker": True} | kwargs)
     except gymnasium.error.UnregisteredEnv as error:
@@ -114,6 +126,11 @@ def _make_registered(env_id: str, kwargs: dict[str, Any]) -> gymnasium.Env:
         if all(module.partition(".")[0] in _NOT_THE_USERS for module in traceback_modules(cause)):
             raise _explain(cause, env_id) from error
         raise
+
+
+def _entry_point(name: str) -> Callable[..., Any] | None:
+    entry_point = spec.entry_point if (spec := find_spec(name)) else None
+    return load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
 
 
 def _unknown_env(name: str, module: str) -> MexError:
@@ -147,42 +164,12 @@ def _explain(error: BaseException, env_id: str) -> MexError:
     return MexError(f"Cannot make env {env_id!r}: {type(error).__name__}: {text.rstrip('.')}. {fix}")
 
 
-def _wrap(env: gymnasium.Env, name: str) -> gymnasium.Env:
-    path, bracket, rest = name.partition("(")
-    arguments, keywords = _literal_arguments(name, bracket + rest) if bracket else ([], {})
-    module_name, _, attribute = path.partition(":")
-    module = _import(module_name, f"Cannot find wrapper {name!r}")
-    if not callable(wrapper := getattr(module, attribute, None)):
-        raise unknown_name(
-            "wrapper", attribute, (known for known in dir(module) if not known.startswith("_"))
-        )
+def _wrap(env: gymnasium.Env, name: str, is_new: bool) -> gymnasium.Env:
+    (positional, keywords), wrapper = wrapper_arguments(name), find_wrapper(name)
+    keywords = arguments.prepared(keywords, wrapper, is_new)
     try:
-        return wrapper(env, *arguments, **keywords)
+        return wrapper(env, *positional, **keywords)
     except TypeError as error:
         if error.__traceback__ and error.__traceback__.tb_next:  # raised inside the wrapper, not by the call
             raise
         raise MexError(f"Cannot apply {name}: {error}. Write what follows the env in brackets.") from error
-
-
-def _literal_arguments(name: str, brackets: str) -> tuple[list[Any], dict[str, Any]]:
-    with suppress(SyntaxError, ValueError, TypeError, RecursionError):
-        call = ast.parse(f"f{brackets}", mode="eval").body
-        if isinstance(call, ast.Call) and isinstance(call.func, ast.Name):
-            keywords = {str(keyword.arg): ast.literal_eval(keyword.value) for keyword in call.keywords}
-            return [ast.literal_eval(argument) for argument in call.args], keywords
-    raise MexError(
-        f"Cannot apply {name}: its arguments must be plain Python values, as in NAME([1, 3], p=0.5)."
-    )
-
-
-def _import(module: str, purpose: str) -> Any:
-    if not all(part.isidentifier() for part in module.split(".")):
-        raise MexError(f"{purpose}: {module!r} is not a module's name. Write it as in `import envs.maze`.")
-    try:
-        return importlib.import_module(module)
-    except ModuleNotFoundError as error:
-        # Any other missing module was asked for by the user's own code, which keeps its traceback.
-        if not f"{module}.".startswith(f"{error.name}."):
-            raise
-        fix = "Run from the folder that holds it, or pip install its package."
-        raise MexError(f"{purpose}: {error}. {'Drop the .py.' if module.endswith('.py') else fix}") from error

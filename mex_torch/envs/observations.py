@@ -9,11 +9,14 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import torch
 from gymnasium import spaces
 
 from mex_torch.errors import BadData, MexError
 
 Layout = dict[str, Any]
+
+MASK_KEYS = ("action_mask", "action_masks")  # in a Dict observation, or in `info`
 
 _MIN_IMAGE_SIDE = 5  # anything smaller is a table of numbers, with nothing for a convolution to find
 
@@ -68,6 +71,11 @@ class Observations:
             return math.inf
         return math.prod(count for part in self._parts for count in part["counts"])
 
+    @property
+    def mask_key(self) -> str | None:
+        """The key of a Dict observation that holds an action mask."""
+        return next((key for key in MASK_KEYS for part in self._parts if part["path"][:1] == [key]), None)
+
     def is_batch(self, observation: Any) -> bool:
         first = self._parts[0]
         return _pick(observation, first).ndim > len(first["shape"])
@@ -92,6 +100,11 @@ class Observations:
             first = self._parts[0]
             raise _wrong_shape(_pick(observation, first), first)
         return self.encode(observation)
+
+
+def as_array(value: Any) -> np.ndarray:
+    """NumPy alone would refuse a tensor that has a gradient, or is on a GPU."""
+    return value.numpy(force=True) if isinstance(value, torch.Tensor) else np.asarray(value)
 
 
 def _parts(space: spaces.Space, path: list[str | int]) -> Iterator[Layout]:
@@ -163,7 +176,7 @@ def _pick(observation: Any, part: Layout) -> np.ndarray:
     try:
         for key in part["path"]:
             observation = observation[key]
-        values = np.asarray(observation)
+        values = as_array(observation)
         return values if values.dtype.kind in "biuf" else values.astype(np.float64)
     except (LookupError, TypeError, ValueError) as error:
         found = f" (found {type(observation).__name__})"

@@ -13,10 +13,13 @@ from typing import Any
 import gymnasium
 import numpy as np
 import torch
+from gymnasium.utils import seeding
+
+from mex_torch.envs.layers import layers
 
 States = dict[str, Any]
 
-_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
+GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
 _GLOBALS = {"numpy": np.random, "random": random, "torch": torch.default_generator}
 _SEARCH_DEPTH = 3  # as far as `env.game.physics.rng`
 # The search runs at every reset, so it skips what cannot hold a generator, and bulk data.
@@ -26,7 +29,12 @@ _LARGEST_SEARCHED_CONTAINER = 16
 
 @contextmanager
 def seeded_globals(seed: int) -> Iterator[None]:
-    """Seeds the global generators for a while, and then puts them back as they were."""
+    """Seeds the global generators for a while, and then puts them back as they were.
+
+    Meanwhile they seed any generator that Gymnasium makes without a seed, as when a new space is sampled.
+    """
+    unseeded = seeding.np_random
+    seeding.np_random = lambda seed=None: unseeded(int(np.random.randint(2**31)) if seed is None else seed)
     before = {name: _state(generator) for name, generator in _GLOBALS.items()}
     np.random.seed(seed)
     random.seed(seed)
@@ -34,16 +42,24 @@ def seeded_globals(seed: int) -> Iterator[None]:
     try:
         yield
     finally:
+        seeding.np_random = unseeded
         for name, generator in _GLOBALS.items():
             _set_state(generator, before[name])
 
 
+def seed_spaces(env: gymnasium.Env, seed: int) -> None:
+    """`reset(seed=...)` leaves them unseeded. Each gets a stream of its own."""
+    spaces = [each for each in _sources(env).values() if isinstance(each, gymnasium.Space)]
+    for space, own_seed in zip(spaces, np.random.SeedSequence(seed).generate_state(len(spaces)), strict=True):
+        gymnasium.Space.seed(space, int(own_seed))  # its parts are in the list themselves
+
+
 def capture(env: gymnasium.Env) -> States:
-    return {name: _state(generator) for name, generator in _generators(env).items()}
+    return {name: _state(generator) for name, generator in _sources(env).items()}
 
 
 def restore(env: gymnasium.Env, states: States) -> None:
-    for name, generator in _generators(env).items():
+    for name, generator in _sources(env).items():
         if name in states:
             _set_state(generator, states[name])
 
@@ -53,16 +69,18 @@ def as_plain_data(states: States) -> States:
     return json.loads(json.dumps(states, default=lambda array: array.tolist()))
 
 
-def _generators(env: gymnasium.Env) -> dict[str, Any]:
-    """By names that stay the same when the env is made again."""
-    layers = [env]
-    while isinstance(layers[-1], gymnasium.Wrapper):
-        layers.append(layers[-1].env)
+def _sources(env: gymnasium.Env) -> dict[str, Any]:
+    """Generators and spaces, by names that stay the same when the env is made again."""
     found: dict[str, Any] = dict(_GLOBALS)
-    seen = {id(layer) for layer in layers}
     # Numbered from the inside, so that a name does not depend on the wrappers further out.
-    holders: list[tuple[str, Any]] = [(str(index), layer) for index, layer in enumerate(reversed(layers))]
-    holders += [(f"{path}.class", type(layer)) for path, layer in holders]
+    holders: list[tuple[str, Any]] = [(str(index), layer) for index, layer in enumerate(layers(env))]
+    seen = {id(layer) for _, layer in holders}
+    holders += [
+        (f"{path}.class{index or ''}", kind)
+        for path, layer in holders
+        for index, kind in enumerate(type(layer).__mro__)
+        if kind not in gymnasium.Wrapper.__mro__ and not kind.__module__.startswith("gymnasium.")
+    ]
     for _ in range(_SEARCH_DEPTH):
         parents, holders = holders, []
         for path, parent in parents:
@@ -70,11 +88,20 @@ def _generators(env: gymnasium.Env) -> dict[str, Any]:
                 if type(value) in _LEAVES or id(value) in seen:
                     continue
                 seen.add(id(value))
-                if isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom):
+                if isinstance(value, gymnasium.Space):
+                    found.update(_with_parts(f"{path}.{name}", value))
+                elif isinstance(value, GENERATORS) and not isinstance(value, random.SystemRandom):
                     found[f"{path}.{name}"] = value
                 elif not isinstance(value, type | ModuleType):
                     holders.append((f"{path}.{name}", value))
     return found
+
+
+def _with_parts(path: str, space: gymnasium.Space) -> Iterator[tuple[str, gymnasium.Space]]:
+    yield f"{path}._np_random", space
+    parts = getattr(space, "spaces", ())
+    for name, part in parts.items() if isinstance(parts, dict) else enumerate(parts):
+        yield from _with_parts(f"{path}.{name}", part)
 
 
 def _contents(holder: Any) -> Iterable[tuple[Any, Any]]:
@@ -86,6 +113,8 @@ def _contents(holder: Any) -> Iterable[tuple[Any, Any]]:
 
 
 def _state(generator: Any) -> Any:
+    if isinstance(generator, gymnasium.Space):
+        return generator._np_random and _state(generator._np_random)
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
     if isinstance(generator, torch.Generator):
@@ -94,7 +123,11 @@ def _state(generator: Any) -> Any:
 
 
 def _set_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, np.random.Generator):
+    if isinstance(generator, gymnasium.Space):
+        generator._np_random = state and (generator._np_random or np.random.default_rng())
+        if state:
+            _set_state(generator._np_random, state)
+    elif isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state
     elif isinstance(generator, torch.Generator):
         generator.set_state(torch.as_tensor(state, dtype=torch.uint8))

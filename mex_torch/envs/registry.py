@@ -1,6 +1,9 @@
 """The `mex/` ids. Entry points are names, so that registering imports no env."""
 
 import gymnasium
+from gymnasium.envs.registration import EnvSpec
+
+MODEL_FILES = (".pomdp", ".mdp")  # an env with such a name is mex/POMDP-v0, on that file
 
 _FINITE_HORIZON = {
     "sampled": {"POMDP": "POMDPEnv", "PSR": "PSREnv"},
@@ -33,8 +36,12 @@ def register() -> None:
         )
 
 
+def find_spec(env_id: str) -> EnvSpec | None:
+    return gymnasium.registry.get(env_id) or gymnasium.registry.get(f"{env_id}-v0")
+
+
 def takes_horizon(env_id: str) -> bool:
     """Whether it is one of ours that is built for its horizon."""
-    spec = gymnasium.registry.get(env_id) or gymnasium.registry.get(f"{env_id}-v0")
+    spec = find_spec(env_id)
     modules = tuple(f"mex_torch.envs.{module}:" for module in _FINITE_HORIZON)
     return spec is not None and str(spec.entry_point).startswith(modules)

@@ -11,7 +11,7 @@ from mex_torch.exact.pomdp import POMDP, first_bad_row
 from mex_torch.exact.pomdp_syntax import Statement, decode, is_number, statements
 from mex_torch.exact.reward_table import Index, RewardTable
 
-_MAX_BYTES = 2**27
+MAX_BYTES = 2**27
 _MAX_SET = 2**16
 _MAX_WRITES = 2**30  # a short file of wildcards could otherwise rewrite a large table for hours
 _SETS = ("states", "actions", "observations")
@@ -30,7 +30,7 @@ def read_pomdp(path: str | PathLike[str]) -> POMDP:
     A file with no observations is an MDP: the state is observed, from the start.
     """
     try:
-        Budget("the file", _MAX_BYTES, "bytes").spend(Path(path).stat().st_size)
+        Budget("the file", MAX_BYTES, "bytes").spend(Path(path).stat().st_size)
         reader = _Reader()
         for statement in statements(decode(Path(path).read_bytes())):
             reader.take(statement)

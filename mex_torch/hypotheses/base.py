@@ -51,6 +51,9 @@ class Hypothesis(ABC):
     """A trainable `f`. It works in normalised features and value units, as `Batch` gives them."""
 
     has_memory = False  # if so, its batches come with `windows`
+    needs_finite_spaces = (
+        False  # if so, it may refuse any other; the conformance tests allow no other refusal
+    )
     bootstraps = True  # whether its values run on past a time limit
 
     @abstractmethod
@@ -90,6 +93,7 @@ class Hypothesis(ABC):
         """A name for the branches that the next `terms` and `upkeep` will take, if they may be replayed.
 
         They may if all that changes from one update to the next is in tensors, or is `fresh`. So may `act`.
+        It counts only in the class that defines it, and not in a subclass.
         """
         return None
 

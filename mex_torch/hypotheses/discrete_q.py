@@ -1,6 +1,6 @@
 """The model-free hypothesis for discrete actions: a Q-network."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import torch
@@ -60,6 +60,9 @@ class DiscreteQ(QFunction):
     def upkeep(self, batch: Batch) -> None:
         self.target.move_towards(self.online, bellman.TARGET_RATE)
         self.average.update(self.online)
+
+    def update_path(self) -> Hashable | None:
+        return super().update_path()
 
     def greedy(self, observation: Tensor, forbidden: Tensor | None) -> Tensor:
         return self._playing(self._q(self.online, observation, forbidden)).argmax(dim=-1)

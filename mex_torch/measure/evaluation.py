@@ -8,17 +8,57 @@ from typing import NamedTuple
 import gymnasium
 from scipy.special import stdtrit
 
-from mex_torch.envs import api
+from mex_torch.envs import api, normalisers
 from mex_torch.envs.known import time_limit
+from mex_torch.envs.masks import MaskReader
 from mex_torch.envs.randomness import seeded_globals
 from mex_torch.errors import BadData
 from mex_torch.policy import Policy
 from mex_torch.settings import Settings
 
+ENDLESS_STEPS = 10_000  # an episode this long is taken to be endless, unless training has seen long ones end
+
+_USUAL_EPISODES = 20
+_MOST_CUT_STEPS = 40_000
+
+
+class Training(NamedTuple):
+    """How far a policy's training had gone."""
+
+    steps: int
+    longest_episode: int  # of those that ended, or 0
+
+
+class Plan(NamedTuple):
+    """How much an evaluation plays. No episode begins once `budget` is spent."""
+
+    episodes: int
+    max_steps: int
+    budget: float
+    counts_every_step: bool  # against the budget; otherwise only those of cut episodes count
+
+
+def make_plan(
+    settings: Settings, env: gymnasium.Env, training: Training, instance_steps: int | None = None
+) -> Plan:
+    """An instance may be hardware, so by default it is played for only about `instance_steps`."""
+    episodes, max_steps = settings.eval_episodes, time_limit(env) or settings.eval_max_steps
+    if max_steps == "auto":
+        max_steps = ENDLESS_STEPS
+        while max_steps < 2 * training.longest_episode:
+            max_steps *= 2
+        if instance_steps and episodes == "auto" and not training.longest_episode:
+            max_steps = min(max_steps, instance_steps)
+    if episodes != "auto":
+        return Plan(episodes, max_steps, math.inf, counts_every_step=False)
+    budget = instance_steps or min(training.steps, _MOST_CUT_STEPS)
+    return Plan(_USUAL_EPISODES, max_steps, budget, counts_every_step=instance_steps is not None)
+
 
 class Evaluation(NamedTuple):
     returns: list[float]
-    cut_short: int  # episodes that were stopped at `eval_max_steps`
+    cut_short: int  # episodes that were stopped before they ended
+    cut_at: int | None = None  # the step at which they were, or would have been
 
     @property
     def mean(self) -> float:
@@ -36,27 +76,34 @@ class Evaluation(NamedTuple):
         if (count := len(self.returns)) > 1:
             low, high = self.interval
             text = f"{self.mean:.5g} (mean of {count} episodes, 95% interval {low:.5g} to {high:.5g})"
-        return text + (f"; {self.cut_short} cut short by --eval-max-steps" if self.cut_short else "")
+        if not self.cut_short:
+            return text
+        where = f", at step {self.cut_at:,}" if self.cut_at else ""
+        return f"{text}; {self.cut_short} cut short by --eval-max-steps{where}"
 
 
 def evaluate(
-    policy: Policy, env: gymnasium.Env, settings: Settings, seed: int, watch: Callable[[int], None]
+    policy: Policy,
+    env: gymnasium.Env,
+    settings: Settings,
+    plan: Plan,
+    seed: int,
+    watch: Callable[[int], None],
 ) -> Evaluation:
-    """Undiscounted returns of the deterministic policy.
+    """Undiscounted returns of the deterministic policy, in the env's rewards before any NormalizeReward.
 
     `watch` is called with the episode's index after its reset and after each of its steps.
     """
-    limit = time_limit(env) or settings.eval_max_steps
-    returns, cut_short = [], 0
-    with seeded_globals(seed):
-        for episode in range(settings.eval_episodes):
+    masks, returns, cut_short, spent = MaskReader(env, settings), list[float](), 0, 0
+    with seeded_globals(seed), normalisers.for_evaluation(env, policy.normalisers) as env:
+        for episode in range(plan.episodes):
             total, steps, state, over = 0.0, 0, None, False
             try:
                 observation, info = api.reset(env, None if episode else seed)
                 watch(episode)
-                while not over and steps < limit:
+                while not over and steps < plan.max_steps:
                     action, state = policy.predict(
-                        observation, state, action_masks=api.action_mask(info, settings)
+                        observation, state, action_masks=masks.read(observation, info)
                     )
                     steps += 1
                     observation, reward, terminated, truncated, info = api.step(env, action)
@@ -66,4 +113,6 @@ def evaluate(
                 raise api.blame_env(error, f"At step {steps} of evaluation episode {episode + 1}") from None
             returns.append(total)
             cut_short += not over
-    return Evaluation(returns, cut_short)
+            if (plan.counts_every_step or not over) and (spent := spent + steps) >= plan.budget:
+                break
+    return Evaluation(returns, cut_short, plan.max_steps)

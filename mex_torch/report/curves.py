@@ -37,7 +37,7 @@ def picture(task: str, methods: dict[str, list[Result]], all_methods: list[str])
         panels = {("Environment steps", "Share of seeds that met the goal"): _solved} | panels
     if any(runs[0].total_regret is not None for runs in methods.values()):
         panels["Episodes", "Total regret (mean)"] = _regret
-    labels = [_wrapped(f"{method} ({counted(len(runs), 'seed')})", 55) for method, runs in methods.items()]
+    labels = [_wrapped(_label(method, runs), 55) for method, runs in methods.items()]
     # Names are the user's, so a dollar sign is not TeX, and a letter that the font lacks is no cause to warn.
     with rc_context({"text.parse_math": False, "text.usetex": False}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")
@@ -58,6 +58,11 @@ def picture(task: str, methods: dict[str, list[Result]], all_methods: list[str])
         figure.legend(looks, labels, loc="outside lower center", ncols=2, frameon=False)
         figure.savefig(png := io.BytesIO(), format="png", dpi=110)
     return png.getvalue()
+
+
+def _label(method: str, runs: list[Result]) -> str:
+    cut = "; evaluation episodes cut short" if any(run.has_cut_curve for run in runs) else ""
+    return f"{method} ({counted(len(runs), 'seed')}{cut})"
 
 
 def _wrapped(name: str, width: int) -> str:

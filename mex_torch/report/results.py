@@ -1,5 +1,6 @@
 """Finding the finished runs under a folder, and sorting them by task and method."""
 
+import hashlib
 import math
 import os
 from collections import defaultdict
@@ -10,11 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mex_torch import naming
-from mex_torch.envs.make import PYTHON_OBJECT
+from mex_torch.envs.identity import TIME_LIMIT, Identity
 from mex_torch.errors import MexError
 from mex_torch.run import event_log
 from mex_torch.run.folder import RunFolder
-from mex_torch.settings import BASELINES, Settings
+from mex_torch.settings import BASELINES, PYTHON_OBJECT, Settings
 
 
 class Cost(NamedTuple):
@@ -34,6 +35,10 @@ class Result(NamedTuple):
     evaluations: dict[int, float]  # by step
     episodes: np.ndarray  # [episodes, 2]: the step at which each ended, and its return
     total_regret: np.ndarray | None  # [episodes]
+    identity: Identity
+    cut_short: int  # episodes of the final evaluation
+    cut_at: int
+    has_cut_curve: bool  # whether any evaluation had episodes cut short
 
     @property
     def cost_of_goal(self) -> Cost:
@@ -48,7 +53,8 @@ def collect(root: Path) -> tuple[Tasks, dict[Path, str]]:
     """Also the runs that were left out, and why."""
     if not root.is_dir():
         raise MexError(f"{root} is not a folder. Give the folder of a sweep, or one that holds runs.")
-    left_out, by_task = {}, defaultdict(list)
+    left_out = {}
+    by_task: dict[str, list[Result]] = defaultdict(list)
     for folder in _run_folders(root):
         try:
             result = _read(folder)
@@ -59,6 +65,7 @@ def collect(root: Path) -> tuple[Tasks, dict[Path, str]]:
         reason = next((f" {folder}: {why}" for folder, why in left_out.items()), "")
         raise MexError(f"There is no finished run under {root}.{reason}")
 
+    by_task = _told_apart(by_task)
     name_of = _naming(by_task.values())
     tasks: Tasks = {}
     for task, results in sorted(by_task.items(), key=lambda item: naming.sort_key(item[0])):
@@ -78,6 +85,25 @@ def collect(root: Path) -> tuple[Tasks, dict[Path, str]]:
             method: list(methods[method].values()) for method in sorted(methods, key=naming.sort_key)
         }
     return tasks, left_out
+
+
+def _told_apart(by_name: dict[str, list[Result]]) -> dict[str, list[Result]]:
+    """Runs with the same settings are of different tasks if their files or limits differ."""
+    tasks = defaultdict(list)
+    for name, runs in by_name.items():
+        limits = {repr(run.identity[TIME_LIMIT]) for run in runs if TIME_LIMIT in run.identity}
+        is_cut, has_versions = any(run.cut_short for run in runs), len(set(map(_version, runs))) > 1
+        for run in runs:
+            marks = [f"time_limit={run.identity.get(TIME_LIMIT, 'unknown')}"] if len(limits) > 1 else []
+            marks += [f"version={_version(run)}"] if has_versions else []
+            marks += [f"eval_max_steps={run.cut_at}"] if is_cut else []  # it sets the scale of their returns
+            tasks[naming.printable(" ".join([name, *marks]))].append(run)
+    return tasks
+
+
+def _version(run: Result) -> str:
+    parts = sorted(repr(each) for each in run.identity.items() if each[0] != TIME_LIMIT)
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:8] if parts else "unknown"
 
 
 def _run_folders(root: Path) -> list[Path]:
@@ -122,24 +148,38 @@ def _read(path: Path) -> Result:
     settings, summary = folder.read_settings(), folder.read_summary()
     if summary is None:
         raise MexError("It has not finished.")
-    steps, final, seconds = summary["steps"], summary.get("eval_return", math.nan), summary.get("seconds", 0)
+    if not summary["eval_returns"]:
+        raise MexError("It has not been evaluated. Resume it with --eval-episodes auto.")
+    steps, final, seconds = summary["steps"], summary["eval_return"], summary.get("seconds", 0)
+    count, cut_short = summary.get("episodes", 0), summary["eval_cut_short"]
     are_numbers = all(isinstance(each, int | float) and math.isfinite(each) for each in (final, seconds))
-    if not (isinstance(steps, int) and steps > 0 and are_numbers):
-        raise MexError("Its summary.json is damaged. Resume the run to write it again.")
-    episodes = folder.read_episodes("step", "return")
-    asked = summary.get("steps_asked", settings.steps), summary.get("goal", "none")
+    if not (all(isinstance(each, int) for each in (steps, count, cut_short)) and steps > 0 and are_numbers):
+        raise MexError("Its summary.json is damaged. Delete that, and resume the run to write it again.")
+    episodes = folder.episodes.read(("step", "return"), at_least=count)
+    asked = summary["steps_asked"], summary["goal"]
     if asked != (settings.steps, settings.goal) or (episodes[:, 0] > steps).any():
         raise MexError("It has been extended, and has not finished again.")
-    regret = (
-        folder.read_episodes("total_regret", measured=True)[:, 0] if settings.measure == "regret" else None
+    is_measured = settings.measure == "regret"
+    return Result(
+        folder=path,
+        task=_task(settings, summary),
+        settings=settings,
+        steps=steps,
+        solved=summary["solved"] is True,
+        seconds=seconds,
+        final_return=final,
+        evaluations=event_log.read_scalars(path, "eval/return") | {steps: final},
+        episodes=episodes,
+        total_regret=folder.regret.read(("total_regret",), at_least=count)[:, 0] if is_measured else None,
+        identity=summary["task"],
+        cut_short=cut_short,
+        cut_at=summary["eval_cut_at"],
+        has_cut_curve=bool(cut_short or event_log.read_scalars(path, "eval/cut_short")),
     )
-    evaluations = event_log.read_scalars(path, "eval/return") | {steps: final}
-    task, solved = _task(settings, summary), summary.get("solved") is True
-    return Result(path, task, settings, steps, solved, seconds, final, evaluations, episodes, regret)
 
 
 def _task(settings: Settings, summary: dict[str, Any]) -> str:
-    """Where evaluations are cut sets the scale of an endless env's returns, and a goal ends runs early."""
+    """A goal ends runs early, so it is part of the task."""
     if settings.env == PYTHON_OBJECT:
         settings = settings.model_copy(update={"env": f"{summary.get('env_name', 'An env')} from Python"})
-    return " ".join([naming.task_name(settings), *naming.changes(settings, ["eval_max_steps", "goal"])])
+    return " ".join([naming.task_name(settings), *naming.changes(settings, ["goal"])])

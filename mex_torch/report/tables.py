@@ -29,22 +29,29 @@ class Table(NamedTuple):
         return text.getvalue()
 
     def as_markdown(self, estimate: str | None = None) -> str:
-        """With `estimate`, that is the title of the last three columns, which are an `Estimate`."""
-        titles = [name.capitalize() for name in self.columns]
+        """With `estimate`, that is the title of the column before `low` and `high`."""
+        titles = [name.capitalize().replace("_", " ") for name in self.columns]
         lines = [[_markdown_cell(cell) for cell in row] for row in self.rows]
         if estimate:
-            titles[-3:] = estimate, "95% interval"
-            lines = [[*line, low and f"{low} to {high}"] for *line, low, high in lines]
+            at = self.columns.index("low")
+            titles[at - 1 : at + 2] = estimate, "95% interval"
+            for line in lines:
+                line[at : at + 2] = [line[at] and f"{line[at]} to {line[at + 1]}"]
         return "".join(f"| {' | '.join(line)} |\n" for line in [titles, ["---"] * len(titles), *lines])
 
 
 def returns(tasks: Tasks) -> Table:
-    rows: list[list[Cell]] = [
-        [task, method, len(runs), max(run.steps for run in runs), *map(float, over_seeds(_scores(runs)))]
-        for task, methods in tasks.items()
-        for method, runs in methods.items()
-    ]
-    return Table(["task", "method", "seeds", "steps", "iqm", "low", "high"], rows)
+    """It has a column for episodes that were cut short only if there are some."""
+    columns, rows = (
+        ["task", "method", "seeds", "steps", "iqm", "low", "high", "cut_short"],
+        list[list[Cell]](),
+    )
+    for task, methods in tasks.items():
+        for method, runs in methods.items():
+            steps, cut = max(run.steps for run in runs), sum(run.cut_short for run in runs)
+            rows.append([task, method, len(runs), steps, *map(float, over_seeds(_scores(runs))), cut])
+    width = len(columns) if any(row[-1] for row in rows) else -1
+    return Table(columns[:width], [row[:width] for row in rows])
 
 
 def goals(tasks: Tasks) -> Table:

@@ -13,6 +13,10 @@ The interquartile mean (IQM), over seeds, of the saved policy's return in its fi
 bands are 95% percentile bootstraps over seeds. With fewer than about 10 seeds they are too narrow.
 Steps are the longest seed's. In the curves, a seed that stopped early keeps its last value."""
 
+_CUT_SHORT = """\
+Some final evaluation episodes were cut short, at the task's eval_max_steps, and count only the rewards up to
+there. The last column says how many. All of that task's figures depend on that limit."""
+
 _GOALS = """\
 The seeds that met their goal, and the median cost of meeting it. That is blank unless most seeds did."""
 
@@ -33,6 +37,9 @@ def write_report(root: Path) -> str:
         shown += ["The median cost of meeting the goal:", goals.as_markdown()]
     shown += ["The final return, and the longest seed's steps:", returns.as_markdown("IQM")]
     parts += ["## Returns", _RETURNS, returns.as_markdown("IQM")]
+    if "cut_short" in returns.columns:
+        shown.append(_CUT_SHORT)
+        parts.append(_CUT_SHORT)
     if comparisons.rows:
         parts += ["## Comparisons", _COMPARISONS, comparisons.as_markdown("Probability")]
     parts.append("## Curves")

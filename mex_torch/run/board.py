@@ -7,6 +7,7 @@ from statistics import fmean
 
 from torch.utils.tensorboard.summary import hparams, text
 
+from mex_torch.measure.evaluation import Evaluation
 from mex_torch.run.event_log import EventLog
 from mex_torch.run.loop import Step
 from mex_torch.settings import Settings
@@ -22,6 +23,11 @@ _MEASURED_TAGS = {
     "gec": "gec/lower_bound",
     "gec_ratio": "gec/ratio",
 }
+
+
+def evaluation_scalars(evaluation: Evaluation) -> dict[str, float]:
+    cut = {"eval/cut_short": evaluation.cut_short} if evaluation.cut_short else {}
+    return {"eval/return": evaluation.mean, **cut}
 
 
 class Board:
@@ -57,8 +63,8 @@ class Board:
         if step.number % _LOG_EVERY == 0 or step.number == self._settings.steps:
             self._log_training(step)
 
-    def record_evaluation(self, step: int, mean_return: float) -> None:
-        self.events.add_scalars(step, {"eval/return": mean_return})
+    def record_evaluation(self, step: int, evaluation: Evaluation) -> None:
+        self.events.add_scalars(step, evaluation_scalars(evaluation))
 
     def record_result(self, step: int, mean_return: float) -> None:
         """A row in the HParams tab, where finished runs are compared."""

@@ -1,38 +1,108 @@
 """Evaluating a run as it goes, and keeping its best policy."""
 
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import gymnasium
 
-from mex_torch.envs import randomness
-from mex_torch.measure.evaluation import Evaluation, evaluate
+from mex_torch import policy as policies
+from mex_torch.envs import normalisers, randomness
+from mex_torch.measure.evaluation import ENDLESS_STEPS, Evaluation, Training, evaluate, make_plan
+from mex_torch.policy import Policy
+from mex_torch.run.envs import Envs
 from mex_torch.run.folder import RunFolder, Score
 from mex_torch.run.loop import Loop
 from mex_torch.run.seeds import split_seed
+from mex_torch.storage import State
+
+
+class Snapshot(NamedTuple):
+    policy: Policy
+    training: Training
+
+    def state_dict(self) -> State:
+        return self.policy.state_dict() | {"training": self.training._asdict()}
+
+    @staticmethod
+    def from_state_dict(state: State) -> "Snapshot":
+        return Snapshot(policies.from_state_dict(state), Training(**state["training"]))
 
 
 class Evaluator:
-    """`env` is None where the training env is the only copy. That one is free only once training ends."""
+    """A policy is taken when its evaluation is due, and waits until playing it can disturb nothing.
 
-    def __init__(self, loop: Loop, env: gymnasium.Env | None, folder: RunFolder) -> None:
-        self.has_own_env = env is not None
-        self._loop = loop
-        self._env = loop.player.env if env is None else env
-        self._folder = folder
+    That is at once on an independent copy of the env, and otherwise when the training episode ends.
+    """
+
+    def __init__(self, loop: Loop, envs: Envs, folder: RunFolder, between_steps: Callable[[], None]) -> None:
+        self._loop, self._envs, self._folder, self._between_steps = loop, envs, folder, between_steps
+        self._settings = loop.agent.settings
+        self.waiting: list[Snapshot] = []
         # Kept with the best policy and not in the checkpoint, so that the two cannot disagree.
         self.best = folder.read_best_score()
 
-    def evaluate(self, between_steps: Callable[[], None]) -> Evaluation:
-        agent, training_env = self._loop.agent, self._loop.player.env
-        agent.updater.check_health()
-        policy, seed = agent.policy(), split_seed(agent.settings.seed).evaluation
-        # Two envs from one factory may share a generator.
-        training_randomness = randomness.capture(training_env)
-        try:
-            evaluation = evaluate(policy, self._env, agent.settings, seed, lambda episode: between_steps())
-        finally:
-            randomness.restore(training_env, training_randomness)
-        if self.best is None or evaluation.mean >= self.best.mean_return:
-            self.best = Score(self._loop.steps, evaluation.mean)
-            self._folder.write_best_policy(policy, self.best)
+    def snapshot(self) -> Snapshot:
+        loop, policy = self._loop, self._loop.agent.policy()
+        policy.normalisers = normalisers.statistics(loop.player.env)
+        return Snapshot(policy, Training(loop.steps, loop.longest_episode))
+
+    def policy_file(self, snapshot: Snapshot) -> State:
+        return snapshot.state_dict() | {"task": self._envs.task}
+
+    def request(self) -> None:
+        """An evaluation of the current policy."""
+        if not self.waiting or self.waiting[-1].training.steps < self._loop.steps:
+            self._loop.agent.updater.check_health()
+            self.waiting.append(self.snapshot())
+
+    def play_waiting(self, is_training_over: bool = False) -> Iterator[tuple[int, Evaluation]]:
+        """Those that can be played now, each with its step."""
+        envs, loop, player = self._envs, self._loop, self._loop.player
+        is_endless = not loop.episodes and (is_training_over or player.length >= ENDLESS_STEPS)
+        if is_endless and envs.copy is None:
+            self.waiting.clear()
+        while self.waiting and (player.is_over or is_training_over or is_endless or envs.copy_is_independent):
+            # Two envs from one factory may share a generator, so those are put back in any case.
+            before = randomness.capture(player.env) if envs.copy else player.snapshot()
+            try:
+                evaluation = self._play(self.waiting[0], envs.copy or player.env, self._settings.eval_every)
+            finally:
+                randomness.restore(player.env, before) if envs.copy else player.restore(before)
+            yield self.waiting.pop(0).training.steps, evaluation
+
+    def play_final(self, snapshot: Snapshot) -> Evaluation:
+        player = self._loop.player
+        env = self._envs.as_good_as_new(player.carried, player.first_randomness)
+        return self._play(snapshot, env, snapshot.training.steps)
+
+    def _play(self, snapshot: Snapshot, env: gymnasium.Env, steps_trained: int) -> Evaluation:
+        settings, seed = self._settings, split_seed(self._settings.seed).evaluation
+        plan = make_plan(settings, env, snapshot.training, steps_trained if self._envs.is_instance else None)
+        measured_by = [settings.eval_episodes, plan.max_steps]
+
+        def play(snapshot: Snapshot) -> tuple[Evaluation, Score]:
+            evaluation = evaluate(snapshot.policy, env, settings, plan, seed, lambda _: self._between_steps())
+            return evaluation, Score(
+                snapshot.training.steps, evaluation.mean, evaluation.cut_short, measured_by
+            )
+
+        evaluation, score = play(snapshot)
+        if self.best and self.best.measured_by != measured_by:  # scores on two scales cannot be compared
+            with self._folder.reading_best_policy() as state:
+                best = Snapshot.from_state_dict(state)
+            best = best._replace(training=best.training._replace(steps=self.best.step))
+            self._keep(best, score if self.best.step == score.step else play(best)[1])
+        if self.best is None or score.mean_return >= self.best.mean_return:
+            self._keep(snapshot, score)
         return evaluation
+
+    def _keep(self, snapshot: Snapshot, score: Score) -> None:
+        self._folder.write_best_policy(self.policy_file(snapshot), score)
+        self.best = score
+
+    def state_dict(self) -> list[State]:
+        return [each.state_dict() for each in self.waiting]
+
+    def load_state_dict(self, state: list[State]) -> None:
+        self.waiting = [Snapshot.from_state_dict(copy.deepcopy(each)) for each in state]

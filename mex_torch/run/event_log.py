@@ -53,7 +53,7 @@ def cut_back(folder: Path, sizes: dict[str, int]) -> None:
         with storage.writing(folder / name):
             if name not in sizes:
                 (folder / name).unlink()
-            elif size > sizes[name]:
+            elif size > sizes[name] and not (folder / name).is_symlink():
                 os.truncate(folder / name, sizes[name])
 
 

@@ -1,44 +1,45 @@
 """The run folder and its files. docs/runs.md describes them."""
 
-import csv
 import itertools
 import json
 import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 from filelock import FileLock, Timeout
 
-from mex_torch import naming, storage
+from mex_torch import migrate, naming, storage
 from mex_torch.errors import MexError
 from mex_torch.measure.regret import Measurement
 from mex_torch.parsing import read_toml
-from mex_torch.policy import POLICY_FILE, Policy
+from mex_torch.policy import POLICY_FILE
 from mex_torch.run import event_log
-from mex_torch.run.summary import Summary
+from mex_torch.run.episode_log import EpisodeLog
+from mex_torch.run.summary import SUMMARY_KEYS, Summary
 from mex_torch.settings import Settings, check_same_run, resolve
+from mex_torch.storage import State
 
+CONFIG_FILE = "config.toml"
 BEST_POLICY_FILE = "best_policy.pt"
 _LOCK_FILE = ".lock"
-_EPISODE_COLUMNS = ("episode", "step", "return", "length")
-_REGRET_COLUMNS = ("episode", "step", *Measurement._fields)
 
 
 class Score(NamedTuple):
     step: int
     mean_return: float
+    cut_short: int
+    measured_by: list[Any]  # two scores can be compared if this is the same
 
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._config = path / "config.toml"
+        self._config = path / CONFIG_FILE
         self._checkpoint = path / "checkpoint.pt"
-        self._episodes = path / "episodes.csv"
-        self._regret = path / "regret.csv"
+        self.episodes = EpisodeLog(path / "episodes.csv", ("episode", "step", "return", "length"))
+        self.regret = EpisodeLog(path / "regret.csv", ("episode", "step", *Measurement._fields))
         self._summary = path / "summary.json"
         self._policy = path / POLICY_FILE
         self._best_policy = path / BEST_POLICY_FILE
@@ -58,7 +59,8 @@ class RunFolder:
             lock.acquire(blocking=False)
         except Timeout:
             raise MexError(
-                f"{self.path} is in use by another run. Wait for it, or use another folder."
+                f"{self.path} is in use by another run. Wait for it, or use another folder. "
+                f"If that run has died, delete {lock.lock_file}."
             ) from None
         except OSError as error:
             raise MexError(f"Cannot write in {self.path}: {error.strerror}. Use another folder.") from error
@@ -71,6 +73,13 @@ class RunFolder:
     def is_started(self) -> bool:
         return self._config.exists()
 
+    @property
+    def holds_a_run(self) -> bool:
+        """Unlike a project that has a config.toml of its own."""
+        with suppress(OSError):
+            return self.is_started and self._any_result() is not None
+        return False
+
     def require_unused(self) -> None:
         if found := self._config if self._config.exists() else self._any_result():
             raise MexError(
@@ -79,7 +88,7 @@ class RunFolder:
             )
 
     def _any_result(self) -> Path | None:
-        logs = self._episodes, self._regret, self._summary
+        logs = self.episodes.path, self.regret.path, self._summary
         results = (self._checkpoint, *logs, self._policy, self._best_policy)
         return next((file for file in results if file.exists()), None)
 
@@ -88,7 +97,12 @@ class RunFolder:
             inside = min(self.path.glob(f"*/{self._config.name}"), default=None)
             hint = f" Give one of the runs in it, such as {inside.parent}." if inside else ""
             raise MexError(f"{self.path} is not a run folder: it has no {self._config.name}.{hint}")
-        return resolve(read_toml(self._config))
+        values = read_toml(self._config)
+        if lacking := [name for name in ("agent", "env", "seed") if name not in values]:
+            raise MexError(
+                f"{self._config} does not set {lacking[0]}, as a run's does. Restore it from a copy."
+            )
+        return resolve(values)
 
     def settings_to_resume(self, given: dict[str, Any]) -> Settings:
         stored = self.read_settings()
@@ -100,33 +114,36 @@ class RunFolder:
         with storage.replacing(self._config) as file:
             file.write(settings.to_toml().encode())
 
-    def read_checkpoint(self, load: Callable[[storage.State], None]) -> None:
-        """Does nothing if the run was stopped before its first checkpoint."""
-        if self._any_result():
-            with storage.reading(self._checkpoint, "checkpoint") as state:
-                load(state)
+    def read_checkpoint(self) -> State | None:
+        """None if the run was stopped before its first checkpoint."""
+        return storage.read(self._checkpoint, "checkpoint") if self._any_result() else None
 
-    def write_checkpoint(self, state: storage.State, policy: Policy) -> None:
-        for log in filter(Path.exists, (self._episodes, self._regret)):
-            with storage.writing(log), log.open("ab") as file:
-                storage.sync(file)
+    def blaming_checkpoint(self) -> AbstractContextManager[None]:
+        return storage.blaming(self._checkpoint, "checkpoint")
+
+    def write_checkpoint(self, state: State, policy: State) -> None:
         storage.write(self._checkpoint, "checkpoint", state)
-        storage.write(self._policy, "policy", policy.state_dict())
+        storage.write(self._policy, "policy", policy)
+
+    def reading_best_policy(self) -> AbstractContextManager[State]:
+        return storage.reading(self._best_policy, "policy")
 
     def read_best_score(self) -> Score | None:
         """None if there is no best policy, or none that could be loaded."""
-        with suppress(MexError), storage.reading(self._best_policy, "policy") as state:
+        with suppress(MexError), self.reading_best_policy() as state:
             return Score(**state["score"])
         return None
 
-    def write_best_policy(self, policy: Policy, score: Score) -> None:
-        storage.write(self._best_policy, "policy", policy.state_dict() | {"score": score._asdict()})
+    def write_best_policy(self, policy: State, score: Score) -> None:
+        storage.write(self._best_policy, "policy", policy | {"score": score._asdict()})
 
     def read_summary(self) -> Summary | None:
         """None if it is absent or damaged: it can be made again from the checkpoint."""
-        with suppress(OSError, ValueError, RecursionError):
-            summary = json.loads(self._summary.read_bytes())
-            if isinstance(summary, dict) and summary.keys() >= {"steps", "eval_returns", "eval_cut_short"}:
+        with suppress(OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError, MexError):
+            summary = migrate.summary(
+                json.loads(self._summary.read_bytes()), self.read_settings().model_dump()
+            )
+            if summary.keys() >= SUMMARY_KEYS and isinstance(summary["task"], dict):
                 return summary
         return None
 
@@ -134,21 +151,16 @@ class RunFolder:
         with storage.replacing(self._summary) as file:
             file.write(json.dumps(summary, indent=2).encode() + b"\n")
 
-    def read_episodes(self, *columns: str, measured: bool = False) -> np.ndarray:
-        """[episodes, columns], from episodes.csv or regret.csv."""
-        path = self._regret if measured else self._episodes
-        try:
-            with path.open(encoding="utf-8-sig", newline="") as file:
-                rows = [[float(row[name]) for name in columns] for row in csv.DictReader(file)]
-        except (OSError, ValueError, KeyError, TypeError, csv.Error) as error:
-            raise MexError(f"{path} is missing or damaged.") from error
-        return np.array(rows).reshape(-1, len(columns))
+    def saved_logs(self) -> State:
+        """Copies for a checkpoint, from which `rewind_logs` can restore rows."""
+        return {
+            log.path.name: storage.bytes_as_tensor(log.saved_copy()) for log in (self.episodes, self.regret)
+        }
 
-    def keep_episodes(self, count: int, measured: bool) -> None:
+    def rewind_logs(self, count: int, measured: bool, saved: State) -> None:
         """Drop the rows after the first `count`, which a resumed run is about to play again."""
-        _keep_rows(self._episodes, _EPISODE_COLUMNS, count)
-        if measured:
-            _keep_rows(self._regret, _REGRET_COLUMNS, count)
+        for log in (self.episodes, self.regret) if measured else (self.episodes,):
+            log.rewind(count, saved[log.path.name].numpy().tobytes() if log.path.name in saved else b"")
 
     def start_over(self, settings: Settings) -> None:
         """Empty the logs, for a run that has no checkpoint to go on from."""
@@ -156,13 +168,13 @@ class RunFolder:
             self._summary.unlink(missing_ok=True)
         self.write_settings(settings)
         event_log.cut_back(self.path, {})
-        self.keep_episodes(0, measured=False)
+        self.rewind_logs(0, measured=False, saved={})
 
     def append_episode(self, number: int, step: int, total_reward: float, length: int) -> None:
-        _append_row(self._episodes, (number, step, total_reward, length))
+        self.episodes.append((number, step, total_reward, length))
 
     def append_regret(self, number: int, step: int, measured: Measurement) -> None:
-        _append_row(self._regret, (number, step, *measured))
+        self.regret.append((number, step, *measured))
 
 
 def make_folder(path: Path, flag: str) -> Path:
@@ -177,21 +189,6 @@ def _creating(flag: str) -> Iterator[None]:
         yield
     except OSError as error:
         raise MexError(f"Cannot create {error.filename}: {error.strerror}. Set {flag}.") from error
-
-
-def _row(cells: Iterable[object]) -> bytes:
-    return ",".join(map(str, cells)).encode() + b"\n"
-
-
-def _keep_rows(path: Path, columns: Iterable[str], count: int) -> None:
-    rows = path.read_bytes().splitlines(keepends=True)[1:] if path.exists() else []
-    with storage.replacing(path) as file:
-        file.writelines([_row(columns), *rows[:count]])
-
-
-def _append_row(path: Path, cells: Iterable[object]) -> None:
-    with storage.writing(path), path.open("ab") as file:
-        file.write(_row(cells))
 
 
 def _create_under_runs(settings: Settings) -> Path:

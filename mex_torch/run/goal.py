@@ -16,6 +16,8 @@ class Goal:
     """Bad episodes are counted under any goal, so that a resumed run may change it."""
 
     def __init__(self, settings: Settings) -> None:
+        if isinstance(settings.goal, float) and settings.eval_episodes == 0:
+            raise MexError("A --goal that is a return needs evaluation. Drop --eval-episodes 0, or the goal.")
         self._goal = settings.goal
         self.bad_episodes = 0
 
@@ -28,10 +30,13 @@ class Goal:
                 "as mex/DeepSea-v0 gives. For this env, give a return to reach."
             )
 
+    def is_reached_by(self, evaluation: Evaluation) -> bool:
+        return isinstance(self._goal, float) and evaluation.mean >= self._goal
+
     def is_met(self, episodes: int, evaluation: Evaluation | None) -> bool:
         """`evaluation` is of the current step, if that has had one."""
         if isinstance(self._goal, float):
-            return evaluation is not None and evaluation.mean >= self._goal
+            return evaluation is not None and self.is_reached_by(evaluation)
         if self._goal == "none":
             return False
         share, first_episode = _BSUITE_RULES[self._goal]

@@ -1,9 +1,11 @@
 """Several runs in one process, a step at a time, so that their agents can be stacked."""
 
 from collections.abc import Callable, Generator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from mex_torch.agents.stack import Stack
 from mex_torch.run.folder import RunFolder
@@ -37,7 +39,12 @@ def train_together(
             waiting.pop(path, None)
             on_end(path, None if isinstance(error, StopIteration) else error)
 
-    with torch_threads(resolve(next(iter(runs.values()))).threads), ExitStack() as resources:
+    shared = resolve(next(iter(runs.values())))
+    with torch_threads(shared.threads), ExitStack() as resources:
+        if shared.device.startswith("cuda:") and torch.cuda.is_available():
+            # Stacking moves tensors through DLPack, which works only on the current device.
+            with suppress(RuntimeError):  # each run reports a device that does not exist
+                resources.enter_context(torch.cuda.device(shared.device))
         for path, generator in generators.items():
             resources.enter_context(closing(generator))
             advance(path)
@@ -64,8 +71,7 @@ def _pauses(
     folder = RunFolder(path)
     settings = folder.settings_to_resume(given) if folder.is_started else resolve(given)
     with ExitStack() as resources:
-        runner = open_run(
-            settings.env, settings, folder if folder.is_started else path, [], signals, resources
-        )
+        place = folder if folder.is_started else path
+        runner = open_run(settings.env, settings, place, [], signals, resources, given)
         for pause in resources.enter_context(closing(runner.run(quiet=True))):
             yield runner.loop, pause

@@ -52,6 +52,7 @@ class Loop:
         self.player = player
         self.steps = 0
         self.episodes = 0
+        self.longest_episode = 0  # of those that have ended
         self.is_whole = True  # false while a step is half done, and the loop may not be saved
         self._unplayed_action: np.ndarray | None = None  # chosen, but the env did not answer it
         self._to_retrace: State | None = None
@@ -61,6 +62,8 @@ class Loop:
     def run(self, until: int) -> Iterator[Step | Pause]:
         agent, player = self.agent, self.player
         while self.steps < until:
+            if player.is_over:  # only now, so that the env can be evaluated on between episodes
+                self._begin_episode()
             if self._unplayed_action is None:
                 yield Pause.BEFORE_ACTING
                 self._unplayed_action = agent.act(player.observation, player.forbidden)
@@ -70,24 +73,34 @@ class Loop:
                 raise blame_env(error, f"At step {self.steps + 1}") from None
             self.is_whole, self._unplayed_action = False, None
             self.steps += 1
-            is_cut = transition.truncated and not transition.terminated
-            if is_cut and agent.settings.discount == 1 and agent.hypothesis.bootstraps:
-                warnings.warn(
-                    "Values run on past a time limit, so at discount 1 they may never settle. "
-                    "Lower --discount, or have the env terminate.",
-                    stacklevel=2,
-                )
+            if transition.truncated and not transition.terminated:
+                self._check_truncation()
             agent.observe(transition)
             yield Pause.BEFORE_LEARNING
             agent.move_on(transition.terminated or transition.truncated)
-            info = dict(player.info)  # an env may reuse it in the reset below
+            info = dict(player.info)  # an env may reuse it, and a callback may keep it
             episode = self._end_episode() if transition.terminated or transition.truncated else None
             self.is_whole = True
             yield Step(self.steps, transition.reward, info, agent.updater.terms, episode, agent.measurements)
 
+    def _check_truncation(self) -> None:
+        settings = self.agent.settings
+        if settings.discount == 1 and self.agent.hypothesis.bootstraps:
+            warnings.warn(
+                "Values run on past a time limit, so at discount 1 they may never settle. "
+                "Lower --discount, or have the env terminate.",
+                stacklevel=2,
+            )
+        if settings.horizon != "auto" and self.player.length < settings.horizon:
+            warnings.warn(
+                "The env truncates episodes before --horizon, by a rule of its own. Look for that limit "
+                "among its arguments, and raise it with --env-kwargs.",
+                stacklevel=2,
+            )
+
     def _begin_episode(self, seed: int | None = None) -> None:
         try:
-            self.player.reset(seed)
+            self.player.reset() if seed is None else self.player.start(seed)
         except BadData as error:
             raise blame_env(error, f"At the reset after step {self.steps}") from None
         self._predicted = self.agent.start_values(self.player.observation, self.player.forbidden)
@@ -97,9 +110,8 @@ class Loop:
         self.episodes += 1
         player = self.player
         played = player.total_reward, player.length, player.discounted_return
-        episode = Episode(self.episodes, *played, self._predicted, self._measured)
-        self._begin_episode()
-        return episode
+        self.longest_episode = max(self.longest_episode, player.length)
+        return Episode(self.episodes, *played, self._predicted, self._measured)
 
     def state_dict(self) -> State:
         return {
@@ -107,6 +119,7 @@ class Loop:
             "player": self.player.state_dict(),
             "steps": self.steps,
             "episodes": self.episodes,
+            "longest_episode": self.longest_episode,
             "unplayed_action": None if self._unplayed_action is None else torch.tensor(self._unplayed_action),
             "predicted": list(self._predicted),
             "meter": self._meter.state_dict() if self._meter else None,
@@ -117,6 +130,7 @@ class Loop:
         """`retrace` must follow. It is apart so that an env's error is not blamed on the checkpoint."""
         self.agent.load_state_dict(state["agent"])
         self.steps, self.episodes = state["steps"], state["episodes"]
+        self.longest_episode = state["longest_episode"]
         self._predicted = StartValues(*state["predicted"])
         if self._meter:
             self._meter.load_state_dict(state["meter"])
@@ -125,19 +139,21 @@ class Loop:
             self._unplayed_action = state["unplayed_action"].numpy().copy()
         self._to_retrace = copy.deepcopy(state["player"])
 
-    def retrace(self) -> None:
-        """Bring the env back to where it was at the checkpoint."""
+    def retrace(self, may_replay: bool) -> None:
+        """Bring the env back to where it was at the checkpoint, or failing that, to its next episode."""
         state, self._to_retrace = self._to_retrace, None
         try:
-            if state is None or self.player.retrace(state):
+            if state is None or self.player.retrace(state, may_replay):
                 return
         except BadData as error:
             raise blame_env(error, f"On the way back to step {self.steps}") from None
-        warnings.warn(
-            "The env did not retrace its steps, so it has state that cannot be restored. "
-            "The run goes on from a new episode, and will differ from an unbroken one.",
-            stacklevel=2,
-        )
+        if may_replay:
+            warnings.warn(
+                "The env did not retrace its steps, so it has state that cannot be restored. "
+                "The run goes on from a new episode, and will differ from an unbroken one.",
+                stacklevel=2,
+            )
+        self.player.skip_to_next_episode(state, has_ended_any=self.episodes > 0)
         self._unplayed_action = None
-        self.agent.abandon_episode()
-        self._begin_episode()
+        if not state["is_over"]:
+            self.agent.abandon_episode()

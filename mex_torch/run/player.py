@@ -13,15 +13,23 @@ from mex_torch import storage
 from mex_torch.data.replay import Transition
 from mex_torch.envs import api, randomness
 from mex_torch.envs.actions import Actions, DiscreteActions
+from mex_torch.envs.carried_state import CarriedState, declared_only
+from mex_torch.envs.masks import MaskReader
 from mex_torch.envs.observations import Observations
 from mex_torch.settings import Settings
+from mex_torch.storage import State
 
 # Beyond this an episode's actions go to a temporary file, so that an endless one keeps memory flat.
 _ACTION_BYTES_IN_MEMORY = 2**18
 _TEMPORARY_FILE = Path("a temporary file")
 
+# An env with few items of state is copied at every reset. A larger one waits for enough steps to pay for it.
+_FEW_ITEMS, _ITEMS_PER_STEP = 256, 8
+
 
 class Player:
+    """The env is restored from an anchor, which is its state before a recent reset, and the actions since."""
+
     def __init__(
         self, env: gymnasium.Env, observations: Observations, actions: Actions, settings: Settings
     ) -> None:
@@ -29,20 +37,32 @@ class Player:
         self._observations = observations
         self._actions = actions
         self._settings = settings
+        self._masks = MaskReader(env, settings)
+        self._anchor: State | None = None  # None stands for the run's first reset
         self._played = tempfile.SpooledTemporaryFile(_ACTION_BYTES_IN_MEMORY)  # noqa: SIM115
+        self.is_over = False  # whether the episode has ended, and the next has not begun
 
-    def reset(self, seed: int | None = None) -> None:
-        self._randomness_at_reset = randomness.capture(self.env) if seed is None else None
-        self._played.seek(0)
-        self._played.truncate()
+    def start(self, seed: int) -> None:
+        """The run's first reset."""
+        self._reset(seed)
+        self.carried = CarriedState(self.env)
+        self.first_randomness = randomness.capture(self.env)
+
+    def reset(self) -> None:
+        steps = self._played.tell() // self._actions.dtype.itemsize
+        if self.carried.size <= _FEW_ITEMS + _ITEMS_PER_STEP * steps:
+            self._set_anchor()
+        self._reset(None)
+
+    def _reset(self, seed: int | None) -> None:
+        self._see(*api.reset(self.env, seed), terminated=False, truncated=False)
         self.length = 0
         self.total_reward = self.discounted_return = 0.0
-        self._see(*api.reset(self.env, seed), episode_over=False)
 
     def step(self, action: np.ndarray) -> Transition:
         observation, forbidden = self.observation, self.forbidden
         seen, reward, terminated, truncated, info = api.step(self.env, self._actions.decode(action))
-        self._see(seen, info, terminated or truncated)
+        self._see(seen, info, terminated, truncated)
         self.total_reward += reward
         self.discounted_return += self._settings.discount**self.length * reward
         self.length += 1
@@ -52,39 +72,75 @@ class Player:
             observation, action, reward, self.observation, terminated, truncated, forbidden, self.forbidden
         )
 
-    def _see(self, observation: Any, info: dict[str, Any], episode_over: bool) -> None:
-        self.observation = self._observations.encode_one(observation)
-        self.info = info
-        self.forbidden = None
-        mask = api.action_mask(info, self._settings)
+    def _see(self, observation: Any, info: dict[str, Any], terminated: bool, truncated: bool) -> None:
+        """Nothing changes if the data are bad, so that the run can still be saved."""
+        record, forbidden, is_over = self._observations.encode_one(observation), None, terminated or truncated
+        mask = self._masks.read(observation, info, terminated)
         if mask is not None and isinstance(self._actions, DiscreteActions):
-            self.forbidden = self._actions.forbidden(mask, may_forbid_all=episode_over)
+            forbidden = self._actions.forbidden(mask, may_forbid_all=is_over)
+        self.observation, self.info, self.forbidden, self.is_over = record, info, forbidden, is_over
 
-    def state_dict(self) -> storage.State:
+    def snapshot(self) -> State:
+        return {"randomness": randomness.capture(self.env), "carried": self.carried.changes()}
+
+    def restore(self, snapshot: State) -> None:
+        self.carried.restore(snapshot["carried"])
+        randomness.restore(self.env, snapshot["randomness"])
+
+    def _set_anchor(self) -> None:
+        self._anchor = self.snapshot()
+        self._played.seek(0)
+        self._played.truncate()
+
+    def state_dict(self) -> State:
+        latest = self._anchor
+        with suppress(Exception):  # an env that has crashed may not answer, and the agent must still be saved
+            if self.is_over and self._played.tell():
+                self._set_anchor()
+            latest = self.snapshot()
         with storage.writing(_TEMPORARY_FILE):
             self._played.seek(0)
-        at_reset = self._randomness_at_reset
         return {
-            "randomness_at_reset": at_reset and randomness.as_plain_data(at_reset),
+            "anchor": _storable(self._anchor),
+            "latest": _storable(latest),
             "actions": storage.bytes_as_tensor(self._played.read()),
+            "is_over": self.is_over,
             "observation": storage.bytes_as_tensor(self.observation.tobytes()),
             "total_reward": self.total_reward,
         }
 
-    def retrace(self, state: storage.State) -> bool:
+    def retrace(self, state: State, may_replay: bool) -> bool:
         """From the run's first reset, play up to `state`. Returns whether the env got there."""
-        if state["randomness_at_reset"] is not None:
-            randomness.restore(self.env, state["randomness_at_reset"])
-            self.reset()
-        for action in np.frombuffer(state["actions"].numpy().tobytes(), self._actions.dtype):
+        actions = np.frombuffer(state["actions"].numpy().tobytes(), self._actions.dtype)
+        if len(actions) and not may_replay:
+            return False
+        if state["anchor"] is not None:
+            self.restore(state["anchor"])
+            self._anchor, self.is_over = state["anchor"], True
+        for action in actions:
+            if self.is_over:
+                self._reset(None)
             if self.forbidden is not None and self.forbidden[action]:
                 return False
-            transition = self.step(np.asarray(action))
-            if transition.terminated or transition.truncated:
-                return False
+            self.step(np.asarray(action))
+        if state["is_over"]:
+            return self.is_over
+        if self.is_over:
+            self._reset(None)
         same_observation = self.observation.tobytes() == state["observation"].numpy().tobytes()
         return same_observation and math.isclose(self.total_reward, state["total_reward"])
+
+    def skip_to_next_episode(self, state: State, has_ended_any: bool) -> None:
+        """Where `retrace` fails. In an env that has never ended, attributes belong to the one episode."""
+        if latest := state["latest"]:
+            self.restore(latest if has_ended_any else latest | {"carried": declared_only(latest["carried"])})
+        self.is_over = True
+        self._set_anchor()
 
     def close(self) -> None:
         with suppress(OSError):  # a write that failed has been reported, and would fail again here
             self._played.close()
+
+
+def _storable(snapshot: State | None) -> State | None:
+    return snapshot and snapshot | {"randomness": randomness.as_plain_data(snapshot["randomness"])}

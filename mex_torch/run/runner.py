@@ -1,26 +1,32 @@
 """Driving the loop: logging, checkpoints, evaluation and callbacks, each on its schedule."""
 
+import copy
 import signal
 import time
 import tomllib
 from collections.abc import Generator
-from contextlib import closing
+from contextlib import closing, suppress
 
-from mex_torch.errors import MexError
+from mex_torch.envs.normalisers import Statistics
+from mex_torch.errors import Diverged, MexError
 from mex_torch.measure.evaluation import Evaluation
-from mex_torch.naming import method_name, task_name
+from mex_torch.naming import method_name, printable, task_name
+from mex_torch.policy import Policy
 from mex_torch.run import event_log
 from mex_torch.run.board import Board
 from mex_torch.run.callbacks import Callback, Event
+from mex_torch.run.envs import Envs
 from mex_torch.run.evaluator import Evaluator
-from mex_torch.run.folder import RunFolder
+from mex_torch.run.folder import RunFolder, Score
 from mex_torch.run.goal import Goal
 from mex_torch.run.interrupts import DeferredSignals, Interrupted, Signalled
 from mex_torch.run.loop import Loop, Pause, Step
 from mex_torch.run.progress import ProgressDisplay
-from mex_torch.run.summary import Summary, is_final, summarise
-from mex_torch.settings import check_same_run, resolve
+from mex_torch.run.summary import Summary, final_evaluation, has_same_evaluation, is_final, summarise
+from mex_torch.settings import EVALUATION, check_same_run, resolve
 from mex_torch.storage import State
+
+_STEPS_BETWEEN_MEMORY_CHECKS = 100
 
 
 class Runner:
@@ -30,38 +36,40 @@ class Runner:
     """
 
     def __init__(
-        self,
-        loop: Loop,
-        evaluator: Evaluator,
-        folder: RunFolder,
-        callbacks: list[Callback],
-        signals: DeferredSignals,
+        self, loop: Loop, envs: Envs, folder: RunFolder, callbacks: list[Callback], signals: DeferredSignals
     ) -> None:
         self.loop = loop
-        self._evaluator = evaluator
         self.folder = folder
+        self._envs = envs
         self._callbacks = callbacks
         self._settings = loop.agent.settings
         self._signals = signals
+        self._evaluator = Evaluator(loop, envs, folder, between_steps=signals.check)
+        self._goal = Goal(self._settings)
         self._clock_zero = time.monotonic()
         self._board: Board | None = None
         self._event_sizes: dict[str, int] = {}
+        self._saved_logs: State = {}
+        self._saved_normalisers: Statistics = []
         self._unlogged_rewards: list[float] = []
-        self._saved_step = 0
+        self._saved_step = self._logged_step = 0
         self._evaluation: Evaluation | None = None  # of the current step, if it has had one
-        self._stop_requested = False
-        self._goal = Goal(self._settings)
+        self._stop_requested = self._is_concluding = False
         self.summary: Summary = {}
+        self.policy: Policy  # the final one, once `run` has ended
 
     def run(self, quiet: bool) -> Generator[Pause, None, None]:
-        """Train up to `settings.steps` or the goal, and fill in `summary`."""
+        """Train up to `settings.steps` or the goal, and fill in `summary` and `policy`."""
         loop, folder, settings = self.loop, self.folder, self._settings
+        if loop.steps:
+            self._rewind_logs()
         if (summary := folder.read_summary()) and summary["steps"] == loop.steps:
             if is_final(summary, settings):
-                self.summary = summary
+                self.summary, self.policy = summary, loop.agent.policy()
+                self.policy.normalisers = self._saved_normalisers
                 return
             self._keep_conclusion(summary)
-        loop.retrace()
+        loop.retrace(may_replay=not self._envs.is_instance)
         try:
             with self._signals:
                 self._rewind_folder()
@@ -69,89 +77,112 @@ class Runner:
                     closing(Board(folder.path, settings, loop.steps, self._unlogged_rewards)) as self._board,
                     closing(ProgressDisplay(loop.steps, settings.steps, quiet)) as progress,
                 ):
-                    yield from self._train(self._board, progress)
+                    yield from self._train_or_save(self._board, progress)
         except (Signalled, KeyboardInterrupt):
             number = self._signals.received or signal.SIGINT
             raise Interrupted(folder.path, loop.steps, self._saved_step, number) from None
 
     def _keep_conclusion(self, summary: Summary) -> None:
         """The run finished at its checkpoint, so what the same file logged after that is to stay."""
+        if has_same_evaluation(summary, self._settings):
+            self._evaluation = final_evaluation(summary)
+        elif self._settings.steps == self.loop.steps:
+            return  # it is only being evaluated again
         sizes = event_log.file_sizes(self.folder.path)
         self._event_sizes = {name: size for name, size in sizes.items() if name in self._event_sizes}
-        self._evaluation = Evaluation(summary["eval_returns"], summary["eval_cut_short"])
+        self._evaluator.waiting.clear()
+
+    def _rewind_logs(self) -> None:
+        self.folder.rewind_logs(self.loop.episodes, self._settings.measure == "regret", self._saved_logs)
+        self._saved_logs = {}
 
     def _rewind_folder(self) -> None:
         self.folder.write_settings(self._settings)
         event_log.cut_back(self.folder.path, self._event_sizes)
         if self.loop.steps == 0:
             self._save()
-        self.folder.keep_episodes(self.loop.episodes, self._settings.measure == "regret")
+            self._rewind_logs()
 
-    def _train(self, board: Board, progress: ProgressDisplay) -> Generator[Pause, None, None]:
-        loop, settings = self.loop, self._settings
-        self._announce(progress)
+    def _train_or_save(self, board: Board, progress: ProgressDisplay) -> Generator[Pause, None, None]:
+        """Whatever stops the run between two steps, all that it has learned is saved first."""
         try:
-            self._evaluate_if_due(board, progress)  # a checkpoint comes before its step's evaluation
-            for step in loop.run(loop.steps if self._is_solved else settings.steps):
-                if isinstance(step, Pause):
-                    yield step
-                    continue
-                self._follow(step, board, progress)
-                self._signals.check()
-                if self._is_solved:
-                    break
-                if self._stop_requested:
-                    progress.say(f"step {step.number:,}  stopped by a callback")
-                    break
+            yield from self._train(board, progress)
             self.summary = self._conclude(board)
-        except Signalled:
-            self._save()
+        except Diverged:
             raise
-        except Exception as error:
+        except Signalled:
+            self._save_if_whole()
+            raise
+        except (Exception, SystemExit, KeyboardInterrupt) as error:
+            if isinstance(error, KeyboardInterrupt) and self._signals.received:
+                raise  # a second signal, which is not to wait for a save
+            with suppress(MexError):  # as on a full disk: `error` comes first
+                self._save_if_whole()
             # Ctrl-C reaches the env's own subprocesses too, and the env fails when they die.
-            if not self._signals.received or isinstance(error, MexError):
-                raise
-            if loop.is_whole:
-                self._save()
-            raise Signalled from error
+            if self._signals.received and not isinstance(error, MexError):
+                raise Signalled from error
+            error.add_note(printable(f"The run is saved at step {self._saved_step:,}, in {self.folder.path}"))
+            raise
         self._signals.check()
 
+    def _train(self, board: Board, progress: ProgressDisplay) -> Generator[Pause, None, None]:
+        loop = self.loop
+        self._announce(progress)
+        self._evaluate_if_due(board, progress)  # a checkpoint comes before its step's evaluation
+        for step in loop.run(loop.steps if self._is_solved else self._settings.steps):
+            if isinstance(step, Pause):
+                yield step
+                continue
+            self._follow(step, board, progress)
+            self._signals.check()
+            if self._is_solved:
+                break
+            if self._stop_requested:
+                progress.say(f"step {step.number:,}  stopped by a callback")
+                break
+
     def _announce(self, progress: ProgressDisplay) -> None:
-        settings, steps = self._settings, self.loop.steps
+        settings, steps, envs = self._settings, self.loop.steps, self._envs
         what = f"{method_name(settings)} on {task_name(settings)}"
         progress.say(f"Training {what}{f', from step {steps:,}' if steps else ''}, in {self.folder.path}")
         if not 0 < settings.eval_every < settings.steps:
             if isinstance(settings.goal, float):
                 progress.say("The goal is checked only at the end. To stop sooner, lower --eval-every.")
-        elif not self._evaluator.has_own_env:
-            progress.say("There is one copy of the env, so it is evaluated on only at the end.")
+        elif envs.copy is None and settings.eval_episodes:
+            reason = printable(f" A second copy failed with {envs.why_no_copy}") if envs.why_no_copy else ""
+            progress.say(
+                f"There is one copy of the env, so it is evaluated between training episodes.{reason}"
+            )
 
     def _follow(self, step: Step, board: Board, progress: ProgressDisplay) -> None:
         self._evaluation = None
         if episode := step.episode:
-            self._goal.end_episode(step.info)
             self.folder.append_episode(episode.number, step.number, episode.total_reward, episode.length)
             if episode.measured:
                 self.folder.append_regret(episode.number, step.number, episode.measured)
+            self._goal.end_episode(step.info)
         board.record(step)
+        self._logged_step = step.number
         progress.record(step)
+        if step.number % _STEPS_BETWEEN_MEMORY_CHECKS == 0:
+            self.loop.agent.experience.check_memory()
         if self._is_due(self._settings.checkpoint_every):
             self._save()
-        self._evaluate_if_due(board, progress)
+        evaluation = self._evaluate_if_due(board, progress)
         if self._callbacks:
-            event = self._event(step)
+            event = self._event(step, evaluation)
             for callback in self._callbacks:
                 callback(event)
 
-    def _event(self, step: Step) -> Event:
+    def _event(self, step: Step, evaluation: Evaluation | None) -> Event:
         return Event(
             step=step.number,
             episodes=self.loop.episodes,
             info=step.info,
             episode_return=step.episode.total_reward if step.episode else None,
-            eval_return=self._evaluation.mean if self._evaluation else None,
+            eval_return=evaluation.mean if evaluation else None,
             run_dir=self.folder.path,
-            policy=self.loop.agent.policy,
+            policy=lambda: self._evaluator.snapshot().policy,
             stop=self._request_stop,
         )
 
@@ -166,63 +197,96 @@ class Runner:
         """Never at the last step, which `_conclude` saves and evaluates."""
         return every > 0 and self.loop.steps % every == 0 and 0 < self.loop.steps < self._settings.steps
 
-    def _evaluate_if_due(self, board: Board, progress: ProgressDisplay) -> None:
-        if self._evaluator.has_own_env and self._is_due(self._settings.eval_every):
-            progress.say(f"step {self.loop.steps:,}  evaluation {self._evaluate(board)}")
+    def _evaluate_if_due(self, board: Board, progress: ProgressDisplay) -> Evaluation | None:
+        """Returns the latest that was played."""
+        evaluator, evaluation = self._evaluator, None
+        if self._settings.eval_episodes and self._is_due(self._settings.eval_every) and not self._evaluation:
+            evaluator.request()
+        if not evaluator.waiting:
+            return None
+        for step, evaluation in evaluator.play_waiting():
+            self._record(step, evaluation, board)
+            progress.say(f"step {step:,}  evaluation {evaluation}")
+            if not self._evaluation and self._goal.is_reached_by(evaluation):
+                evaluator.request()  # that policy had waited, and it is the current one that would be saved
+        return evaluation
 
-    def _evaluate(self, board: Board) -> Evaluation:
-        if self._evaluation is None:
-            self._evaluation = self._evaluator.evaluate(between_steps=self._signals.check)
-            board.record_evaluation(self.loop.steps, self._evaluation.mean)
-        return self._evaluation
+    def _record(self, step: int, evaluation: Evaluation, board: Board) -> None:
+        board.record_evaluation(step, evaluation)
+        if step == self.loop.steps:
+            self._evaluation = evaluation
 
     def _conclude(self, board: Board) -> Summary:
+        loop, evaluator = self.loop, self._evaluator
         self._save()  # first, so that a failure in the evaluation cannot cost the training
-        evaluation = self._evaluate(board)
-        best_step, best_return = self._evaluator.best or (self.loop.steps, evaluation.mean)
+        self._is_concluding, final = True, evaluator.snapshot()
+        for step, evaluation in evaluator.play_waiting(is_training_over=True):
+            self._record(step, evaluation, board)
+        if self._settings.eval_episodes and not self._evaluation:
+            self._record(loop.steps, evaluator.play_final(final), board)
         summary = summarise(
             self._settings,
-            self.loop.player.env,
-            evaluation,
-            steps=self.loop.steps,
-            episodes=self.loop.episodes,
+            self._envs,
+            self._evaluation,
+            steps=loop.steps,
+            episodes=loop.episodes,
             seconds=time.monotonic() - self._clock_zero,
             solved=self._is_solved,
-        ) | {"best_step": best_step, "best_return": best_return}
-        board.record_result(self.loop.steps, evaluation.mean)
+        )
+        best: Score | tuple[None, None, int] = evaluator.best or (None, None, 0)
+        summary |= dict(zip(("best_step", "best_return", "best_cut_short"), best, strict=False))
+        if self._evaluation:
+            board.record_result(loop.steps, self._evaluation.mean)
         board.events.sync()
         self.folder.write_summary(summary)
+        self.policy = final.policy
         return summary
+
+    def _save_if_whole(self) -> None:
+        """Not in the middle of a step, nor once the final evaluation has used the training env."""
+        if self.loop.is_whole and self._logged_step == self.loop.steps and not self._is_concluding:
+            self._save()
 
     def _save(self) -> None:
         self.loop.agent.updater.check_health()
         if self._board:
             self._board.events.sync()
-        self.folder.write_checkpoint(self.state_dict(), self.loop.agent.policy())
+        policy = self._evaluator.policy_file(self._evaluator.snapshot())
+        self.folder.write_checkpoint(self.state_dict() | {"normalisers": policy["normalisers"]}, policy)
         self._saved_step = self.loop.steps
 
     def state_dict(self) -> State:
         return {
             "settings": self._settings.to_toml(),
+            "task": self._envs.task,
             "loop": self.loop.state_dict(),
             "seconds": time.monotonic() - self._clock_zero,
             "bad_episodes": self._goal.bad_episodes,
+            "logs": self.folder.saved_logs(),
             "event_sizes": event_log.file_sizes(self.folder.path),
             "unlogged_rewards": self._board.unlogged_rewards if self._board else [],
             "evaluation": self._evaluation._asdict() if self._evaluation else None,
+            "waiting": self._evaluator.state_dict(),
         }
 
     def load_state_dict(self, state: State) -> None:
-        stored = resolve(tomllib.loads(state["settings"]))
-        check_same_run(stored, self._settings, "Undo that change in config.toml.")
-        self._saved_step = state["loop"]["steps"]
-        if self._saved_step > self._settings.steps:
+        stored, settings = resolve(tomllib.loads(state["settings"])), self._settings
+        check_same_run(stored, settings, "Undo that change in config.toml.")
+        self._saved_step = self._logged_step = state["loop"]["steps"]
+        if self._saved_step > settings.steps:
             raise MexError(
                 f"This run has already taken {self._saved_step:,} steps. Give --steps at least that."
             )
         self.loop.load_state_dict(state["loop"])
+        self._envs.check_same_task()
         self._clock_zero = time.monotonic() - state["seconds"]
-        self._goal.bad_episodes = state.get("bad_episodes", 0)
+        self._goal.bad_episodes = state["bad_episodes"]
+        self._saved_logs, self._saved_normalisers = copy.deepcopy((state["logs"], state["normalisers"]))
         self._event_sizes = dict(state["event_sizes"])
         self._unlogged_rewards = list(state["unlogged_rewards"])
-        self._evaluation = Evaluation(**state["evaluation"]) if state["evaluation"] else None
+        if state["evaluation"] and all(
+            getattr(stored, name) == getattr(settings, name) for name in EVALUATION
+        ):
+            self._evaluation = Evaluation(**state["evaluation"])
+        if settings.eval_episodes:
+            self._evaluator.load_state_dict(state["waiting"])

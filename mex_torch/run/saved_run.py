@@ -6,40 +6,64 @@ from typing import Any
 
 import torch
 
+from mex_torch import storage
 from mex_torch.envs.actions import actions_of
+from mex_torch.envs.identity import TaskFiles, check_same_task, env_identity
 from mex_torch.envs.make import make_env
 from mex_torch.envs.observations import Observations
 from mex_torch.errors import MexError
-from mex_torch.measure.evaluation import Evaluation, evaluate
+from mex_torch.measure.evaluation import Evaluation, evaluate, make_plan
 from mex_torch.measure.gif import GifRecorder
-from mex_torch.policy import load
-from mex_torch.run.folder import BEST_POLICY_FILE, RunFolder
+from mex_torch.policy import POLICY_FILE
+from mex_torch.run import trust as trusting
+from mex_torch.run.evaluator import Snapshot
+from mex_torch.run.folder import BEST_POLICY_FILE, CONFIG_FILE, RunFolder
 from mex_torch.run.seeds import split_seed
-from mex_torch.settings import resolve
+from mex_torch.run.unused import warn_of_unused
+from mex_torch.settings import Settings, resolve
+
+_TASK = {"env", "env_kwargs", "horizon", "wrappers"}
 
 
-def evaluate_run(run_dir: Path, best: bool, gif: Path | None, changes: dict[str, Any]) -> Evaluation:
+def evaluate_run(
+    run_dir: Path, best: bool, gif: Path | None, changes: dict[str, Any], trust: bool = False
+) -> Evaluation:
     """With no `changes` to the run's settings, this repeats its final evaluation, or its best."""
     stored = RunFolder(run_dir).read_settings()
-    settings = resolve(stored.model_dump() | changes)
-    if gif is not None:
-        if gif.suffix.lower() != ".gif" or not gif.parent.is_dir():
-            raise MexError(f"Cannot write {gif}. Give a name that ends in .gif, in a folder that exists.")
-        settings = settings.model_copy(
-            update={"env_kwargs": settings.env_kwargs | {"render_mode": "rgb_array"}}
-        )
+    settings = _settings(stored, changes, gif)
+    if not trust:
+        trusting.check(settings, _TASK - changes.keys(), run_dir / CONFIG_FILE, is_run=True)
     torch.set_num_threads(settings.threads)
-    policy = load(run_dir / BEST_POLICY_FILE if best else run_dir)
+    with storage.reading(run_dir / (BEST_POLICY_FILE if best else POLICY_FILE), "policy") as state:
+        (policy, training), task = Snapshot.from_state_dict(state), state["task"]
+    is_own_task, files = _TASK.isdisjoint(changes), TaskFiles(settings).identity()
     # Built from the run's own seed, so that another --seed gives new episodes of the same task.
-    with closing(make_env(settings.env, settings, split_seed(stored.seed).construction)) as env:
+    construction = split_seed(stored.seed).construction
+    with closing(make_env(settings.env, settings, construction, task if is_own_task else None)) as env:
         trained_on = policy.state_dict()
         layouts = Observations.of(env.observation_space).layout, actions_of(env.action_space).layout
         if layouts != (trained_on["observations"], trained_on["actions"]):
             raise MexError("The env's spaces differ from those this policy was trained on. Use the same env.")
-        seed = split_seed(settings.seed).evaluation
+        if is_own_task:
+            fix = "Put it back as it was, or name it with --env to try the policy on it as it is."
+            check_same_task(task, env_identity(env, settings) | files, fix)
+        warn_of_unused(settings, changes, env)
+        plan, seed = make_plan(settings, env, training), split_seed(settings.seed).evaluation
         if gif is None:
-            return evaluate(policy, env, settings, seed, lambda episode: None)
+            return evaluate(policy, env, settings, plan, seed, lambda episode: None)
         recorder = GifRecorder(env)
-        evaluation = evaluate(policy, env, settings, seed, recorder.watch)
+        evaluation = evaluate(policy, env, settings, plan, seed, recorder.watch)
         recorder.save(gif)
         return evaluation
+
+
+def _settings(stored: Settings, changes: dict[str, Any], gif: Path | None) -> Settings:
+    """A run that was trained without evaluation gets the default one."""
+    settings = resolve(stored.model_dump() | {"eval_episodes": stored.eval_episodes or "auto"} | changes)
+    if settings.eval_episodes == 0:
+        raise MexError("An evaluation needs --eval-episodes of at least 1.")
+    if gif is None:
+        return settings
+    if gif.suffix.lower() != ".gif" or not gif.parent.is_dir():
+        raise MexError(f"Cannot write {gif}. Give a name that ends in .gif, in a folder that exists.")
+    return settings.model_copy(update={"env_kwargs": settings.env_kwargs | {"render_mode": "rgb_array"}})

@@ -2,29 +2,37 @@
 
 from typing import Any
 
-import gymnasium
-
 from mex_torch.measure.evaluation import Evaluation
-from mex_torch.settings import Settings
+from mex_torch.run.envs import Envs
+from mex_torch.settings import EVALUATION, Settings
+from mex_torch.storage import FORMAT_VERSION
 
 Summary = dict[str, Any]
+
+# Those that a resumed run or a report reads.
+SUMMARY_KEYS = {
+    *("task", "steps", "steps_asked", "goal", "solved"),
+    *(*EVALUATION, "eval_return", "eval_returns", "eval_cut_short", "eval_cut_at"),
+}
 
 
 def summarise(
     settings: Settings,
-    env: gymnasium.Env,
-    evaluation: Evaluation,
+    envs: Envs,
+    evaluation: Evaluation | None,
     *,
     steps: int,
     episodes: int,
     seconds: float,
     solved: bool,
 ) -> Summary:
-    env = env.unwrapped
+    env = envs.training.unwrapped
     return {
+        "format": FORMAT_VERSION,
         "agent": settings.agent,
         "env": settings.env,
         "env_name": env.spec.id if env.spec else type(env).__qualname__,
+        "task": envs.task,
         "seed": settings.seed,
         "steps": steps,
         "steps_asked": settings.steps,
@@ -32,15 +40,27 @@ def summarise(
         "seconds": round(seconds, 1),
         "goal": settings.goal,
         "solved": solved,
-        "eval_return": evaluation.mean,
-        "eval_returns": evaluation.returns,
-        "eval_cut_short": evaluation.cut_short,
+        "eval_episodes": settings.eval_episodes,
+        "eval_max_steps": settings.eval_max_steps,
+        "eval_return": evaluation.mean if evaluation else None,
+        "eval_returns": evaluation.returns if evaluation else [],
+        "eval_cut_short": evaluation.cut_short if evaluation else 0,
+        "eval_cut_at": evaluation.cut_at if evaluation else None,
     }
+
+
+def final_evaluation(summary: Summary) -> Evaluation | None:
+    returns = summary["eval_returns"]
+    return Evaluation(returns, summary["eval_cut_short"], summary["eval_cut_at"]) if returns else None
+
+
+def has_same_evaluation(summary: Summary, settings: Settings) -> bool:
+    """Turning evaluation off leaves one that has been made."""
+    return settings.eval_episodes == 0 or all(summary[name] == getattr(settings, name) for name in EVALUATION)
 
 
 def is_final(summary: Summary, settings: Settings) -> bool:
     """Whether a run with these settings would end just as `summary` says."""
-    if summary.get("goal", "none") != settings.goal:
+    if summary["goal"] != settings.goal or not has_same_evaluation(summary, settings):
         return False
-    ended_by = "steps_asked" if summary.get("solved") else "steps"
-    return bool(summary.get(ended_by) == settings.steps)
+    return bool(summary["steps_asked" if summary["solved"] else "steps"] == settings.steps)

@@ -1,31 +1,33 @@
 """`mex_torch.train`: from what the user asked for to a finished run."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import gymnasium
 import torch
 
 from mex_torch.agents.table import build_agent
 from mex_torch.envs.known import time_limit
-from mex_torch.envs.make import PYTHON_OBJECT, EnvSource, make_env
+from mex_torch.envs.make import EnvSource
 from mex_torch.envs.randomness import seeded_globals
 from mex_torch.errors import MexError
 from mex_torch.parsing import read_toml
 from mex_torch.policy import Policy
+from mex_torch.run import trust as trusting
 from mex_torch.run.callbacks import Callback, callback_list
-from mex_torch.run.evaluator import Evaluator
-from mex_torch.run.folder import RunFolder
+from mex_torch.run.envs import Envs
+from mex_torch.run.folder import CONFIG_FILE, RunFolder
+from mex_torch.run.goal import Goal
 from mex_torch.run.interrupts import DeferredSignals
 from mex_torch.run.loop import Loop
 from mex_torch.run.player import Player
 from mex_torch.run.runner import Runner
 from mex_torch.run.seeds import split_seed
-from mex_torch.settings import Settings, resolve
+from mex_torch.run.unused import warn_of_unused
+from mex_torch.settings import PYTHON_OBJECT, Settings, resolve
 
 AnyPath = str | PathLike[str]
 
@@ -45,34 +47,42 @@ def train(
     resume: AnyPath | None = None,
     config: AnyPath | None = None,
     quiet: bool = False,
+    trust: bool = False,
     callbacks: Callback | Iterable[Callback] = (),
     **settings: Any,
 ) -> Run:
     """Train `agent` (default "mex-mf") on `env`: a Gymnasium id, an instance, or a function that makes one.
 
     Each callback is called with an event after every step, and may call its `stop()`.
+    With `trust`, a run folder or config file may import and call whatever it names.
     The other arguments are the command line's flags, such as `steps=30_000, seed=0, eta=2.0`.
     Raises `MexError` for bad input. On Ctrl-C it saves the run, and then raises `KeyboardInterrupt`.
     """
     callbacks = callback_list(callbacks)
-    given = (read_toml(Path(config)) if config is not None else {}) | settings
+    from_config = read_toml(Path(config)) if config is not None else {}
     if agent is not None:
-        given["agent"] = agent
+        settings["agent"] = agent
     if isinstance(env, str):
-        given["env"] = env
+        settings["env"] = env
     elif env is not None and resume is None:
-        given["env"] = PYTHON_OBJECT
+        settings["env"] = PYTHON_OBJECT
+    given = from_config | settings
     if resume is not None and run_dir is not None and Path(resume).resolve() != Path(run_dir).resolve():
         raise MexError("A resumed run stays in its own folder. Drop --run-dir.")
     resumed = None if resume is None else RunFolder(Path(resume))
     resolved = resumed.settings_to_resume(given) if resumed else resolve(given)
+    unnamed = {"wrappers", *(["env"] if env is None else [])} - settings.keys()  # by the caller, so by a file
+    if config is not None and not trust:
+        trusting.check(resolved, unnamed & from_config.keys(), Path(config))
+    if resumed and not trust:
+        trusting.check(resolved, unnamed - from_config.keys(), resumed.path / CONFIG_FILE, is_run=True)
     source = resolved.env if env is None else env
     place = resumed or (None if run_dir is None else Path(run_dir))
     with torch_threads(resolved.threads), ExitStack() as resources:
-        runner = open_run(source, resolved, place, callbacks, DeferredSignals(), resources)
+        runner = open_run(source, resolved, place, callbacks, DeferredSignals(), resources, given)
         for _ in resources.enter_context(closing(runner.run(quiet))):
             pass
-        return Run(runner.folder.path, runner.loop.agent.policy(), runner.summary)
+        return Run(runner.folder.path, runner.policy, runner.summary)
 
 
 def open_run(
@@ -82,41 +92,39 @@ def open_run(
     callbacks: list[Callback],
     signals: DeferredSignals,
     resources: ExitStack,
+    given: Collection[str],
 ) -> Runner:
-    """A `RunFolder` is resumed. Otherwise `place` is where a new run goes, by default under runs/."""
+    """A `RunFolder` is resumed. Otherwise `place` is where a new run goes, by default under runs/.
+
+    `given` names the settings that the user has just asked for.
+    """
     settings.to_toml()  # fails here, before anything is written, if the settings cannot be saved
-    seeds = split_seed(settings.seed)
-    train_env, eval_env = _open_envs(source, settings, seeds.construction, resources)
-    resources.enter_context(seeded_globals(seeds.env))
-    spaces = train_env.observation_space, train_env.action_space
-    learner = build_agent(*spaces, settings, seeds.agent, time_limit(train_env))
+    Goal(settings)  # and here, if the goal cannot be checked
+    checkpoint = stored_task = None
+    if isinstance(place, RunFolder):
+        resources.enter_context(place.locked())
+        if (checkpoint := place.read_checkpoint()) is not None:
+            with place.blaming_checkpoint():
+                stored_task = dict(checkpoint["task"])
+    seeds, envs = split_seed(settings.seed), Envs(source, settings, stored_task, resources)
+    env = envs.training
+    learner = build_agent(env.observation_space, env.action_space, settings, seeds.agent, time_limit(env))
     resources.callback(learner.close)
-    player = Player(train_env, learner.observations, learner.actions, learner.settings)
+    warn_of_unused(settings, given, env)
+    envs.make_copy_if_needed()
+    resources.enter_context(seeded_globals(seeds.env))
+    player = Player(env, learner.observations, learner.actions, learner.settings)
     loop = Loop(learner, resources.enter_context(closing(player)), seeds.env)
 
     folder = place if isinstance(place, RunFolder) else RunFolder.create(place, settings)
-    resources.enter_context(folder.locked())
-    runner = Runner(loop, Evaluator(loop, eval_env, folder), folder, callbacks, signals)
-    if folder is place:
-        folder.read_checkpoint(runner.load_state_dict)
-    else:
+    if folder is not place:
+        resources.enter_context(folder.locked())
         folder.require_unused()
+    runner = Runner(loop, envs, folder, callbacks, signals)
+    if checkpoint is not None:
+        with folder.blaming_checkpoint():
+            runner.load_state_dict(checkpoint)
     return runner
-
-
-def _open_envs(
-    source: EnvSource, settings: Settings, seed: int, stack: ExitStack
-) -> tuple[gymnasium.Env, gymnasium.Env | None]:
-    """An env to train in, and one to evaluate in if a second can be made. An instance is left open."""
-    train_env = make_env(source, settings, seed)
-    if isinstance(source, gymnasium.Env):
-        return train_env, None
-    stack.enter_context(closing(train_env))
-    eval_env = make_env(source, settings, seed)
-    # A factory such as `lambda: env` hands out one env twice.
-    if eval_env.unwrapped is train_env.unwrapped:
-        return train_env, None
-    return train_env, stack.enter_context(closing(eval_env))
 
 
 @contextmanager

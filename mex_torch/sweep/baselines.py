@@ -1,5 +1,6 @@
 """Stable-Baselines3's agents as methods of a sweep: its own defaults, with our envs, evaluation and logs."""
 
+import copy
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
@@ -8,11 +9,14 @@ from typing import Any, cast
 
 import gymnasium
 
-from mex_torch.envs.make import make_env
+from mex_torch.envs import normalisers, randomness
+from mex_torch.envs.identity import check_same_task
 from mex_torch.errors import MexError
-from mex_torch.measure.evaluation import Evaluation, evaluate
+from mex_torch.measure.evaluation import ENDLESS_STEPS, Evaluation, Training, evaluate, make_plan
 from mex_torch.policy import Policy
 from mex_torch.run import event_log
+from mex_torch.run.board import evaluation_scalars
+from mex_torch.run.envs import Envs
 from mex_torch.run.folder import RunFolder, make_folder
 from mex_torch.run.goal import Goal
 from mex_torch.run.seeds import split_seed
@@ -31,18 +35,18 @@ def train_baseline(path: Path, given: dict[str, Any], on_step: Callable[[int], N
     if (earlier := folder.read_summary()) and earlier["steps"] > settings.steps:
         raise MexError(f"This run has already taken {earlier['steps']:,} steps. Give --steps at least that.")
     with torch_threads(settings.threads), ExitStack() as resources:
-        seed = split_seed(settings.seed).construction
-        env, eval_env = (
-            resources.enter_context(closing(make_env(settings.env, settings, seed))) for _ in range(2)
-        )
-        model = _model(env, settings)
+        envs = Envs(settings.env, settings, None, resources)
+        check_same_task(earlier["task"] if earlier else {}, envs.task, "Sweep into another folder.")
+        envs.make_copy_if_needed()
+        randomness.seed_spaces(envs.training, split_seed(settings.seed).env)
+        watcher = _Watcher(envs, settings, folder, on_step)
         make_folder(path, "--out")
         resources.enter_context(folder.locked())
         if not folder.is_started:
             folder.require_unused()
         folder.start_over(settings)
         with closing(event_log.EventLog(path, 0)) as events:
-            summary = _Watcher(model, eval_env, settings, folder, events, on_step).train()
+            summary = watcher.train(events)
             events.sync()
         folder.write_summary(summary)
 
@@ -71,62 +75,105 @@ def _model(env: gymnasium.Env, settings: Settings) -> Any:
 
 
 class _Greedy:
-    def __init__(self, model: Any) -> None:
-        self._model = model
+    """A snapshot of the model's policy."""
+
+    def __init__(self, network: Any, statistics: normalisers.Statistics) -> None:
+        self._network, self.normalisers = network, statistics
 
     def predict(self, observation: Any, state: None, action_masks: Any) -> Any:
-        action, _ = self._model.predict(observation, deterministic=True)
+        action, _ = self._network.predict(observation, deterministic=True)
         return action[()], None  # a discrete action as a number, since some envs hash it
 
 
-class _Watcher:
-    def __init__(
-        self,
-        model: Any,
-        eval_env: gymnasium.Env,
-        settings: Settings,
-        folder: RunFolder,
-        events: event_log.EventLog,
-        on_step: Callable[[int], None],
-    ) -> None:
-        self._model, self._eval_env, self._settings = model, eval_env, settings
-        self._folder, self._events, self._on_step = folder, events, on_step
-        self._goal = Goal(settings)
-        self._episodes = 0
-        self._evaluation: Evaluation | None = None  # of the current step, if it has had one
+class _BeforeReset(gymnasium.Wrapper):
+    """SB3 resets the env before it tells its callback that an episode has ended."""
 
-    def train(self) -> Summary:
-        start = time.monotonic()
+    def __init__(self, env: gymnasium.Env, call: Callable[[], None]) -> None:
+        super().__init__(env)
+        self._call = call
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        self._call()
+        return self.env.reset(seed=seed, options=options)
+
+
+class _Watcher:
+    """As for our agents, an evaluation that could disturb the training episode waits for its end."""
+
+    def __init__(
+        self, envs: Envs, settings: Settings, folder: RunFolder, on_step: Callable[[int], None]
+    ) -> None:
+        self._envs, self._settings, self._folder, self._on_step = envs, settings, folder, on_step
+        self._goal = Goal(settings)
+        self._episodes = self._longest = 0
+        self._waiting: list[tuple[_Greedy, Training]] = []
+        self._evaluation: Evaluation | None = None  # of the current step, if it has had one
+        self._is_solved = False
+        self._model = _model(_BeforeReset(envs.training, self._play_waiting), settings)
+        self._blank = copy.deepcopy(self._model.policy)  # once it has acted, it cannot be copied
+
+    def train(self, events: event_log.EventLog) -> Summary:
+        self._events, start = events, time.monotonic()
         self._model.learn(self._settings.steps, callback=self._goes_on)
-        evaluation = self._evaluation or self._evaluate()
+        if self._settings.eval_episodes and not self._evaluation:
+            self._request()
+        self._play_waiting()
         return summarise(
             self._settings,
-            self._eval_env,
-            evaluation,
+            self._envs,
+            self._evaluation,
             steps=self._model.num_timesteps,
             episodes=self._episodes,
             seconds=time.monotonic() - start,
-            solved=self._goal.is_met(self._episodes, evaluation),
+            solved=self._goal.is_met(self._episodes, self._evaluation),
         )
 
     def _goes_on(self, variables: dict[str, Any], _: Any) -> bool:
-        step, every = self._model.num_timesteps, self._settings.eval_every
+        step, settings, envs = self._model.num_timesteps, self._settings, self._envs
+        if not self._is_solved:
+            self._evaluation = None
         if variables["dones"][0]:
             self._end_episode(step, variables["infos"][0])
         if step % _STEPS_BETWEEN_REPORTS == 0:
             self._on_step(step)
-        self._evaluation = self._evaluate() if every and step % every == 0 else None
-        return step < self._settings.steps and not self._goal.is_met(self._episodes, self._evaluation)
+        if (
+            settings.eval_episodes
+            and settings.eval_every
+            and step % settings.eval_every == 0
+            and not self._is_solved
+        ):
+            self._request()
+        is_endless = not self._episodes and step >= ENDLESS_STEPS
+        if envs.copy_is_independent or (envs.copy and is_endless):
+            self._play_waiting()
+        return step < settings.steps and not (self._is_solved or self._goal.is_met(self._episodes, None))
 
     def _end_episode(self, step: int, info: dict[str, Any]) -> None:
         self._episodes += 1
         self._goal.end_episode(info)
         total, length = info["episode"]["r"], info["episode"]["l"]
+        self._longest = max(self._longest, length)
         self._folder.append_episode(self._episodes, step, total, length)
         self._events.add_scalars(step, {"train/return": total, "train/length": length})
 
-    def _evaluate(self) -> Evaluation:
-        policy, seed = cast(Policy, _Greedy(self._model)), split_seed(self._settings.seed).evaluation
-        evaluation = evaluate(policy, self._eval_env, self._settings, seed, lambda episode: None)
-        self._events.add_scalars(self._model.num_timesteps, {"eval/return": evaluation.mean})
-        return evaluation
+    def _request(self) -> None:
+        step = self._model.num_timesteps
+        if not self._waiting or self._waiting[-1][1].steps < step:
+            network = copy.deepcopy(self._blank)
+            network.load_state_dict(self._model.policy.state_dict())
+            policy = _Greedy(network, normalisers.statistics(self._envs.training))
+            self._waiting.append((policy, Training(step, self._longest)))
+
+    def _play_waiting(self) -> None:
+        settings, env = self._settings, self._envs.copy or self._envs.training
+        while self._waiting:
+            (policy, training), before = self._waiting.pop(0), randomness.capture(self._envs.training)
+            plan, seed = make_plan(settings, env, training), split_seed(settings.seed).evaluation
+            evaluation = evaluate(cast(Policy, policy), env, settings, plan, seed, lambda episode: None)
+            randomness.restore(self._envs.training, before)
+            self._events.add_scalars(training.steps, evaluation_scalars(evaluation))
+            is_reached = self._goal.is_reached_by(evaluation)
+            if training.steps == self._model.num_timesteps:
+                self._evaluation, self._is_solved = evaluation, is_reached
+            elif is_reached:
+                self._request()  # that policy had waited, and it is the current one that counts

@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from mex_torch import machine
 from mex_torch.errors import MexError
 from mex_torch.run.folder import RunFolder, make_folder
 from mex_torch.settings import resolve
@@ -39,8 +40,8 @@ class RayPool:
     def slots(self, threads: int) -> int:
         return max(1, int(self._ray.cluster_resources().get("CPU", 0)) // threads)
 
-    def start(self, runs: dict[Path, Given]) -> Worker:
-        return _RayWorker(self._ray, runs)
+    def start(self, runs: dict[Path, Given], workers: int) -> Worker:
+        return _RayWorker(self._ray, runs, workers)
 
     def close(self) -> None:
         self._ray.shutdown()
@@ -58,7 +59,7 @@ def _warn_if_no_node_has(ray: Any, cpus: int, gpus: int) -> None:
 
 
 class _RayWorker:
-    def __init__(self, ray: Any, runs: dict[Path, Given]) -> None:
+    def __init__(self, ray: Any, runs: dict[Path, Given], workers: int) -> None:
         self._ray, self._folders = ray, list(runs)
         self._status = Status(dict.fromkeys(runs, News()))
         self._has_started = self._is_stopping = False
@@ -70,7 +71,7 @@ class _RayWorker:
             cpus, gpus = settings.threads, int(settings.device.startswith("cuda"))
             _warn_if_no_node_has(ray, cpus, gpus)
             actor_class = ray.remote(num_cpus=cpus, num_gpus=gpus)(_Node)
-            self._actor = actor_class.remote(sent, transfer.user_files(settings))
+            self._actor = actor_class.remote(sent, transfer.user_files(settings), workers, cpus)
             self._answer = self._actor.poll.remote(False)
             self._locks = locks.pop_all()
 
@@ -112,7 +113,9 @@ class _RayWorker:
 class _Node:
     """The actor, on whichever node Ray picks."""
 
-    def __init__(self, runs: list[tuple[str, Given, Files]], user_files: Files) -> None:
+    def __init__(
+        self, runs: list[tuple[str, Given, Files]], user_files: Files, workers: int, cpus: int
+    ) -> None:
         self._temporary = tempfile.TemporaryDirectory(prefix="mex-torch-", ignore_cleanup_errors=True)
         directory = Path(self._temporary.name, "user")
         directory.mkdir()
@@ -123,7 +126,7 @@ class _Node:
         for folder, (_, _, files) in zip(folders, runs, strict=True):
             transfer.write_run(folder, files)
         self._sent = {folder: transfer.version(folder) for folder in folders}
-        self._worker = LocalWorker(folders, directory)
+        self._worker = LocalWorker(folders, max(1, min(workers, machine.cores() // cpus)), directory)
 
     def poll(self, stop: bool) -> tuple[list[News], str | None, list[Files]]:
         if stop:

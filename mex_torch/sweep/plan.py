@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from mex_torch import naming
 from mex_torch.agents.table import check_agent_name
 from mex_torch.errors import MexError
+from mex_torch.run import trust as trusting
 from mex_torch.settings import BASELINES, RUNNING, Settings, resolve
 from mex_torch.sweep.suite import Cell, Grid, cells
 
@@ -16,6 +17,8 @@ Given = dict[str, Any]  # the settings of one run, less most defaults
 _MOST_RUNS = 100_000
 # A resumed run would keep its own values of these, so a sweep states them even where they are defaults.
 _CHANGEABLE = ("steps", *RUNNING)
+# And these, so that a config.toml that is already in its folder cannot choose what is imported.
+_CODE = ("env", "wrappers")
 
 
 class Combination(NamedTuple):
@@ -31,20 +34,22 @@ class _Draft(NamedTuple):
     after: list[str]  # identities
 
 
-def plan(suite: Path | None, flags: Grid) -> list[Combination]:
+def plan(suite: Path | None, flags: Grid, trust: bool = False) -> list[Combination]:
     drafts: dict[str, _Draft] = {}
     rungs = defaultdict[tuple[str | None, str], list[str]](list)  # by the task's name and the method
     for cell in cells(suite, flags):
         seeds = _seeds(cell.grid)
         for values in product(*cell.grid.values()):
             settings = _settings(chosen := dict(zip(cell.grid, values, strict=True)))
+            if suite and not trust:
+                trusting.check(settings, chosen.keys() - flags.keys(), suite)
             identity, method = _identity(settings), _method(cell, chosen)
             after = list(rungs[cell.after, method]) if cell.after else []
             if any(drafts[easier].settings.goal == "none" for easier in after):
                 raise MexError(
                     f"A task comes after {cell.after!r}, so that one needs a goal to be solved by."
                 )
-            given = settings.model_dump(include={*settings.model_fields_set, *_CHANGEABLE})
+            given = settings.model_dump(include={*settings.model_fields_set, *_CHANGEABLE, *_CODE})
             draft = drafts.setdefault(identity, _Draft(settings, {}, after))
             draft.runs.update({seed: given | {"seed": seed} for seed in seeds})
             rungs[cell.task, method].append(identity)

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
@@ -11,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Protocol
 
-from mex_torch import storage
+from mex_torch import machine, storage
 from mex_torch.settings import resolve
 from mex_torch.sweep.plan import Given
 
@@ -46,14 +47,20 @@ class Worker(Protocol):
 
 
 class LocalWorker:
-    """Its log is in the first run's folder. `directory` is where it looks for the user's modules."""
+    """Its log is in the first run's folder. `directory` is where it looks for the user's modules.
 
-    def __init__(self, runs: dict[Path, Given], directory: Path | None = None) -> None:
+    `workers` is how many share the machine's memory, this one included.
+    """
+
+    def __init__(self, runs: dict[Path, Given], workers: int, directory: Path | None = None) -> None:
         first, given = next(iter(runs.items()))
         self._news = dict.fromkeys(runs, News())
         threads = dict.fromkeys(_THREAD_VARIABLES, str(resolve(given).threads))
         with storage.writing(first / LOG_FILE):
             first.mkdir(parents=True, exist_ok=True)
+            descriptor, permit = tempfile.mkstemp(prefix="mex-torch-")
+            os.close(descriptor)
+            self._permit = Path(permit)  # the worker runs for as long as this file exists
             log = (first / LOG_FILE).open("ab")
         with log:
             self._process = subprocess.Popen(
@@ -62,18 +69,18 @@ class LocalWorker:
                 stdout=subprocess.PIPE,
                 stderr=log,
                 cwd=directory,
-                env=os.environ | threads,
+                env=os.environ | threads | {machine.SHARING_VARIABLE: str(workers * len(runs))},
                 start_new_session=True,  # Ctrl-C is for the sweep, which then stops its workers
             )
-        request = {str(folder): resolve(given).to_toml(exclude_unset=True) for folder, given in runs.items()}
+        texts = {str(folder): resolve(given).to_toml(exclude_unset=True) for folder, given in runs.items()}
+        request = {"runs": texts, "permit": permit, "parent": os.getpid()}
         self._reader = threading.Thread(target=self._converse, args=[json.dumps(request)], daemon=True)
         self._reader.start()
 
     def _converse(self, request: str) -> None:
         assert self._process.stdin and self._process.stdout
-        with suppress(OSError, ValueError):  # it has died, or been stopped already
-            self._process.stdin.write(request.encode() + b"\n")
-            self._process.stdin.flush()
+        with suppress(OSError), self._process.stdin as requests:  # it may have died already
+            requests.write(request.encode())
         with self._process.stdout as answers:
             for name, news in map(json.loads, answers):
                 self._news[Path(name)] = replace(self._news[Path(name)], **news)
@@ -89,22 +96,20 @@ class LocalWorker:
         )
 
     def stop(self) -> None:
-        assert self._process.stdin
-        with suppress(OSError):
-            self._process.stdin.close()
+        self._permit.unlink(missing_ok=True)
 
     def kill(self) -> None:
         self._process.kill()
         self._process.wait()
+        self.stop()
 
 
 class LocalPool:
     def slots(self, threads: int) -> int:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        return max(1, (cores or 1) // threads)
+        return max(1, machine.cores() // threads)
 
-    def start(self, runs: dict[Path, Given]) -> Worker:
-        return LocalWorker(runs)
+    def start(self, runs: dict[Path, Given], workers: int) -> Worker:
+        return LocalWorker(runs, workers)
 
     def close(self) -> None:
         pass

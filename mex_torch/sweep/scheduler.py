@@ -8,13 +8,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from mex_torch.envs.identity import TaskFiles, difference
 from mex_torch.errors import MexError
 from mex_torch.naming import printable
 from mex_torch.run.folder import RunFolder, make_folder
 from mex_torch.run.interrupts import DeferredSignals
 from mex_torch.run.progress import Display
 from mex_torch.run.summary import Summary, is_final
-from mex_torch.settings import resolve
+from mex_torch.settings import EVALUATION, resolve
 from mex_torch.sweep.cluster import RayPool
 from mex_torch.sweep.plan import Combination, Given
 from mex_torch.sweep.process import LOG_FILE, LocalPool, Status, Worker
@@ -58,7 +59,7 @@ def sweep(
         for each, given in seeds.items()
         if given["goal"] != "none"
     )
-    outcome.solved = [bool(summary.get("solved")) for summary in with_goals if summary]
+    outcome.solved = [bool(summary["solved"]) for summary in with_goals if summary]
     return outcome
 
 
@@ -66,9 +67,18 @@ def _final_summary(folder: Path, given: Given) -> Summary | None:
     """Of a finished run. A folder that cannot be read, or holds another run, is for its worker to report."""
     run = RunFolder(folder)
     with suppress(MexError):
-        settings = run.settings_to_resume(given)
-        if (summary := run.read_summary()) and is_final(summary, settings):
-            return summary
+        if summary := run.read_summary():
+            # Where the sweep leaves evaluation to the default, any that the run has had will do.
+            made = {
+                name: summary[name]
+                for name in EVALUATION
+                if given[name] == "auto" and summary["eval_returns"]
+            }
+            settings = run.settings_to_resume(given | made)
+            if is_final(summary, settings) and not difference(
+                summary["task"], TaskFiles(settings).identity()
+            ):
+                return summary
     return None
 
 
@@ -106,7 +116,7 @@ class _Scheduler:
             self._outcome.signal_number = signals.received
 
     def _start_workers(self) -> None:
-        while len(self._running) < (self._workers or self._pool.slots(self._threads)):
+        while len(self._running) < (slots := self._workers or self._pool.slots(self._threads)):
             runs = self._queue.take(running=[folder for runs in self._running.values() for folder in runs])
             if runs is None:
                 return
@@ -115,7 +125,9 @@ class _Scheduler:
                 self._steps |= {folder: self._most_steps[folder] for folder in runs}
                 continue
             try:
-                self._running[self._pool.start(runs)] = runs
+                self._running[
+                    self._pool.start(runs, min(slots, len(self._running) + 1 + len(self._queue)))
+                ] = runs
             except MexError as error:
                 for folder in runs:
                     self._fail(folder, str(error))

@@ -1,11 +1,12 @@
 """Moving a run's files between machines, so that the copy can be resumed whenever it is cut off."""
 
-import importlib.util
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from mex_torch import storage
+from mex_torch.envs.importing import package_paths
+from mex_torch.envs.registry import MODEL_FILES
 from mex_torch.errors import MexError
 from mex_torch.run import event_log
 from mex_torch.settings import Settings
@@ -63,7 +64,7 @@ def user_files(settings: Settings) -> Files:
     """What the env needs from the current folder: a model's file, or a package, or the modules beside one."""
     here, paths = Path.cwd(), set[Path]()
     if not Path(settings.env).is_absolute() and ".." not in Path(settings.env).parts:
-        paths.update([here / settings.env] if settings.env.lower().endswith((".pomdp", ".mdp")) else [])
+        paths.update([here / settings.env] if settings.env.lower().endswith(MODEL_FILES) else [])
     for name in (settings.env, *settings.wrappers):
         package = name.partition(":")[0].partition(".")[0]
         if ":" in name and package.isidentifier() and package != "mex_torch" and _is_from(here, package):
@@ -77,9 +78,7 @@ def user_files(settings: Settings) -> Files:
 
 
 def _is_from(folder: Path, package: str) -> bool:
-    spec = importlib.util.find_spec(package)
-    places = [*(spec.submodule_search_locations or [spec.origin or ""])] if spec else []
-    return any(Path(place).parent == folder for place in places)
+    return any(path.parent == folder for path in package_paths(package))
 
 
 def _is_hidden(path: Path) -> bool:

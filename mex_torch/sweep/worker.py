@@ -1,7 +1,7 @@
 """The process that trains one run of a sweep, or a stack of them. `process.py` starts it.
 
-It reads its runs from the first line of its input, and stops, saving them, when that input closes: so it
-never outlives a sweep that was killed. It answers in lines of JSON, and prints everything else to its log.
+It reads its runs from its input. It stops, saving them, when the sweep deletes its permit file or dies.
+It answers in lines of JSON, and prints everything else to its log.
 """
 
 import json
@@ -9,6 +9,7 @@ import os
 import signal
 import sys
 import threading
+import time
 import tomllib
 import traceback
 import warnings
@@ -17,18 +18,23 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from mex_torch.errors import MexError
 from mex_torch.settings import BASELINES
 
+_SECONDS_BETWEEN_POLLS = 0.1
 _WARNINGS_SENT = 10  # the rest stay in the log, since an env may word a new one at every step
 
 
 def main() -> None:
     answers = os.dup(sys.stdout.fileno())
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-    runs = {Path(folder): tomllib.loads(text) for folder, text in json.loads(sys.stdin.readline()).items()}
-    threading.Thread(target=_stop_when_input_closes, daemon=True).start()
-    sys.path.append(str(Path.cwd()))  # as the command line does
+    request = json.load(sys.stdin)
+    runs = {Path(folder): tomllib.loads(text) for folder, text in request["runs"].items()}
+    threading.Thread(
+        target=_stop_with_sweep, args=[Path(request["permit"]), request["parent"]], daemon=True
+    ).start()
 
     from mex_torch.run.lockstep import Ending, train_together
     from mex_torch.sweep.baselines import train_baseline
@@ -69,9 +75,13 @@ def main() -> None:
             on_end(folder, error)
 
 
-def _stop_when_input_closes() -> None:
-    # Not through sys.stdin, whose lock a waiting thread would hold at exit.
-    os.read(sys.stdin.fileno(), 1)
+def _stop_with_sweep(permit: Path, parent: int) -> None:
+    """It polls, since on Windows a thread that blocks on a pipe can deadlock the import of SciPy."""
+    with suppress(psutil.NoSuchProcess):
+        sweep = psutil.Process(parent)
+        while permit.exists() and sweep.is_running() and sweep.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(_SECONDS_BETWEEN_POLLS)
+    permit.unlink(missing_ok=True)
     signal.raise_signal(signal.SIGTERM)
 
 

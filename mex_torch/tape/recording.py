@@ -134,10 +134,11 @@ def fresh(ask: Ask, device: torch.device) -> tuple[Any, ...]:
     if recorder is None:
         return tuple(to_device(each, device) if isinstance(each, np.ndarray) else each for each in ask())
     recorder.is_paused = True
+    number = np.float32 if device.type == "mps" else np.float64  # Apple's GPUs have no float64
     tensors = tuple(
         None
         if each is None
-        else torch.tensor(each if isinstance(each, np.ndarray) else np.float64(each), device=device)
+        else torch.tensor(each if isinstance(each, np.ndarray) else number(each), device=device)
         for each in ask()
     )
     recorder.is_paused = False
@@ -156,6 +157,8 @@ def to_device(array: np.ndarray, device: torch.device) -> Tensor:
 def _staged(array: np.ndarray, device: torch.device) -> Tensor:
     """A copy to a GPU makes the CPU wait, unless it is from pinned memory."""
     tensor = torch.from_numpy(array)
+    if device.type == "mps" and tensor.dtype == torch.float64:
+        return tensor.float()
     return tensor.pin_memory() if device.type == "cuda" else tensor.clone()
 
 

@@ -1,12 +1,15 @@
 """What every hypothesis class must pass. One that is added to the table is tested with no further change.
 
-A rule touches no space, file or error, so test_every_agent.py alone repeats itself for each.
+What does not depend on the class, such as files, signals and bad data, is tested once, outside this folder.
 """
 
-import pytest
+from functools import cache
 
-from mex_torch import MexError
-from mex_torch.agents.table import CLASSES
+import pytest
+from gymnasium import spaces
+
+from mex_torch.agents.table import CLASSES, build_agent
+from mex_torch.settings import Settings
 
 
 @pytest.fixture(params=[f"mex-{name}" for name in CLASSES])
@@ -14,24 +17,20 @@ def agent(request):
     return request.param
 
 
-@pytest.fixture
-def needs_discrete_spaces(agent):
-    return agent.endswith(("-pomdp", "-psr"))
+@cache
+def declares_finite_spaces(agent):
+    return build_agent(*[spaces.Discrete(2)] * 2, Settings(agent=agent), 0).hypothesis.needs_finite_spaces
 
 
 @pytest.fixture
-def train(train, agent, needs_discrete_spaces):
-    """Smaller than the defaults, for speed. A test is skipped if the agent refuses its spaces."""
-    defaults = {"agent": agent, "planning_steps": 1, "sequence_length": 8}
-    if needs_discrete_spaces:
-        defaults |= {"wrappers": ["tasks:discrete_walk"], "latent_states": 8}
+def needs_finite_spaces(agent):
+    return declares_finite_spaces(agent)
 
-    def run(env, **settings):
-        try:
-            return train(env, **defaults | settings)
-        except MexError as error:
-            if needs_discrete_spaces and "Use --agent mex-rnn" in str(error):
-                pytest.skip(str(error))
-            raise
 
-    return run
+@pytest.fixture
+def train(train, agent, needs_finite_spaces):
+    """Smaller than the defaults, for speed."""
+    defaults = {"agent": agent, "planning_steps": 1, "sequence_length": 8, "latent_states": 8, "trust": True}
+    if needs_finite_spaces:
+        defaults["wrappers"] = ["tasks:discrete_walk"]
+    return lambda env, **settings: train(env, **defaults | settings)

@@ -1,5 +1,7 @@
 """The agent learns through every kind of space, and its saved policy needs nothing else to act."""
 
+from functools import partial
+
 import gymnasium
 import numpy as np
 import pytest
@@ -95,30 +97,59 @@ ACTIONS = {
 }
 
 
-@pytest.mark.parametrize("name", OBSERVATIONS)
-def test_it_learns_through_an_observation_space(train, name):
-    assert score(train, Cue(*OBSERVATIONS[name])) > 0.9
+TASKS = {
+    **{f"sees {name}": (partial(Cue, *each), 600) for name, each in OBSERVATIONS.items()},
+    **{
+        f"plays {name}": (partial(Cue, action_space=space, answers=answers), 1000)
+        for name, (space, answers) in ACTIONS.items()
+    },
+    "plays a Box from images": (partial(Cue, IMAGE, show_image, *ACTIONS["scalar Box"]), 1400),
+}
+
+# The tasks with few enough observations and actions for a class that declares `needs_finite_spaces`.
+FINITE = {
+    *(f"sees {name}" for name in ("bool", "Discrete with a start", "MultiDiscrete", "MultiBinary")),
+    *(
+        f"plays {name}"
+        for name in ("Discrete with a start", "MultiDiscrete", "MultiBinary", "Box of integers")
+    ),
+}
 
 
-@pytest.mark.parametrize("name", ACTIONS)
-def test_it_learns_through_an_action_space(train, name):
-    space, answers = ACTIONS[name]
-    assert score(train, Cue(action_space=space, answers=answers), steps=1000) > 0.9
+@pytest.mark.parametrize("name", TASKS)
+def test_it_takes_a_space_or_has_declared_that_it_cannot(train, needs_finite_spaces, short_warm_up, name):
+    env, brief = TASKS[name][0](), {"steps": 24, "hidden": [8], "batch_size": 8, "eval_episodes": 0}
+    if needs_finite_spaces and name not in FINITE:
+        with pytest.raises(mex_torch.MexError, match="needs a discrete"):
+            train(env, **brief)
+    else:
+        policy = mex_torch.load(train(env, **brief).run_dir)
+        assert env.action_space.contains(policy.predict(env.reset(seed=0)[0])[0])
 
 
-def test_it_learns_continuous_actions_from_images(train):
-    space, answers = ACTIONS["scalar Box"]
-    assert score(train, Cue(IMAGE, show_image, space, answers), steps=1400) > 0.9
+@pytest.mark.slow
+@pytest.mark.parametrize("name", TASKS)
+def test_it_learns_through_a_space(train, needs_finite_spaces, name):
+    if needs_finite_spaces and name not in FINITE:
+        pytest.skip("it declares that it needs finite spaces")
+    make, steps = TASKS[name]
+    assert score(train, make(), steps) > 0.9
 
 
-def test_without_the_cue_there_is_nothing_to_learn(train):
-    assert score(train, Cue(spaces.Discrete(1), lambda cue, rng: 0)) < 0.6
+@pytest.mark.parametrize(
+    ("observations", "learns"), [((), True), ((spaces.Discrete(1), lambda *_: 0), False)]
+)
+def test_it_learns_a_cue_only_if_it_sees_one(train, short_warm_up, observations, learns):
+    reward = score(train, Cue(*observations), steps=200)
+    assert reward > 0.9 if learns else reward < 0.6
 
 
-def test_images_go_through_a_cnn_and_are_stored_once_as_bytes(train):
+def test_images_go_through_a_cnn_and_are_stored_once_as_bytes(train, needs_finite_spaces):
+    if needs_finite_spaces:
+        pytest.skip("it declares that it needs finite spaces")
     space, show = picture((60, 60, 3), 0)
     env = gymnasium.wrappers.TimeLimit(Cue(space, show, endless=True), 100)
-    folder = train(env, steps=200, hidden=[4], eval_max_steps=1).run_dir
+    folder = train(env, steps=200, hidden=[4], eval_episodes=0).run_dir
     frames = 200 * 60 * 60 * 3
     assert frames < (folder / "checkpoint.pt").stat().st_size < 1.9 * frames
     assert (folder / "policy.pt").stat().st_size < 0.1 * frames

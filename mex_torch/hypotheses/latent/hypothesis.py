@@ -60,7 +60,7 @@ def _radius(data_size: int) -> float:
 class LatentModel(Hypothesis):
     """It stays on the CPU."""
 
-    has_memory, bootstraps = True, False
+    has_memory, needs_finite_spaces, bootstraps = True, True, False
 
     def __init__(
         self, spaces: Spaces, settings: Settings, generator: torch.Generator, form: type[LatentStates]

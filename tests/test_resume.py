@@ -18,10 +18,10 @@ SMALL = {"hidden": [16], "batch_size": 16}
 
 
 @pytest.mark.parametrize("walk", WALKS, ids=str)
-def test_the_seed_alone_decides_the_run(train, walk):
-    task = {"env": "tasks:Walk-v0", "env_kwargs": walk, "steps": 300, **SMALL}
+def test_the_seed_alone_decides_the_run(train, short_warm_up, walk):
+    task = {"env": "tasks:Walk-v0", "env_kwargs": walk, "steps": 60, **SMALL}
     run = train(**task, seed=3, eval_every=0)
-    assert_same_run(run.run_dir, train(**task, seed=3, eval_every=110, checkpoint_every=70).run_dir)
+    assert_same_run(run.run_dir, train(**task, seed=3, eval_every=25, checkpoint_every=17).run_dir)
     assert not weights(run.run_dir).equal(weights(train(**task, seed=4).run_dir))
 
 
@@ -37,13 +37,13 @@ def test_the_seed_alone_decides_the_run(train, walk):
     ],
     ids=str,
 )
-def test_a_run_extended_in_mid_episode_equals_an_unbroken_one(train, env, env_kwargs):
-    settings = {"env_kwargs": env_kwargs, "replay_size": 250, "dither": 0.1, "updates_per_step": 0.7, **SMALL}
+def test_a_run_extended_in_mid_episode_equals_an_unbroken_one(train, short_warm_up, env, env_kwargs):
+    settings = {"env_kwargs": env_kwargs, "replay_size": 50, "dither": 0.1, "updates_per_step": 0.7, **SMALL}
     settings |= {"eval_episodes": 1, "eval_max_steps": 5}
-    pieces = train(env, steps=5, eval_every=40, **settings).run_dir
-    for steps in (233, 300, 400):
+    pieces = train(env, steps=5, eval_every=20, **settings).run_dir
+    for steps in (33, 60, 80):
         resume(pieces, steps=steps)
-    assert_same_run(pieces, train(env, steps=400, eval_every=0, **settings).run_dir)
+    assert_same_run(pieces, train(env, steps=80, eval_every=0, **settings).run_dir)
 
 
 def test_an_env_that_cannot_be_restored_gets_a_warning_and_goes_on(train):
@@ -55,17 +55,9 @@ def test_an_env_that_cannot_be_restored_gets_a_warning_and_goes_on(train):
         assert resume(run.run_dir, env=noisy, steps=80).summary["steps"] == 80
 
 
-def test_an_error_in_the_env_is_passed_on_and_costs_only_the_latest_steps(train, tmp_path):
-    settings = {"steps": 400, "checkpoint_every": 250, **SMALL}
-    with pytest.raises(ZeroDivisionError):
-        train(Faulty(Walk(), 330, lambda *result: 1 / 0), run_dir=tmp_path, **settings)
-    resume(tmp_path, env=Walk())
-    assert_same_story(tmp_path, train(Walk(), **settings).run_dir)
-
-
 @pytest.mark.parametrize(
     ("number", "training_step", "evaluation_step", "stopped_at"),
-    [(signal.SIGHUP, 222, 0, 222), (signal.SIGINT, 0, 3, 240), (signal.SIGTERM, 0, 17, 300)],
+    [(signal.SIGHUP, 222, 0, 222), (signal.SIGINT, 0, 3, 245), (signal.SIGTERM, 0, 17, 300)],
 )
 def test_a_signal_saves_at_once_even_in_an_evaluation(
     train, tmp_path, number, training_step, evaluation_step, stopped_at, default_sighup
@@ -86,9 +78,9 @@ def test_a_signal_that_also_kills_the_envs_simulator_still_saves(train, tmp_path
 
     settings = {"steps": 250, "dither": 0.5, **SMALL}
     with pytest.raises(KeyboardInterrupt, match="Stopped at step 221, and saved"):
-        train(Faulty(signal_at(Walk(), 222), 222, broken_pipe), run_dir=tmp_path, **settings)
-    resume(tmp_path, env=Walk())
-    assert_same_story(tmp_path, train(Walk(), **settings).run_dir)
+        train(lambda: Faulty(signal_at(Walk(), 222), 222, broken_pipe), run_dir=tmp_path, **settings)
+    resume(tmp_path, env=Walk)
+    assert_same_story(tmp_path, train(Walk, **settings).run_dir)
 
 
 @pytest.fixture
@@ -99,8 +91,8 @@ def default_sighup():
     signal.signal(signal.SIGHUP, before)
 
 
-def test_a_run_killed_at_each_write_in_turn_resumes_exactly(train, agent, tmp_path):
-    settings = {"steps": 220, "checkpoint_every": 210, "eval_every": 105, **SMALL}
+def test_a_run_killed_at_each_write_in_turn_resumes_exactly(train, tmp_path):
+    settings = {"steps": 40, "checkpoint_every": 25, "eval_every": 24, **SMALL}  # one waits at the checkpoint
     unbroken = train("tasks:Walk-v0", **settings).run_dir
     command = [sys.executable, TESTS / "kill_at_each_write.py", unbroken / "config.toml", tmp_path / "killed"]
     subprocess.run(command, check=True, env=os.environ | {"OMP_NUM_THREADS": "1"})

@@ -1,0 +1,147 @@
+"""episodes.csv and regret.csv: a row for each episode, in a file that people open and save again."""
+
+import csv
+import io
+import itertools
+import re
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from mex_torch import storage
+from mex_torch.errors import MexError
+
+_COUNTS = ("episode", "step", "length")
+_PANDAS_INDEX = re.compile(r"(Unnamed: \d+)?")
+
+
+class _Table(NamedTuple):
+    """Rows are by episode. The user may have added columns, such as one of notes."""
+
+    numbers: dict[int, list[float]]
+    added_columns: list[str]
+    added_cells: dict[int, list[str]]
+
+
+class EpisodeLog:
+    def __init__(self, path: Path, columns: Sequence[str]) -> None:
+        self.path = path
+        self._columns = list(columns)
+        self._padding: list[str] = []  # for the user's columns
+
+    def append(self, cells: Iterable[object]) -> None:
+        with storage.writing(self.path), self.path.open("ab") as file:
+            file.write(",".join(map(str, [*cells, *self._padding])).encode() + b"\n")
+
+    def saved_copy(self) -> bytes:
+        """For a checkpoint. The file is made durable too."""
+        if not self.path.exists():
+            return b""
+        with storage.writing(self.path), self.path.open("r+b") as file:
+            storage.sync(file)
+            return file.read()
+
+    def read(self, columns: Sequence[str], at_least: int) -> np.ndarray:
+        """[episodes, columns], in the order of play."""
+        numbers = self._parse(self._bytes(), columns).numbers
+        count = max(at_least, len(numbers))
+        self._require(numbers, count, "Resume the run to restore them, or restore the file from a copy.")
+        return np.array([numbers[episode] for episode in range(1, count + 1)]).reshape(-1, len(columns))
+
+    def rewind(self, count: int, saved_copy: bytes) -> None:
+        """Leaves the first `count` rows, in order. The saved copy restores any lost or rounded ones."""
+        header, data = (",".join(self._columns) + "\n").encode(), self._bytes()
+        is_untouched = data == saved_copy and data.startswith(header)
+        if is_untouched and data.endswith(b"\n") and data.count(b"\n") == count + 1:
+            kept = data
+        else:
+            kept = self._rebuilt(self._parse(data, self._columns), count, saved_copy)
+        if kept != data or self.path.is_symlink():
+            with storage.replacing(self.path) as file:
+                file.write(kept)
+
+    def _rebuilt(self, table: _Table, count: int, saved_copy: bytes) -> bytes:
+        with suppress(MexError):  # the file may have been edited while the run went on
+            table.numbers.update(self._parse(saved_copy, self._columns).numbers)
+        self._require(table.numbers, count, "Restore the file from a copy.")
+        self._padding = [""] * len(table.added_columns)
+        writer = csv.writer(text := io.StringIO(), lineterminator="\n")
+        writer.writerow([*self._columns, *table.added_columns])
+        for episode in range(1, count + 1):
+            named = zip(self._columns, table.numbers[episode], strict=True)
+            cells = [int(value) if name in _COUNTS else value for name, value in named]
+            writer.writerow([*cells, *table.added_cells.get(episode, self._padding)])
+        return text.getvalue().encode()
+
+    def _require(self, numbers: dict[int, list[float]], count: int, fix: str) -> None:
+        if missing := next((each for each in range(1, count + 1) if each not in numbers), None):
+            raise MexError(f"{self.path} is missing rows, from that of episode {missing:,}. {fix}")
+
+    def _bytes(self) -> bytes:
+        try:
+            return self.path.read_bytes()
+        except FileNotFoundError:
+            return b""
+        except OSError as error:
+            raise MexError(f"Cannot read {self.path}: {error.strerror}.") from error
+
+    def _parse(self, data: bytes, columns: Sequence[str]) -> _Table:
+        try:
+            text = data.decode("utf-8-sig")
+        except UnicodeDecodeError:
+            raise MexError(f"{self.path} is not UTF-8 text. Save it as CSV UTF-8.") from None
+        text = re.sub(r"\Asep=.\s*\n", "", text)  # Excel's hint
+        delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
+        reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter)
+        try:
+            lines = [(reader.line_num, cells) for cells in reader if any(map(str.strip, cells))]
+        except csv.Error as error:
+            raise MexError(f"{self.path} is not valid CSV: {error}.") from error
+        if not lines:
+            return _Table({}, [], {})
+        names = [name.strip() for name in lines[0][1]]
+        if lacking := [name for name in ("episode", *columns) if name not in names]:
+            raise MexError(f"{self.path} has no column named {lacking[0]}. Put that back in its first line.")
+        return self._table(names, lines[1:], columns, delimiter, is_whole=text.endswith(("\n", "\r")))
+
+    def _table(
+        self,
+        names: list[str],
+        lines: list[tuple[int, list[str]]],
+        columns: Sequence[str],
+        delimiter: str,
+        is_whole: bool,
+    ) -> _Table:
+        wanted = [(name, names.index(name)) for name in ("episode", *columns)]
+        index_columns = len([*itertools.takewhile(_PANDAS_INDEX.fullmatch, names)])
+        names = names + [""] * (max((len(cells) for _, cells in lines), default=0) - len(names))
+        added = [at for at in range(index_columns, len(names)) if at not in dict(wanted).values()]
+        table = _Table({}, [names[at] for at in added], {})
+        for line, cells in lines:
+            try:
+                episode, *numbers = (_number(name, cells[at], delimiter) for name, at in wanted)
+            except (ValueError, IndexError):
+                if line == lines[-1][0] and not is_whole:  # the run was killed while writing it
+                    break
+                raise MexError(
+                    f"Line {line:,} of {self.path} is not an episode's row of numbers. Correct or remove it."
+                ) from None
+            if repr(table.numbers.setdefault(int(episode), numbers)) != repr(numbers):
+                raise MexError(
+                    f"{self.path} has two different rows for episode {int(episode):,}. Remove one."
+                )
+            table.added_cells[int(episode)] = [cells[at] if at < len(cells) else "" for at in added]
+        return table
+
+
+def _number(column: str, cell: str, delimiter: str) -> float:
+    """Where commas do not separate cells, they are decimal commas. pandas leaves a cell empty for NaN."""
+    if column == "gec_ratio" and not cell.strip():
+        return float("nan")
+    value = float(cell if delimiter == "," else cell.replace(",", "."))
+    if column in _COUNTS and not value.is_integer():
+        raise ValueError(cell)
+    return value
