@@ -15,7 +15,7 @@ from mex_torch.cli import main
 from mex_torch.cli.arguments import parser
 from mex_torch.sweep.plan import plan
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 EXTRAS = {"minatar_games": "minatar", "popgym:": "popgym"}  # that the tests do not install
 
 CHECKS = {

@@ -220,3 +220,12 @@ def test_a_better_policy_is_not_lost_when_the_evaluation_changes(train, capsys, 
     summary = resume(run.run_dir, eval_episodes=5).summary
     assert summary["best_step"] == run.summary["best_step"]
     assert summary["best_return"] == pytest.approx(printed_return(capsys, run.run_dir, "--best"))
+
+
+@pytest.mark.parametrize(("source", "steps"), [(Rig, [10, 20, 30, 40]), (Rig(), [40])])
+def test_an_endless_episode_is_waited_for_only_so_long(train, monkeypatch, source, steps):
+    monkeypatch.setattr("mex_torch.measure.evaluation._ENDLESS_STEPS", 15)
+    seen = []
+    run = train(source, steps=40, eval_every=10, callbacks=lambda e: e.eval_return and seen.append(e.step))
+    assert [step for step, _ in evaluations(run.run_dir)] == steps
+    assert seen == ([15, 20, 30] if source is Rig else [])

@@ -67,7 +67,7 @@ def test_a_replay_that_cannot_fit_is_refused_before_anything_is_written(train, t
 def test_short_episodes_that_would_not_fit_stop_the_run_early_and_the_advice_works(
     train, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(machine, "memory", lambda: 80e6)  # 10,000 images take 48 MB
+    monkeypatch.setattr(machine, "memory", lambda: 100e6)  # 10,000 images take 48 MB
     with pytest.raises(MexError, match="--replay-size 6000"):
         train(noise_camera, steps=10_000, run_dir=tmp_path)
     assert saved_step(tmp_path) == 100
@@ -82,7 +82,7 @@ def test_the_updates_of_many_actions_count(train, monkeypatch):
 
 
 def test_runs_at_once_share_the_memory(train, monkeypatch):
-    monkeypatch.setattr(machine, "memory", lambda: 80e6)
+    monkeypatch.setattr(machine, "memory", lambda: 100e6)
     train(noise_camera, steps=5_000, callbacks=lambda event: event.stop())
     monkeypatch.setenv(machine.SHARING_VARIABLE, "4")
     with pytest.raises(MexError, match=r"each of the 4 runs at once .* fewer --workers"):

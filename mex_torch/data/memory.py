@@ -16,6 +16,8 @@ from mex_torch.settings import Settings
 _BYTES_PER_TRANSITION = 100
 _BYTES_PER_OBSERVATION = 550
 _BYTES_PER_COUNT = 12  # a float, held up to three times over while the counts grow or are saved
+# The leverage projects observations in chunks, as floats.
+_PROJECTION_FACTOR, _MOST_PROJECTION_BYTES = 12, 2**24
 # Measured with 10,000 actions: the floats that an update keeps for each action, by row of the batch and by
 # unit of the last hidden layer.
 _FLOATS_PER_ROW, _FLOATS_PER_UNIT = 40, 12
@@ -46,6 +48,7 @@ class MemoryEstimate:
             capacity * per_transition
             + min(capacity * rows_per_transition, distinct) * per_observation
             + max(cells, likely_cells) * self._bins * _BYTES_PER_COUNT
+            + min(capacity * self._observations.dtype.itemsize * _PROJECTION_FACTOR, _MOST_PROJECTION_BYTES)
             + self._update_bytes
         )
 

@@ -16,8 +16,7 @@ from mex_torch.errors import BadData
 from mex_torch.policy import Policy
 from mex_torch.settings import Settings
 
-ENDLESS_STEPS = 10_000  # an episode this long is taken to be endless, unless training has seen long ones end
-
+_ENDLESS_STEPS = 10_000
 _USUAL_EPISODES = 20
 _MOST_CUT_STEPS = 40_000
 
@@ -38,15 +37,25 @@ class Plan(NamedTuple):
     counts_every_step: bool  # against the budget; otherwise only those of cut episodes count
 
 
+def _endless_steps(longest_episode: int) -> int:
+    """An episode this long is taken to be endless. It doubles, so that it seldom changes within a run."""
+    steps = _ENDLESS_STEPS
+    while steps < 2 * longest_episode:
+        steps *= 2
+    return steps
+
+
+def seems_endless(env: gymnasium.Env, length: int, longest_episode: int) -> bool:
+    return length >= _endless_steps(longest_episode) and time_limit(env) is None
+
+
 def make_plan(
     settings: Settings, env: gymnasium.Env, training: Training, instance_steps: int | None = None
 ) -> Plan:
     """An instance may be hardware, so by default it is played for only about `instance_steps`."""
     episodes, max_steps = settings.eval_episodes, time_limit(env) or settings.eval_max_steps
     if max_steps == "auto":
-        max_steps = ENDLESS_STEPS
-        while max_steps < 2 * training.longest_episode:
-            max_steps *= 2
+        max_steps = _endless_steps(training.longest_episode)
         if instance_steps and episodes == "auto" and not training.longest_episode:
             max_steps = min(max_steps, instance_steps)
     if episodes != "auto":

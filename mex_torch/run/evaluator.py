@@ -8,7 +8,7 @@ import gymnasium
 
 from mex_torch import policy as policies
 from mex_torch.envs import normalisers, randomness
-from mex_torch.measure.evaluation import ENDLESS_STEPS, Evaluation, Training, evaluate, make_plan
+from mex_torch.measure.evaluation import Evaluation, Training, evaluate, make_plan, seems_endless
 from mex_torch.policy import Policy
 from mex_torch.run.envs import Envs
 from mex_torch.run.folder import RunFolder, Score
@@ -59,9 +59,9 @@ class Evaluator:
     def play_waiting(self, is_training_over: bool = False) -> Iterator[tuple[int, Evaluation]]:
         """Those that can be played now, each with its step."""
         envs, loop, player = self._envs, self._loop, self._loop.player
-        is_endless = not loop.episodes and (is_training_over or player.length >= ENDLESS_STEPS)
-        if is_endless and envs.copy is None:
-            self.waiting.clear()
+        is_endless = not player.is_over and seems_endless(player.env, player.length, loop.longest_episode)
+        if envs.copy is None and (is_endless or (is_training_over and not loop.episodes)):
+            self.waiting.clear()  # the one env is never free, so it gets only the final evaluation
         while self.waiting and (player.is_over or is_training_over or is_endless or envs.copy_is_independent):
             # Two envs from one factory may share a generator, so those are put back in any case.
             before = randomness.capture(player.env) if envs.copy else player.snapshot()

@@ -11,7 +11,7 @@ import torch
 
 from mex_torch.agents.agent import Agent
 from mex_torch.envs.api import blame_env
-from mex_torch.envs.known import FiniteHorizon
+from mex_torch.envs.known import FiniteHorizon, time_limit
 from mex_torch.errors import BadData
 from mex_torch.hypotheses.base import StartValues
 from mex_torch.measure.regret import Measurement
@@ -91,7 +91,7 @@ class Loop:
                 "Lower --discount, or have the env terminate.",
                 stacklevel=2,
             )
-        if settings.horizon != "auto" and self.player.length < settings.horizon:
+        if settings.horizon != "auto" and self.player.length < (time_limit(self.player.env) or 0):
             warnings.warn(
                 "The env truncates episodes before --horizon, by a rule of its own. Look for that limit "
                 "among its arguments, and raise it with --env-kwargs.",

@@ -12,7 +12,7 @@ import gymnasium
 from mex_torch.envs import normalisers, randomness
 from mex_torch.envs.identity import check_same_task
 from mex_torch.errors import MexError
-from mex_torch.measure.evaluation import ENDLESS_STEPS, Evaluation, Training, evaluate, make_plan
+from mex_torch.measure.evaluation import Evaluation, Training, evaluate, make_plan, seems_endless
 from mex_torch.policy import Policy
 from mex_torch.run import event_log
 from mex_torch.run.board import evaluation_scalars
@@ -105,7 +105,7 @@ class _Watcher:
     ) -> None:
         self._envs, self._settings, self._folder, self._on_step = envs, settings, folder, on_step
         self._goal = Goal(settings)
-        self._episodes = self._longest = 0
+        self._episodes = self._longest = self._last_end = 0
         self._waiting: list[tuple[_Greedy, Training]] = []
         self._evaluation: Evaluation | None = None  # of the current step, if it has had one
         self._is_solved = False
@@ -143,7 +143,7 @@ class _Watcher:
             and not self._is_solved
         ):
             self._request()
-        is_endless = not self._episodes and step >= ENDLESS_STEPS
+        is_endless = seems_endless(envs.training, step - self._last_end, self._longest)
         if envs.copy_is_independent or (envs.copy and is_endless):
             self._play_waiting()
         return step < settings.steps and not (self._is_solved or self._goal.is_met(self._episodes, None))
@@ -152,7 +152,7 @@ class _Watcher:
         self._episodes += 1
         self._goal.end_episode(info)
         total, length = info["episode"]["r"], info["episode"]["l"]
-        self._longest = max(self._longest, length)
+        self._longest, self._last_end = max(self._longest, length), step
         self._folder.append_episode(self._episodes, step, total, length)
         self._events.add_scalars(step, {"train/return": total, "train/length": length})
 
