@@ -29,7 +29,7 @@ def _checkpoint_from_1(state: State) -> State:
     loop, player = state["loop"], state["loop"]["player"]
     at_reset = player["randomness_at_reset"]
     anchor = at_reset and {"randomness": at_reset, "carried": {}}
-    loop["player"] = player | {"anchor": anchor, "latest": anchor, "is_over": False}
+    loop["player"] = player | {"anchor": anchor, "latest": anchor, "is_over": False, "lasting": None}
     loop["longest_episode"] = 0
     loop["agent"] = {"successions": 0, "rounds": {"counts": [0, 0, 0, 0]}} | loop["agent"]
     return {"bad_episodes": 0, "task": {}, "logs": {}, "waiting": [], "normalisers": []} | state
@@ -43,6 +43,8 @@ def summary(stored: State, config: State) -> State:
     own_limit = config["env_kwargs"].get("max_episode_steps", spec and spec.max_episode_steps)
     if config["horizon"] != "auto" and own_limit:  # a horizon could only shorten the env's own limit
         task["time limit"] = min(config["horizon"], own_limit)
+    if any("NormalizeObservation" in each or "NormalizeReward" in each for each in config["wrappers"]):
+        task["evaluation"] = "with running normalisers"  # its returns are on another scale
     limit = _EVAL_MAX_STEPS if config["eval_max_steps"] == "auto" else config["eval_max_steps"]
     added = {
         "steps_asked": config["steps"],

@@ -37,7 +37,8 @@ def parse_count(value: Any) -> Any:
         )
     if match := _COUNT.fullmatch(text):
         digits, exponent, suffix = match.groups("")
-        return Decimal(digits + exponent) * _SUFFIXES.get(suffix.lower(), 1)
+        count = Decimal(digits + exponent) * _SUFFIXES.get(suffix.lower(), 1)
+        return int(count) if count == int(count) else value
     return value
 
 

@@ -1,5 +1,6 @@
 """Small envs whose best return is known. Importing this registers those that subprocesses need."""
 
+import itertools
 import os
 import random
 import signal
@@ -169,13 +170,14 @@ class Faulty(gymnasium.Wrapper):
 def signal_at(env, step, number=signal.SIGINT):
     """`env`, which sends the process a signal once, during its `step`-th step."""
 
+    calls = itertools.count(1)
+
     def send(*result):
-        if faulty.steps == step:
+        if next(calls) == step:
             os.kill(os.getpid(), number)
         return result
 
-    faulty = Faulty(env, step, send)
-    return faulty
+    return Faulty(env, 0, send)
 
 
 gymnasium.register("Walk-v0", entry_point=Walk)

@@ -97,7 +97,16 @@ class ByKey(ByMethod):
         return {"room": room, "action_mask": self.env.mask.copy()}
 
 
-@pytest.mark.parametrize("wrapper", [ByMethod, ByKey])
+@pytest.mark.parametrize(
+    "wrapper",
+    [
+        ByMethod,
+        ByKey,
+        lambda env: gymnasium.wrappers.FlattenObservation(ByKey(env)),
+        lambda env: gymnasium.wrappers.FrameStackObservation(ByKey(env), 2),
+        lambda env: gymnasium.wrappers.DelayObservation(ByKey(env), 1),
+    ],
+)
 @pytest.mark.parametrize("action_mask", ["honour", "ignore"])
 def test_a_mask_is_honoured_wherever_it_is_given(train, wrapper, action_mask):
     doors = Doors(shuffled=True)

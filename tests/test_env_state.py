@@ -1,9 +1,12 @@
 """What an env carries between episodes, or draws from its spaces, is seeded, saved and restored."""
 
 import enum
+import logging
 import threading
-from collections import Counter, defaultdict, deque
+from collections import Counter, defaultdict, deque, namedtuple
 from dataclasses import dataclass, field
+from pathlib import Path
+from types import SimpleNamespace
 
 import gymnasium
 import numpy as np
@@ -76,6 +79,37 @@ class Containers(Paying):
         )
 
 
+Progress = namedtuple("Progress", ["episodes"])
+
+
+@dataclass(slots=True)
+class Task:
+    wins: int = 0
+
+
+class Helpers(Paying):
+    def __init__(self):
+        self.progress, self.schedule = Progress(0), {"level": 0, "curve": lambda level: 2 * level}
+        self.tasks, self.scores = [Task() for _ in range(20)], [{"seen": 0}, {"seen": 0}]
+        self.teacher = SimpleNamespace(log=logging.getLogger("teacher"), folder=Path(), lessons=0)
+
+    def advance(self):
+        self.progress = Progress(self.progress.episodes + 1)
+        self.schedule["level"] += 1
+        self.teacher.lessons += 1
+        if self.progress.episodes % 3 == 1:
+            self.task, self.score = (
+                self.tasks[self.progress.episodes],
+                self.scores[self.progress.episodes % 2],
+            )
+        self.task.wins += 1
+        self.score["seen"] += 1
+
+    def pay(self):
+        wins = sum(index * task.wins for index, task in enumerate(self.tasks))
+        return wins + self.scores[0]["seen"] + self.schedule["level"] + self.teacher.lessons
+
+
 class Large(ClassDefault):
     """Too large to be copied at every reset."""
 
@@ -121,7 +155,7 @@ def normalised():
     return gymnasium.wrappers.NormalizeReward(ClassDefault())
 
 
-@pytest.mark.parametrize("make", [ClassDefault, Containers, Large, Declared, Sampling, normalised])
+@pytest.mark.parametrize("make", [ClassDefault, Containers, Helpers, Large, Declared, Sampling, normalised])
 def test_a_resumed_run_equals_an_unbroken_one(train, make):
     whole, pieces = (train(make, steps=steps) for steps in (30, 14))
     for steps in (18, 25, 30):
@@ -147,14 +181,30 @@ def test_what_is_this_processs_own_is_left_alone():
     def connected(port):
         env = ClassDefault()
         env.port, env.client = port, Client()
+        state = CarriedState(env)
         env.reset()
-        return env, CarriedState(env)
+        state.after_first_reset()
+        return env, state
 
     (old, old_state), (new, new_state) = connected(1), connected(2)
     old.reset()
     old.client.sequence = 9
     new_state.restore(old_state.changes())
     assert (new.level, new.port, new.client.sequence) == (2, 2, 0)
+
+
+def test_a_flag_that_stands_for_a_connection_is_not_restored(train):
+    class Lazy(ClassDefault):
+        def __init__(self):
+            self.is_connected, self.connection = False, None
+
+        def pay(self):
+            if not self.is_connected:
+                self.is_connected, self.connection = True, threading.Lock()
+            return self.level + self.connection.locked()
+
+    folder = resume(train(Lazy, steps=7).run_dir, env=Lazy, steps=12).run_dir
+    assert [row["return"] / 3 for row in episodes(folder)] == [1, 2, 3, 4]
 
 
 @pytest.mark.parametrize(

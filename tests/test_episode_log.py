@@ -16,6 +16,7 @@ RESAVED = {
     "semicolons": lambda head, rows: "\n".join([head, *rows, ""]).replace(",", ";").replace(".", ","),
     "tabs": lambda head, rows: "\n".join([head, *rows, ""]).replace(",", "\t"),
     "quoted": lambda head, rows: "".join('"' + row.replace(",", '","') + '"\n' for row in [head, *rows]),
+    "capitals": lambda head, rows: "\n".join([head.title(), *rows, ""]),
     "sorted": lambda head, rows: "\n".join([head, *rows[::-1], ""]),
     "pandas index": lambda head, rows: f",{head}\n" + "".join(f"{i},{row}\n" for i, row in enumerate(rows)),
     "sep line": lambda head, rows: "\n".join(["sep=,", head, *rows, ""]),

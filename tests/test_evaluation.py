@@ -1,6 +1,7 @@
 """A run's evaluations give the right figures, and leave its env and its training alone."""
 
 import csv
+import sys
 from types import SimpleNamespace
 
 import gymnasium
@@ -84,7 +85,7 @@ def test_an_instance_is_sent_actions_in_proportion_to_the_run(train, length, set
     assert rig.simulator().actions == actions
 
 
-@pytest.mark.parametrize("hand_over", [lambda rig: rig, lambda rig: lambda: rig])
+@pytest.mark.parametrize("hand_over", [lambda rig: rig, lambda rig: lambda: rig, lambda rig: [rig].pop])
 def test_an_instance_is_never_sent_old_actions(train, hand_over):
     folder, rig = train(Rig(), steps=50, eval_episodes=0).run_dir, Rig()
     assert resume(folder, env=hand_over(rig), steps=60).summary["steps"] == 60
@@ -115,13 +116,27 @@ def test_a_goal_needs_evaluation(train):
 )
 def test_a_copy_is_made_only_when_it_is_needed(train, settings, copies):
     made = []
-    train(lambda: made.append(1) or Rig(4), steps=10, **settings)
+    train(lambda: made.append(1) or gymnasium.make("CartPole-v1"), steps=10, **settings)
     assert len(made) == copies
 
 
 def one_seat():
-    seat = [Rig(7)]
-    return lambda: seat.pop()
+    seats = [7]
+    return lambda: Rig(seats.pop() if seats else sys.exit("no licence"))
+
+
+def one_port():
+    """It is taken at the first reset."""
+    owners = []
+
+    class Listening(Rig):
+        def reset(self, **arguments):
+            owners.append(self)
+            if owners[0] is not self:
+                raise OSError("address in use")
+            return super().reset(**arguments)
+
+    return lambda: Listening(7)
 
 
 def one_simulator():
@@ -129,7 +144,7 @@ def one_simulator():
     return lambda: Rig(7, simulator=simulator)
 
 
-@pytest.mark.parametrize("source", [one_seat, one_simulator, lambda: Rig(7)])
+@pytest.mark.parametrize("source", [one_seat, one_port, one_simulator, lambda: Rig(7)])
 def test_an_env_that_there_is_only_one_of_is_evaluated_between_episodes(train, source):
     folder = train(source(), steps=30, eval_every=5).run_dir
     assert [row["length"] for row in episodes(folder)] == [7] * 4
@@ -170,7 +185,9 @@ def test_a_goal_that_a_waiting_policy_meets_stops_the_run_at_the_episodes_end(tr
 
 
 @pytest.mark.parametrize("eval_every", [0, 4])
-def test_eval_repeats_the_final_figure_of_a_curriculum(train, register, capsys, eval_every):
+def test_every_evaluation_of_a_curriculum_starts_from_its_first_level(
+    train, register, tmp_path, capsys, eval_every
+):
     class Levels(OneStep):
         level = 0
 
@@ -180,6 +197,40 @@ def test_eval_repeats_the_final_figure_of_a_curriculum(train, register, capsys, 
 
     run = train(register("Levels-v0", Levels), steps=10, eval_every=eval_every)
     assert run.summary["eval_return"] == printed_return(capsys, run.run_dir) == 1.5
+    assert [row["return"] for row in episodes(run.run_dir)] == list(range(1, 11))
+    given = {
+        "agent": "sb3-dqn",
+        "env": "Levels-v0",
+        "steps": 10,
+        "eval_every": eval_every,
+        "eval_episodes": 2,
+    }
+    train_baseline(tmp_path / "sb3", given, lambda step: None)
+    assert {mean for folder in (run.run_dir, tmp_path / "sb3") for _, mean in evaluations(folder)} == {1.5}
+
+
+def test_an_instance_keeps_its_level_and_stays_in_step_with_its_device(train):
+    class Arm(Rig):
+        """It finds its way home by dead reckoning."""
+
+        position = level = 0
+
+        def reset(self, **arguments):
+            device.append(device[-1] - self.position)
+            self.position, self.level = 0, self.level + 1
+            return super().reset(**arguments)
+
+        def step(self, action):
+            device.append(device[-1] + 1)
+            self.position, self.pay = self.position + 1, self.level
+            assert self.position == device[-1]
+            return super().step(action)
+
+    device = [0]
+    folder = train(Arm(3), steps=12, eval_every=4, eval_max_steps=2).run_dir
+    device = [0]
+    resume(folder, env=Arm(3), steps=18)
+    assert [row["return"] / 3 for row in episodes(folder)] == [1, 2, 3, 4, 5, 6]
 
 
 @pytest.mark.parametrize("eval_every", [0, 30])

@@ -1,6 +1,7 @@
 """mex-mb's two forms of model: their gradients, their fit, and the optimism that V gives them."""
 
 import math
+from contextlib import ExitStack
 
 import gymnasium
 import numpy as np
@@ -14,6 +15,7 @@ from mex_torch.hypotheses import tabular_model
 from mex_torch.hypotheses.bellman import OPTIMISTIC, PLAIN
 from mex_torch.hypotheses.likelihood import reward_deviation
 from mex_torch.rules.maximize import Maximize
+from mex_torch.run.envs import Envs
 from mex_torch.run.player import Player
 from mex_torch.settings import Settings
 
@@ -57,7 +59,8 @@ def agent_with_data(env, steps, **settings):
     """An agent that has seen `steps` uniformly random steps, and has made no update."""
     settings = Settings(agent="mex-mb", steps=steps, updates_per_step=1e-9, **settings)
     agent = build_agent(env.observation_space, env.action_space, settings, seed=0)
-    player, rng = Player(env, agent.observations, agent.actions, settings), np.random.default_rng(0)
+    envs = Envs(env, settings, None, ExitStack())
+    player, rng = Player(envs, agent.observations, agent.actions, settings), np.random.default_rng(0)
     player.start(0)
     for _ in range(steps):
         transition = player.step(agent.actions.sample(rng, None))

@@ -63,11 +63,9 @@ def test_a_signal_saves_at_once_even_in_an_evaluation(
     train, tmp_path, number, training_step, evaluation_step, stopped_at, default_sighup
 ):
     settings = {"steps": 300, "eval_every": 240, **SMALL}
-    envs = [signal_at(Walk(), evaluation_step or -1, number), signal_at(Walk(), training_step or -1, number)]
-    evaluation_env = envs[0]
+    signal_steps = [evaluation_step or -1, training_step or -1]
     with pytest.raises(KeyboardInterrupt, match=f"Stopped at step {stopped_at}, and saved"):
-        train(envs.pop, run_dir=tmp_path, **settings)
-    assert evaluation_env.steps == evaluation_step
+        train(lambda: signal_at(Walk(), signal_steps.pop(), number), run_dir=tmp_path, **settings)
     resume(tmp_path, env=Walk)
     assert_same_story(tmp_path, train(Walk, **settings).run_dir)
 

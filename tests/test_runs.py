@@ -98,11 +98,12 @@ def test_the_best_policy_is_that_of_the_best_evaluation(train):
     def envs():
         # Evaluations are two one-step episodes each, and the third is paid most.
         pay = iter(np.repeat([1.0, 2.0, 9.0, 3.0, 4.0], 2))
-        return [OneStep(reward=lambda action: next(pay)), OneStep(reward=float)]
+        return [lambda action: next(pay), float]
 
     made = envs()
-    run = train(made.pop, steps=300, eval_every=75)
-    resume(run.run_dir, env=[OneStep(reward=lambda action: 4.0), OneStep(reward=float)].pop, steps=375)
+    run = train(lambda: OneStep(reward=made.pop()), steps=300, eval_every=75)
+    made = [lambda action: 4.0, float]
+    resume(run.run_dir, env=lambda: OneStep(reward=made.pop()), steps=375)
     summary = json.loads((run.run_dir / "summary.json").read_text())
     assert (summary["best_step"], summary["best_return"], summary["eval_return"]) == (225, 9, 4)
     at_that_step = train(OneStep(reward=float), steps=225).run_dir

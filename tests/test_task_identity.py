@@ -1,6 +1,7 @@
 """A run never changes tasks unnoticed."""
 
 import shutil
+import time
 from pathlib import Path
 
 import gymnasium
@@ -45,7 +46,9 @@ def test_an_edited_model_is_refused_and_one_only_saved_again_is_not(train, capsy
 def test_a_file_that_the_env_reads_is_part_of_the_task_and_one_that_it_writes_is_not(train):
     def make(pay, log):
         reward = float(Path(pay).read_text())
-        return OneStep(reward=lambda action: Path(log).write_text(Path(log).read_text() + ".") and reward)
+        env = OneStep(reward=lambda action: reward)
+        env.close = lambda: Path(log).write_text(str(time.time_ns()))
+        return env
 
     for name in ("pay.txt", "log.txt"):
         Path(name).write_text("1")
@@ -76,6 +79,22 @@ def test_another_env_from_python_is_refused_and_reported_apart(train, tmp_path, 
     assert sorted(len(methods["mex-mf"]) for methods in collect(tmp_path)[0].values()) == [1, 2]
 
 
+def test_an_env_that_is_unlike_the_one_before_is_refused(train):
+    class Unrelated(gymnasium.Env):
+        observation_space, action_space, reset = (
+            OneStep.observation_space,
+            OneStep().action_space,
+            lambda *_, **__: (0, {}),
+        )
+
+    with pytest.raises(MexError, match="class has changed"):
+        resume(train(OneStep, steps=5).run_dir, env=Unrelated, steps=9)
+    folder = train("CartPole-v1", steps=5).run_dir
+    with pytest.raises(MexError, match="id or arguments has changed"):
+        resume(folder, env=gymnasium.make("CartPole-v1", sutton_barto_reward=True), steps=9)
+    assert resume(folder, env=gymnasium.make("CartPole-v1"), steps=9).summary["steps"] == 9
+
+
 def test_a_sweep_does_not_take_a_run_on_another_model_for_finished(train, tmp_path):
     flags = {"env": ["t.POMDP"], "horizon": [4], "steps": [8], "agent": ["mex-mf", "sb3-dqn"]}
     (ours,), (theirs,) = (each.runs.values() for each in plan(None, flags))
@@ -94,7 +113,14 @@ def test_a_sweep_does_not_take_a_run_on_another_model_for_finished(train, tmp_pa
 def test_the_horizon_sets_the_time_limit_either_way(train, horizon):
     instance = gymnasium.make("MountainCar-v0")
     for env in ("MountainCar-v0", instance):
-        run = train(env, horizon=horizon, steps=250, eval_episodes=1, updates_per_step=0.01)
+        run = train(
+            env,
+            wrappers=["gymnasium.wrappers:TimeLimit(210)"],
+            horizon=horizon,
+            steps=250,
+            eval_episodes=1,
+            updates_per_step=0.01,
+        )
         assert (episodes(run.run_dir)[0]["length"], run.summary["eval_return"]) == (horizon, -horizon)
     assert instance.get_wrapper_attr("_max_episode_steps") == 200
 
@@ -130,6 +156,8 @@ def test_an_env_cannot_change_its_arguments_for_others(train):
         {"env": "mex/DeepSea-v0", "env_kwargs": {"noisy": "false"}},
         {"env": "FrozenLake-v1", "env_kwargs": {"is_slippery": "no"}},
         {"env": lambda **anything: OneStep(), "env_kwargs": {"hard": "False"}},
+        {"env": lambda config: OneStep(), "env_kwargs": {"config": {"noisy": "false"}}},
+        {"env": "CartPole-v1", "wrappers": ["gymnasium.wrappers:TimeAwareObservation('false')"]},
         {"env": "CartPole-v1", "wrappers": ["gymnasium.wrappers:TimeAwareObservation(flatten='false')"]},
     ],
 )

@@ -2,30 +2,40 @@
 
 import copy
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
 from mex_torch.errors import MexError
 
+_MEANS_FALSE = ("false", "no", "n", "off", "0")
 
-def prepared(kwargs: dict[str, Any], function: Callable[..., Any] | None, is_new: bool) -> dict[str, Any]:
+
+def prepared(
+    kwargs: dict[str, Any], function: Callable[..., Any] | None, is_new: bool, positional: Sequence[Any] = ()
+) -> dict[str, Any]:
     """A copy that the env may change. In Python the text "false" is true, so a new run refuses it.
 
     A stored run that has such text keeps the meaning that it was trained with.
     """
     kwargs, defaults = copy.deepcopy(kwargs), _defaults(function)
-    for name, value in kwargs.items():
-        if not isinstance(value, str) or isinstance(defaults.get(name), str):
-            continue
-        is_switch = isinstance(defaults.get(name), bool)
-        if is_new and (is_switch or value.lower() in ("true", "false")):
+    for name, value in [*kwargs.items(), ("An argument", positional)]:
+        is_switch = (
+            isinstance(defaults.get(name), bool) and isinstance(value, str) and value.lower() in _MEANS_FALSE
+        )
+        if is_new and (is_switch or (_holds_false_text(value) and not isinstance(defaults.get(name), str))):
             raise MexError(
-                f"{name} is the text {value!r}, which would count as true. Write true or false unquoted."
+                f"{name} is {value!r}, whose text would count as true. Write false, without quotes."
             )
         if is_switch:
-            kwargs[name] = bool(value)
+            kwargs[name] = True
     return kwargs
+
+
+def _holds_false_text(value: Any) -> bool:
+    if isinstance(value, dict | list | tuple):
+        return any(map(_holds_false_text, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, str) and value.lower() == "false"
 
 
 def _defaults(function: Callable[..., Any] | None) -> dict[str, Any]:

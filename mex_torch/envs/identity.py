@@ -5,8 +5,11 @@ The env's code is no part of it, so that a run can go on once a bug in that is f
 
 import hashlib
 import os
+import sys
+from abc import ABC
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -16,49 +19,81 @@ import numpy as np
 from mex_torch.envs.importing import wrapper_arguments
 from mex_torch.envs.known import time_limit
 from mex_torch.envs.plain_data import Encoder, NotPlain
-from mex_torch.envs.registry import MODEL_FILES
+from mex_torch.envs.registry import MODEL_FILES, find_spec, takes_horizon
 from mex_torch.envs.sampled import POMDPEnv
 from mex_torch.errors import MexError
 from mex_torch.exact.pomdp_file import MAX_BYTES
 from mex_torch.exact.pomdp_syntax import decode
-from mex_torch.settings import PYTHON_OBJECT, Settings
+from mex_torch.settings import Settings
 
 Identity = dict[str, Any]  # each key is a phrase for messages
 
-TIME_LIMIT = "time limit"
+TIME_LIMIT, CLASSES = "time limit", "class"
 
 _DIGEST_LENGTH = 16
-_ONLY_FOR_SHOW = {"render_mode", "disable_env_checker"}
+_NOT_OF_THE_TASK = {"render_mode", "disable_env_checker", "max_episode_steps"}
+_ALWAYS_INPUTS = (*MODEL_FILES, ".xml")  # MuJoCo reads its models in native code
+_WATCHED: dict[Path, set[str]] = {}  # how each file has been opened
 
 
 class TaskFiles:
-    """The files that the settings name. Make it before the env, which may write to some of them."""
+    """The files that the settings name, as they were before the env was made."""
 
     def __init__(self, settings: Settings) -> None:
         models = [settings.env] if settings.env.lower().endswith(MODEL_FILES) else []
         named = _texts([models, settings.env_kwargs, [*map(wrapper_arguments, settings.wrappers)]])
-        self._files = {name: (_stamp(name), digest) for name in named if (digest := _file_digest(name))}
+        self._files = {name: digest for name in named if (digest := _file_digest(name))}
+        self.digests = {f"file {name}": digest for name, digest in self._files.items()}
+        self._uses = {name: {"read"} for name in self._files if name.lower().endswith(_ALWAYS_INPUTS)}
 
-    def identity(self) -> Identity:
-        """A file that has changed while the run went on is taken for an output, unless it is a model."""
-        return {
-            f"file {name}": digest
-            for name, (stamp, digest) in self._files.items()
-            if name.lower().endswith(MODEL_FILES) or _stamp(name) == stamp
-        }
+    def watch(self) -> None:
+        """From now on, note how this process opens them, which tells an env's inputs from its logs."""
+        for name in self._files.keys() - self._uses.keys():
+            _install_open_hook()
+            self._uses[name] = _WATCHED[Path(name).absolute()] = set()
+
+    def inputs(self) -> Identity:
+        return {f"file {name}": self._files[name] for name, uses in self._uses.items() if uses == {"read"}}
 
 
-def env_identity(env: gymnasium.Env, settings: Settings) -> Identity:
+@cache
+def _install_open_hook() -> None:
+    def note(event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open" and isinstance(arguments[0], str | os.PathLike):
+            uses = _WATCHED.get(Path(arguments[0]).absolute(), set())
+            uses.add("write" if arguments[2] & (os.O_WRONLY | os.O_RDWR) else "read")
+
+    sys.addaudithook(note)
+
+
+def registered_identity(settings: Settings) -> Identity:
+    """What an env from Python must have, to stand in for the one that `settings` name."""
+    spec = find_spec(settings.env.rpartition(":")[2])
+    is_built_for_horizon = settings.horizon != "auto" and spec and takes_horizon(spec.id)
+    return (
+        _spec_identity(spec.id, spec.kwargs | settings.env_kwargs)
+        if spec and not is_built_for_horizon
+        else {}
+    )
+
+
+def _spec_identity(env_id: str, kwargs: dict[str, Any]) -> Identity:
+    arguments = {name: each for name, each in sorted(kwargs.items()) if name not in _NOT_OF_THE_TASK}
+    with suppress(NotPlain):
+        return {"id or arguments": _digest(repr(Encoder().encode([env_id, arguments])).encode())}
+    return {}
+
+
+def env_identity(env: gymnasium.Env, from_python: bool) -> Identity:
     identity: Identity = {TIME_LIMIT: time_limit(env)}
-    if settings.env != PYTHON_OBJECT:
+    if not from_python:
         return identity
     core = env.unwrapped
+    identity[CLASSES] = [
+        each.__name__ for each in type(core).__mro__ if each not in (*gymnasium.Env.__mro__, ABC)
+    ]
     if core.spec:
-        arguments = {
-            name: each for name, each in sorted(core.spec.kwargs.items()) if name not in _ONLY_FOR_SHOW
-        }
-        with suppress(NotPlain):
-            identity["id or arguments"] = _digest(repr(Encoder().encode([core.spec.id, arguments])).encode())
+        identity |= _spec_identity(core.spec.id, core.spec.kwargs)
     if isinstance(core, POMDPEnv):
         model, steps = core.model, range(core.model.steps or 1)
         tables = [
@@ -70,13 +105,16 @@ def env_identity(env: gymnasium.Env, settings: Settings) -> Identity:
 
 
 def difference(stored: Identity, now: Identity) -> str | None:
-    """The first part that both have, and that differs."""
-    return next((part for part in stored if now.get(part, stored[part]) != stored[part]), None)
+    """The first part that both have, and that differs. Classes that share a base count as one."""
+    for part in sorted(stored.keys() & now.keys(), key=lambda part: part == CLASSES):
+        if set(stored[part]).isdisjoint(now[part]) if part == CLASSES else stored[part] != now[part]:
+            return part
+    return None
 
 
 def check_same_task(stored: Identity, now: Identity, fix: str) -> None:
     if part := difference(stored, now):
-        values = f" ({stored[part]} then, {now[part]} now)" if part == TIME_LIMIT else ""
+        values = f" ({stored[part]} then, {now[part]} now)" if part in (TIME_LIMIT, CLASSES) else ""
         raise MexError(f"This run was trained on another task: the env's {part} has changed{values}. {fix}")
 
 
@@ -86,13 +124,6 @@ def _texts(value: Any) -> Iterator[str]:
     elif isinstance(value, dict | list | tuple):
         for each in value.values() if isinstance(value, dict) else value:
             yield from _texts(each)
-
-
-def _stamp(name: str) -> tuple[int, int] | None:
-    with suppress(OSError):
-        stat = os.stat(name)  # noqa: PTH116
-        return stat.st_mtime_ns, stat.st_size
-    return None
 
 
 def _file_digest(name: str) -> str | None:

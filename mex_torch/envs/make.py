@@ -17,6 +17,7 @@ from mex_torch.envs.identity import TIME_LIMIT, Identity
 from mex_torch.envs.importing import find_wrapper, import_module, wrapper_arguments
 from mex_torch.envs.known import FiniteHorizon, time_limit
 from mex_torch.envs.layers import layers
+from mex_torch.envs.masks import expose_hidden_mask
 from mex_torch.envs.randomness import seeded_globals
 from mex_torch.envs.registry import MODEL_FILES, find_spec, takes_horizon
 from mex_torch.envs.sampled import SampledEnv
@@ -44,12 +45,20 @@ def make_env(
     """
     with seeded_globals(seed):
         env = _from_source(source, settings, is_new=stored is None)
-        if settings.horizon != "auto":
-            _raise_time_limits(env, settings.horizon if stored is None else stored.get(TIME_LIMIT) or 0)
-            if time_limit(env) != settings.horizon:
-                env = TimeLimit(env, settings.horizon)
+        least = (
+            0
+            if settings.horizon == "auto"
+            else settings.horizon
+            if stored is None
+            else stored.get(TIME_LIMIT)
+        )
+        _raise_time_limits(env, least or 0)
+        if settings.horizon not in ("auto", time_limit(env)):
+            env = TimeLimit(env, int(settings.horizon))
         for name in settings.wrappers:
             env = _checked(_wrap(env, name, is_new=stored is None))
+        _raise_time_limits(env, least or 0)
+    expose_hidden_mask(env)
     if settings.measure == "regret":
         return FiniteHorizon(env, shows_step=settings.hypothesis_class not in PLANNING_BY_STEP)
     return env
@@ -166,7 +175,7 @@ def _explain(error: BaseException, env_id: str) -> MexError:
 
 def _wrap(env: gymnasium.Env, name: str, is_new: bool) -> gymnasium.Env:
     (positional, keywords), wrapper = wrapper_arguments(name), find_wrapper(name)
-    keywords = arguments.prepared(keywords, wrapper, is_new)
+    keywords = arguments.prepared(keywords, wrapper, is_new, positional)
     try:
         return wrapper(env, *positional, **keywords)
     except TypeError as error:

@@ -74,7 +74,8 @@ class Observations:
     @property
     def mask_key(self) -> str | None:
         """The key of a Dict observation that holds an action mask."""
-        return next((key for key in MASK_KEYS for part in self._parts if part["path"][:1] == [key]), None)
+        unstacked = [part["path"][:1] for part in self._parts if len(part["shape"]) <= 1]
+        return next((key for key in MASK_KEYS if [key] in unstacked), None)
 
     def is_batch(self, observation: Any) -> bool:
         first = self._parts[0]

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-_SCALARS = {NoneType, bool, int, float, str}
+SCALARS = {NoneType, bool, int, float, str}
 _SEQUENCES = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
 _MAPPINGS = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
 _FACTORIES = {kind.__name__: kind for kind in (int, float, list, set, dict)}
@@ -43,7 +43,7 @@ class Encoder:
     def _encode(self, value: Any, depth: int) -> Any:
         kind = type(value)
         self.items += 1
-        if kind in _SCALARS:
+        if kind in SCALARS:
             return value
         if depth > _DEEPEST:
             raise NotPlain
@@ -55,6 +55,8 @@ class Encoder:
             return ["bytes", *self._array(np.frombuffer(value, np.uint8))]
         if isinstance(value, Enum) and value.name in kind.__members__:
             return ["enum", _full_name(kind), value.name]
+        if isinstance(value, tuple) and hasattr(kind, "_fields"):
+            return ["namedtuple", _full_name(kind), self._each(value, depth)]
         if kind is deque:
             return ["deque", value.maxlen, self._each(value, depth)]
         if kind in _SEQUENCES.values():
@@ -90,7 +92,9 @@ def decode(encoded: Any) -> Any:
         case ["bytes", *array]:
             return _array(*array).tobytes()
         case ["enum", kind, name]:
-            return next(each for each in _subclasses(Enum) if _full_name(each) == kind)[name]
+            return _subclass(Enum, kind)[name]
+        case ["namedtuple", kind, items]:
+            return tuple.__new__(_subclass(tuple, kind), map(decode, items))
         case ["deque", maxlen, items]:
             return deque(map(decode, items), maxlen)
         case ["defaultdict", factory, items]:
@@ -110,8 +114,12 @@ def _full_name(kind: type) -> str:
     return f"{kind.__module__}.{kind.__qualname__}"
 
 
+def _subclass(base: type, name: str) -> Any:
+    """Looking among those that exist, and not importing by name, keeps a stored file from running code."""
+    return [each for each in _subclasses(base) if _full_name(each) == name][-1]
+
+
 def _subclasses(kind: Any) -> Iterator[Any]:
-    """Looking among these, and not importing by name, keeps a stored file from running code."""
     for each in kind.__subclasses__():
         yield each
         yield from _subclasses(each)

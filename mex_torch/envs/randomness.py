@@ -58,9 +58,9 @@ def capture(env: gymnasium.Env) -> States:
     return {name: _state(generator) for name, generator in _sources(env).items()}
 
 
-def restore(env: gymnasium.Env, states: States) -> None:
+def restore(env: gymnasium.Env, states: States, with_globals: bool = True) -> None:
     for name, generator in _sources(env).items():
-        if name in states:
+        if name in states and (with_globals or name not in _GLOBALS):
             _set_state(generator, states[name])
 
 

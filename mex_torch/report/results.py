@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mex_torch import naming
-from mex_torch.envs.identity import TIME_LIMIT, Identity
+from mex_torch.envs.identity import CLASSES, TIME_LIMIT, Identity
 from mex_torch.errors import MexError
 from mex_torch.run import event_log
 from mex_torch.run.folder import RunFolder
@@ -102,7 +102,7 @@ def _told_apart(by_name: dict[str, list[Result]]) -> dict[str, list[Result]]:
 
 
 def _version(run: Result) -> str:
-    parts = sorted(repr(each) for each in run.identity.items() if each[0] != TIME_LIMIT)
+    parts = sorted(repr(each) for each in run.identity.items() if each[0] not in (TIME_LIMIT, CLASSES))
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:8] if parts else "unknown"
 
 

@@ -1,7 +1,8 @@
-"""The env that a run trains in, and the copies of it that evaluation needs."""
+"""The env that a run trains in, and the one that it is evaluated in."""
 
-import inspect
-from contextlib import ExitStack
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import gymnasium
@@ -9,7 +10,7 @@ from gymnasium.wrappers import TimeLimit
 
 from mex_torch.envs import api, randomness
 from mex_torch.envs.carried_state import CarriedState
-from mex_torch.envs.identity import Identity, TaskFiles, check_same_task, env_identity
+from mex_torch.envs.identity import Identity, TaskFiles, check_same_task, env_identity, registered_identity
 from mex_torch.envs.layers import layers
 from mex_torch.envs.make import EnvSource, make_env
 from mex_torch.run.seeds import split_seed
@@ -19,43 +20,60 @@ from mex_torch.settings import Settings
 _INDEPENDENT_PACKAGES = ("gymnasium.envs.", "mex_torch.envs.")
 
 
+class CopyFailed(Exception):
+    """The second copy could not be reset, and has been dropped."""
+
+
 class Envs:
-    """`stored` is the task of the run that is being resumed. An instance is left open."""
+    """`stored` is the task of the run that is being resumed."""
 
     def __init__(
         self, source: EnvSource, settings: Settings, stored: Identity | None, resources: ExitStack
     ) -> None:
         self._settings, self._stored, self._resources = settings, stored, resources
-        self._seeds = split_seed(settings.seed)
-        self._make = partial(make_env, source, settings, self._seeds.construction, stored)
+        self._make = partial(make_env, source, settings, split_seed(settings.seed).construction, stored)
         self._files = TaskFiles(settings)
-        instances = _instances_in(source)
-        for layer in (each for env in instances for each in layers(env) if isinstance(each, TimeLimit)):
-            resources.callback(setattr, layer, "_max_episode_steps", layer._max_episode_steps)
+        self._files.watch()
+        earlier = _existing_envs(source)
+        limits = {id(each): each._max_episode_steps for each in earlier if isinstance(each, TimeLimit)}
         self.training = self._make()
         # An env that the caller made may be hardware. It is never copied, closed, or sent old actions.
-        self.is_instance = any(each.unwrapped is self.training.unwrapped for each in instances)
+        self.is_instance = any(each is self.training.unwrapped for each in earlier)
+        for layer in layers(self.training):
+            if id(layer) in limits:
+                resources.callback(setattr, layer, "_max_episode_steps", limits[id(layer)])
         resources.callback(lambda: None if self.is_instance else self.training.close())
-        self._identity = env_identity(self.training, settings)
+        self._identity = env_identity(self.training, from_python=not isinstance(source, str))
+        self.carried = CarriedState(self.training)
         self.copy: gymnasium.Env | None = None
         self.why_no_copy: str | None = None
 
     @property
     def task(self) -> Identity:
-        """A file that an earlier start took for an output stays one."""
-        files = self._files.identity().items()
-        return self._identity | {
-            part: each for part, each in files if not self._stored or part in self._stored
-        }
+        return self._identity | self._files.inputs()
 
     def check_same_task(self) -> None:
-        check_same_task(self._stored or {}, self.task, "Put it back as it was, or start a new run.")
+        stored = registered_identity(self._settings) | (self._stored or {})
+        check_same_task(
+            stored, self._identity | self._files.digests, "Put it back as it was, or start a new run."
+        )
 
     def make_copy_if_needed(self) -> None:
         """For evaluations during training. Call it before the first reset, which it could disturb."""
         settings = self._settings
-        if settings.eval_episodes != 0 and 0 < settings.eval_every < settings.steps:
-            self.copy = self._another()
+        if self.is_instance or not (settings.eval_episodes and 0 < settings.eval_every < settings.steps):
+            return
+        try:
+            env = self._make()
+        # The first copy was made without fault, so this env allows only one.
+        except (Exception, SystemExit) as error:
+            self.why_no_copy = f"{type(error).__name__}: {error}"
+            return
+        if env.unwrapped is self.training.unwrapped:
+            self.is_instance = True
+        else:
+            self._resources.callback(env.close)
+            self.copy, self._carried_by_copy = env, CarriedState(env)
 
     @property
     def copy_is_independent(self) -> bool:
@@ -63,43 +81,38 @@ class Envs:
             _INDEPENDENT_PACKAGES
         )
 
-    def as_good_as_new(self, first_state: CarriedState, first_randomness: randomness.States) -> gymnasium.Env:
-        """For the final evaluation, so that `eval` repeats it. Training must be over.
+    @contextmanager
+    def evaluating(self, is_last: bool) -> Iterator[tuple[gymnasium.Env, Callable[[], None]]]:
+        """The env to evaluate in, and what to call after its reset. Training's state is put back afterwards.
 
-        An env will do if the run's first reset puts it back as it was then. Otherwise another is made.
+        Unless it is an instance, the env starts as it was constructed. So evaluations can be compared, and
+        `eval` repeats them.
         """
-        env = self.copy or self.training
-        if self.is_instance:
-            return env
-        with randomness.seeded_globals(self._seeds.env):
-            api.reset(env, self._seeds.env)
-            is_as_new = randomness.as_plain_data(randomness.capture(env)) == randomness.as_plain_data(
-                first_randomness
-            )
-        return env if is_as_new and first_state.is_as_at_first(env) else self._another() or env
-
-    def _another(self) -> gymnasium.Env | None:
-        if self.is_instance:
-            return None
+        env, carried = (self.copy, self._carried_by_copy) if self.copy else (self.training, self.carried)
+        # Even a copy may share a generator, or other state, with the training env.
+        changes, generators = self.carried.changes(), randomness.capture(self.training)
         try:
-            env = self._make()
-        # The first copy was made without fault, so this env allows only one.
-        except Exception as error:
-            self.why_no_copy = f"{type(error).__name__}: {error}"
-            return None
-        if env.unwrapped is self.training.unwrapped:
-            self.is_instance = True
-            return None
-        self._resources.callback(env.close)
-        return env
+            if not self.is_instance:
+                carried.rewind()
+            yield env, lambda: None if carried.has_been_reset else carried.after_first_reset()
+            if self.is_instance and not is_last:
+                api.reset(env)  # it shows which attributes outlast an episode
+                carried.after_reset()
+        except (Exception, SystemExit) as error:
+            if carried.has_been_reset or not self.copy:
+                raise
+            self.copy = None  # as when the one licence or port is taken at a reset
+            raise CopyFailed from error
+        finally:
+            if not (self.is_instance and is_last):
+                self.carried.restore(changes, only=self.carried.lasting if self.is_instance else None)
+            randomness.restore(self.training, generators)
 
 
-def _instances_in(source: EnvSource) -> list[gymnasium.Env]:
-    """The source itself, or the envs that a factory such as `lambda: env` could hand out."""
-    held: list[object] = [source]
-    if isinstance(source, partial):
-        held += [*source.args, *source.keywords.values()]
-    elif inspect.isfunction(source):
-        variables = inspect.getclosurevars(source)
-        held += [*variables.nonlocals.values(), *variables.globals.values(), *(source.__defaults__ or ())]
-    return [each for each in held if isinstance(each, gymnasium.Env)]
+def _existing_envs(source: EnvSource) -> list[gymnasium.Env]:
+    """Those that `source` could hand out without making them, as `lambda: robot` does."""
+    if isinstance(source, gymnasium.Env):
+        return layers(source)
+    if isinstance(source, str | type):
+        return []
+    return [each for each in gc.get_objects() if gymnasium.Env in type(each).__mro__]

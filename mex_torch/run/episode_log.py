@@ -3,6 +3,7 @@
 import csv
 import io
 import itertools
+import math
 import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -15,6 +16,7 @@ from mex_torch import storage
 from mex_torch.errors import MexError
 
 _COUNTS = ("episode", "step", "length")
+_THOUSANDS = re.compile(r"-?[1-9]\d{0,2},\d{3}")  # or three decimals: with tabs, nothing says which
 _PANDAS_INDEX = re.compile(r"(Unnamed: \d+)?")
 
 
@@ -103,6 +105,7 @@ class EpisodeLog:
         if not lines:
             return _Table({}, [], {})
         names = [name.strip() for name in lines[0][1]]
+        names = [name.lower() if name.lower() in self._columns else name for name in names]
         if lacking := [name for name in ("episode", *columns) if name not in names]:
             raise MexError(f"{self.path} has no column named {lacking[0]}. Put that back in its first line.")
         return self._table(names, lines[1:], columns, delimiter, is_whole=text.endswith(("\n", "\r")))
@@ -127,7 +130,7 @@ class EpisodeLog:
                 if line == lines[-1][0] and not is_whole:  # the run was killed while writing it
                     break
                 raise MexError(
-                    f"Line {line:,} of {self.path} is not an episode's row of numbers. Correct or remove it."
+                    f"Line {line:,} of {self.path} is not a row of plain numbers. Correct or remove it."
                 ) from None
             if repr(table.numbers.setdefault(int(episode), numbers)) != repr(numbers):
                 raise MexError(
@@ -141,7 +144,9 @@ def _number(column: str, cell: str, delimiter: str) -> float:
     """Where commas do not separate cells, they are decimal commas. pandas leaves a cell empty for NaN."""
     if column == "gec_ratio" and not cell.strip():
         return float("nan")
+    if delimiter == "\t" and _THOUSANDS.fullmatch(cell.strip()):
+        raise ValueError(cell)
     value = float(cell if delimiter == "," else cell.replace(",", "."))
-    if column in _COUNTS and not value.is_integer():
+    if (column in _COUNTS and not value.is_integer()) or (column != "gec_ratio" and math.isnan(value)):
         raise ValueError(cell)
     return value

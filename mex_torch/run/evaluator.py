@@ -2,15 +2,14 @@
 
 import copy
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
-import gymnasium
-
 from mex_torch import policy as policies
-from mex_torch.envs import normalisers, randomness
+from mex_torch.envs import normalisers
 from mex_torch.measure.evaluation import Evaluation, Training, evaluate, make_plan, seems_endless
 from mex_torch.policy import Policy
-from mex_torch.run.envs import Envs
+from mex_torch.run.envs import CopyFailed, Envs
 from mex_torch.run.folder import RunFolder, Score
 from mex_torch.run.loop import Loop
 from mex_torch.run.seeds import split_seed
@@ -60,29 +59,35 @@ class Evaluator:
         """Those that can be played now, each with its step."""
         envs, loop, player = self._envs, self._loop, self._loop.player
         is_endless = not player.is_over and seems_endless(player.env, player.length, loop.longest_episode)
-        if envs.copy is None and (is_endless or (is_training_over and not loop.episodes)):
-            self.waiting.clear()  # the one env is never free, so it gets only the final evaluation
-        while self.waiting and (player.is_over or is_training_over or is_endless or envs.copy_is_independent):
-            # Two envs from one factory may share a generator, so those are put back in any case.
-            before = randomness.capture(player.env) if envs.copy else player.snapshot()
-            try:
-                evaluation = self._play(self.waiting[0], envs.copy or player.env, self._settings.eval_every)
-            finally:
-                randomness.restore(player.env, before) if envs.copy else player.restore(before)
-            yield self.waiting.pop(0).training.steps, evaluation
+        while self.waiting:
+            if envs.copy is None and (is_endless or (is_training_over and not loop.episodes)):
+                self.waiting.clear()  # the one env is never free, so it gets only the final evaluation
+            elif player.is_over or is_training_over or is_endless or envs.copy_is_independent:
+                with suppress(CopyFailed):
+                    evaluation = self._play(self.waiting[0], is_last=False)
+                    yield self.waiting.pop(0).training.steps, evaluation
+            else:
+                return
 
     def play_final(self, snapshot: Snapshot) -> Evaluation:
-        player = self._loop.player
-        env = self._envs.as_good_as_new(player.carried, player.first_randomness)
-        return self._play(snapshot, env, snapshot.training.steps)
+        with suppress(CopyFailed):
+            return self._play(snapshot, is_last=True)
+        return self._play(snapshot, is_last=True)
 
-    def _play(self, snapshot: Snapshot, env: gymnasium.Env, steps_trained: int) -> Evaluation:
-        settings, seed = self._settings, split_seed(self._settings.seed).evaluation
+    def _play(self, snapshot: Snapshot, is_last: bool) -> Evaluation:
+        settings, seed, env = self._settings, split_seed(self._settings.seed).evaluation, self._envs.training
+        steps_trained = snapshot.training.steps if is_last else settings.eval_every
         plan = make_plan(settings, env, snapshot.training, steps_trained if self._envs.is_instance else None)
         measured_by = [settings.eval_episodes, plan.max_steps]
 
         def play(snapshot: Snapshot) -> tuple[Evaluation, Score]:
-            evaluation = evaluate(snapshot.policy, env, settings, plan, seed, lambda _: self._between_steps())
+            with self._envs.evaluating(is_last) as (env, after_reset):
+
+                def watch(episode: int) -> None:
+                    after_reset()
+                    self._between_steps()
+
+                evaluation = evaluate(snapshot.policy, env, settings, plan, seed, watch)
             return evaluation, Score(
                 snapshot.training.steps, evaluation.mean, evaluation.cut_short, measured_by
             )

@@ -143,7 +143,7 @@ class Loop:
         """Bring the env back to where it was at the checkpoint, or failing that, to its next episode."""
         state, self._to_retrace = self._to_retrace, None
         try:
-            if state is None or self.player.retrace(state, may_replay):
+            if state is None or self.player.retrace(state):
                 return
         except BadData as error:
             raise blame_env(error, f"On the way back to step {self.steps}") from None
@@ -153,7 +153,7 @@ class Loop:
                 "The run goes on from a new episode, and will differ from an unbroken one.",
                 stacklevel=2,
             )
-        self.player.skip_to_next_episode(state, has_ended_any=self.episodes > 0)
+        self.player.skip_to_next_episode(state)
         self._unplayed_action = None
         if not state["is_over"]:
             self.agent.abandon_episode()

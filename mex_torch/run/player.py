@@ -6,16 +6,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import gymnasium
 import numpy as np
 
 from mex_torch import storage
 from mex_torch.data.replay import Transition
 from mex_torch.envs import api, randomness
 from mex_torch.envs.actions import Actions, DiscreteActions
-from mex_torch.envs.carried_state import CarriedState, declared_only
 from mex_torch.envs.masks import MaskReader
 from mex_torch.envs.observations import Observations
+from mex_torch.run.envs import Envs
 from mex_torch.settings import Settings
 from mex_torch.storage import State
 
@@ -30,10 +29,9 @@ _FEW_ITEMS, _ITEMS_PER_STEP = 256, 8
 class Player:
     """The env is restored from an anchor, which is its state before a recent reset, and the actions since."""
 
-    def __init__(
-        self, env: gymnasium.Env, observations: Observations, actions: Actions, settings: Settings
-    ) -> None:
-        self.env = env
+    def __init__(self, envs: Envs, observations: Observations, actions: Actions, settings: Settings) -> None:
+        self.env = env = envs.training
+        self._envs, self._carried = envs, envs.carried
         self._observations = observations
         self._actions = actions
         self._settings = settings
@@ -45,14 +43,15 @@ class Player:
     def start(self, seed: int) -> None:
         """The run's first reset."""
         self._reset(seed)
-        self.carried = CarriedState(self.env)
-        self.first_randomness = randomness.capture(self.env)
+        self._carried.after_first_reset()
 
     def reset(self) -> None:
         steps = self._played.tell() // self._actions.dtype.itemsize
-        if self.carried.size <= _FEW_ITEMS + _ITEMS_PER_STEP * steps:
+        if is_due := self._carried.size <= _FEW_ITEMS + _ITEMS_PER_STEP * steps:
             self._set_anchor()
         self._reset(None)
+        if is_due and self._envs.is_instance:
+            self._carried.after_reset()
 
     def _reset(self, seed: int | None) -> None:
         self._see(*api.reset(self.env, seed), terminated=False, truncated=False)
@@ -80,15 +79,18 @@ class Player:
             forbidden = self._actions.forbidden(mask, may_forbid_all=is_over)
         self.observation, self.info, self.forbidden, self.is_over = record, info, forbidden, is_over
 
-    def snapshot(self) -> State:
-        return {"randomness": randomness.capture(self.env), "carried": self.carried.changes()}
+    def _snapshot(self) -> State:
+        return {"randomness": randomness.capture(self.env), "carried": self._carried.changes()}
 
-    def restore(self, snapshot: State) -> None:
-        self.carried.restore(snapshot["carried"])
+    def _restore(self, snapshot: State, state: State) -> None:
+        """An instance gets only what outlasts a reset: the rest may mirror a device."""
+        is_limited = self._envs.is_instance and state["lasting"] is not None
+        self._carried.lasting |= set(state["lasting"] or ())
+        self._carried.restore(snapshot["carried"], only=self._carried.lasting if is_limited else None)
         randomness.restore(self.env, snapshot["randomness"])
 
     def _set_anchor(self) -> None:
-        self._anchor = self.snapshot()
+        self._anchor = self._snapshot()
         self._played.seek(0)
         self._played.truncate()
 
@@ -97,7 +99,7 @@ class Player:
         with suppress(Exception):  # an env that has crashed may not answer, and the agent must still be saved
             if self.is_over and self._played.tell():
                 self._set_anchor()
-            latest = self.snapshot()
+            latest = self._snapshot()
         with storage.writing(_TEMPORARY_FILE):
             self._played.seek(0)
         return {
@@ -105,17 +107,18 @@ class Player:
             "latest": _storable(latest),
             "actions": storage.bytes_as_tensor(self._played.read()),
             "is_over": self.is_over,
+            "lasting": list(self._carried.lasting) if self._envs.is_instance else None,
             "observation": storage.bytes_as_tensor(self.observation.tobytes()),
             "total_reward": self.total_reward,
         }
 
-    def retrace(self, state: State, may_replay: bool) -> bool:
+    def retrace(self, state: State) -> bool:
         """From the run's first reset, play up to `state`. Returns whether the env got there."""
         actions = np.frombuffer(state["actions"].numpy().tobytes(), self._actions.dtype)
-        if len(actions) and not may_replay:
+        if len(actions) and self._envs.is_instance:
             return False
         if state["anchor"] is not None:
-            self.restore(state["anchor"])
+            self._restore(state["anchor"], state)
             self._anchor, self.is_over = state["anchor"], True
         for action in actions:
             if self.is_over:
@@ -130,10 +133,10 @@ class Player:
         same_observation = self.observation.tobytes() == state["observation"].numpy().tobytes()
         return same_observation and math.isclose(self.total_reward, state["total_reward"])
 
-    def skip_to_next_episode(self, state: State, has_ended_any: bool) -> None:
-        """Where `retrace` fails. In an env that has never ended, attributes belong to the one episode."""
-        if latest := state["latest"]:
-            self.restore(latest if has_ended_any else latest | {"carried": declared_only(latest["carried"])})
+    def skip_to_next_episode(self, state: State) -> None:
+        """Where `retrace` fails."""
+        if state["latest"]:
+            self._restore(state["latest"], state)
         self.is_over = True
         self._set_anchor()
 

@@ -36,7 +36,7 @@ def evaluate_run(
     torch.set_num_threads(settings.threads)
     with storage.reading(run_dir / (BEST_POLICY_FILE if best else POLICY_FILE), "policy") as state:
         (policy, training), task = Snapshot.from_state_dict(state), state["task"]
-    is_own_task, files = _TASK.isdisjoint(changes), TaskFiles(settings).identity()
+    is_own_task, files = _TASK.isdisjoint(changes), TaskFiles(settings).digests
     # Built from the run's own seed, so that another --seed gives new episodes of the same task.
     construction = split_seed(stored.seed).construction
     with closing(make_env(settings.env, settings, construction, task if is_own_task else None)) as env:
@@ -46,7 +46,7 @@ def evaluate_run(
             raise MexError("The env's spaces differ from those this policy was trained on. Use the same env.")
         if is_own_task:
             fix = "Put it back as it was, or name it with --env to try the policy on it as it is."
-            check_same_task(task, env_identity(env, settings) | files, fix)
+            check_same_task(task, env_identity(env, from_python=False) | files, fix)
         warn_of_unused(settings, changes, env)
         plan, seed = make_plan(settings, env, training), split_seed(settings.seed).evaluation
         if gif is None:

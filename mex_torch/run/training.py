@@ -113,7 +113,7 @@ def open_run(
     warn_of_unused(settings, given, env)
     envs.make_copy_if_needed()
     resources.enter_context(seeded_globals(seeds.env))
-    player = Player(env, learner.observations, learner.actions, learner.settings)
+    player = Player(envs, learner.observations, learner.actions, learner.settings)
     loop = Loop(learner, resources.enter_context(closing(player)), seeds.env)
 
     folder = place if isinstance(place, RunFolder) else RunFolder.create(place, settings)

@@ -16,7 +16,7 @@ from mex_torch.measure.evaluation import Evaluation, Training, evaluate, make_pl
 from mex_torch.policy import Policy
 from mex_torch.run import event_log
 from mex_torch.run.board import evaluation_scalars
-from mex_torch.run.envs import Envs
+from mex_torch.run.envs import CopyFailed, Envs
 from mex_torch.run.folder import RunFolder, make_folder
 from mex_torch.run.goal import Goal
 from mex_torch.run.seeds import split_seed
@@ -88,13 +88,16 @@ class _Greedy:
 class _BeforeReset(gymnasium.Wrapper):
     """SB3 resets the env before it tells its callback that an episode has ended."""
 
-    def __init__(self, env: gymnasium.Env, call: Callable[[], None]) -> None:
-        super().__init__(env)
-        self._call = call
+    def __init__(self, envs: Envs, call: Callable[[], None]) -> None:
+        super().__init__(envs.training)
+        self._carried, self._call = envs.carried, call
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         self._call()
-        return self.env.reset(seed=seed, options=options)
+        result = self.env.reset(seed=seed, options=options)
+        if not self._carried.has_been_reset:
+            self._carried.after_first_reset()
+        return result
 
 
 class _Watcher:
@@ -109,7 +112,7 @@ class _Watcher:
         self._waiting: list[tuple[_Greedy, Training]] = []
         self._evaluation: Evaluation | None = None  # of the current step, if it has had one
         self._is_solved = False
-        self._model = _model(_BeforeReset(envs.training, self._play_waiting), settings)
+        self._model = _model(_BeforeReset(envs, self._play_waiting), settings)
         self._blank = copy.deepcopy(self._model.policy)  # once it has acted, it cannot be copied
 
     def train(self, events: event_log.EventLog) -> Summary:
@@ -165,12 +168,18 @@ class _Watcher:
             self._waiting.append((policy, Training(step, self._longest)))
 
     def _play_waiting(self) -> None:
-        settings, env = self._settings, self._envs.copy or self._envs.training
+        settings, seed = self._settings, split_seed(self._settings.seed).evaluation
         while self._waiting:
-            (policy, training), before = self._waiting.pop(0), randomness.capture(self._envs.training)
-            plan, seed = make_plan(settings, env, training), split_seed(settings.seed).evaluation
-            evaluation = evaluate(cast(Policy, policy), env, settings, plan, seed, lambda episode: None)
-            randomness.restore(self._envs.training, before)
+            policy, training = self._waiting[0]
+            try:
+                with self._envs.evaluating(is_last=False) as (env, after_reset):
+                    plan = make_plan(settings, env, training)
+                    evaluation = evaluate(
+                        cast(Policy, policy), env, settings, plan, seed, lambda _: after_reset()
+                    )
+            except CopyFailed:
+                continue
+            del self._waiting[0]
             self._events.add_scalars(training.steps, evaluation_scalars(evaluation))
             is_reached = self._goal.is_reached_by(evaluation)
             if training.steps == self._model.num_timesteps:

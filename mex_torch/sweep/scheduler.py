@@ -75,9 +75,7 @@ def _final_summary(folder: Path, given: Given) -> Summary | None:
                 if given[name] == "auto" and summary["eval_returns"]
             }
             settings = run.settings_to_resume(given | made)
-            if is_final(summary, settings) and not difference(
-                summary["task"], TaskFiles(settings).identity()
-            ):
+            if is_final(summary, settings) and not difference(summary["task"], TaskFiles(settings).digests):
                 return summary
     return None
 
