@@ -77,7 +77,9 @@ def _errors(count: int, least: float, most: float) -> np.ndarray:
 
 
 def _q_table(model: exact.MDP, horizon: int) -> np.ndarray:
-    return np.array([step.q.T for step in Unrolled(model, horizon, by_history=False, whole=True).claims()])
+    return np.array(
+        [step.q.T for step in Unrolled(model, horizon, by_history=False, whole=True).predictions()]
+    )
 
 
 def _shuffled(hypotheses: list, rng: np.random.Generator) -> list:

@@ -9,7 +9,6 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -19,7 +18,6 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.monitor import Monitor
 
 import mex_torch
-from mex_torch.run.lockstep import train_together
 
 WARM_UP, UNTIMED = 200, 400  # steps. Recording and compiling fall between the two
 GOAL, EVALUATE_EVERY, MOST_STEPS = 475, 1_000, 50_000
@@ -47,8 +45,8 @@ class Work(NamedTuple):
 
 
 WORK = {
-    "CartPole-v1": Work(DQN, 64, 2_500, ((1, False), (1, True), (8, False), (8, True))),
-    "Pendulum-v1": Work(TD3, 64, 1_500, ((1, False), (1, True), (8, False), (8, True))),
+    "CartPole-v1": Work(DQN, 64, 2_500, ((1, False), (1, True))),
+    "Pendulum-v1": Work(TD3, 64, 1_500, ((1, False), (1, True))),
     "HalfCheetah-v5": Work(TD3, 256, 400, ((1, False), (1, True))),
 }
 
@@ -76,14 +74,16 @@ def our_speed(env: str, work: Work, seeds: range, compiled: bool, device: str, f
     """In all seeds' steps a second."""
     times: dict[int, float] = {}
 
-    def end(_: Path, error: BaseException | None) -> None:
-        if error:
-            raise error
-
     settings = {"env": env, "steps": UNTIMED + work.steps, "eval_episodes": 1, "compile": compiled}
     settings |= {"hidden": [work.width] * 2, "batch_size": work.width, "device": device}
-    runs = {Path(tempfile.mkdtemp(dir=folder)): settings | {"seed": seed} for seed in seeds}
-    train_together(runs, lambda _, step: times.setdefault(step, time.perf_counter()), end)
+    for seed in seeds:
+        mex_torch.train(
+            seed=seed,
+            run_dir=tempfile.mkdtemp(dir=folder),
+            quiet=True,
+            callbacks=lambda event: times.setdefault(event.step, time.perf_counter()),
+            **settings,
+        )
     return len(seeds) * work.steps / (times[UNTIMED + work.steps] - times[UNTIMED])
 
 

@@ -8,9 +8,9 @@ from collections.abc import Callable
 import gymnasium
 import numpy as np
 
-from mex_torch.claims import Claims
 from mex_torch.envs.known import known_model
 from mex_torch.measure.regret import Ledger
+from mex_torch.rules.predictions import Predictions
 
 # From counts, [steps, states, actions, next states], and sums of rewards, to Q, [steps, states, actions].
 Planner = Callable[[np.ndarray, np.ndarray, np.random.Generator], np.ndarray]
@@ -48,8 +48,10 @@ def regret(plan: Planner, env: gymnasium.Env, episodes: int, seed: int, pooled: 
     env.reset(seed=seed)
     for _ in range(episodes):
         q = plan(counts, reward_sums, rng)
-        claims = [Claims(q[step, layer.observation]) for step, layer in enumerate(ledger.task.layers)]
-        regrets.append(ledger.optimal_value - ledger.assess(claims).policy_value)
+        predictions = [
+            Predictions(q[step, layer.observation]) for step, layer in enumerate(ledger.task.layers)
+        ]
+        regrets.append(ledger.optimal_value - ledger.assess(predictions).policy_value)
         state, _ = env.reset()
         for step in range(known.horizon):
             action = rng.choice(np.flatnonzero(q[step, state] == q[step, state].max()))

@@ -7,15 +7,20 @@ from mex_torch.envs.registry import register as _register
 from mex_torch.errors import MexError
 
 if TYPE_CHECKING:
-    from mex_torch.policy import load
+    from mex_torch.agents.agent import Agent
+    from mex_torch.run.saved_run import load
     from mex_torch.run.training import train
 
-__all__ = ["MexError", "load", "train"]
+__all__ = ["Agent", "MexError", "load", "train"]
 
 _register()
 
 # Imported on first use, so that `--help` does not wait for torch.
-_LAZY = {"load": "mex_torch.policy", "train": "mex_torch.run.training"}
+_LAZY = {
+    "Agent": "mex_torch.agents.agent",
+    "load": "mex_torch.run.saved_run",
+    "train": "mex_torch.run.training",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -10,10 +10,10 @@ class Terms(NamedTuple):
 
     value: Tensor  # V_f, or a surrogate to ascend in its place
     mean_loss: Tensor  # L(f) / data_size
-    data_size: int  # the transitions that L sums over
+    data_size: Tensor | int  # the transitions that L sums over
 
 
-def objective(terms: Terms, eta: float) -> Tensor:
+def objective(terms: Terms, eta: Tensor | float) -> Tensor:
     """`V_f − η·L(f)`, divided by `η·data_size`.
 
     The division leaves the maximiser where it is, keeps gradients the same size as data

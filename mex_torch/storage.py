@@ -11,7 +11,6 @@ from typing import Any, BinaryIO
 import numpy as np
 import torch
 
-from mex_torch import migrate
 from mex_torch.errors import MexError
 
 FORMAT_VERSION = 2
@@ -65,19 +64,12 @@ def write(path: Path, kind: str, state: State) -> None:
         torch.save({"format": FORMAT_VERSION, "kind": kind, "state": state}, file)
 
 
-def read(path: Path, kind: str) -> State:
-    """Its tensors map the file, so that a replay is not in memory twice. Copy what is to be kept."""
+def read(path: Path, kind: str) -> tuple[int, State]:
+    """Its format and state. The tensors map the file, to save memory, so copy what is to be kept."""
     if not path.is_file():
         raise MexError(f"There is no {kind} at {path}. Give the folder of a run that has saved one.")
     with blaming(path, kind):
         return _read(path, kind)
-
-
-@contextmanager
-def reading(path: Path, kind: str) -> Iterator[State]:
-    state = read(path, kind)
-    with blaming(path, kind):
-        yield state
 
 
 @contextmanager
@@ -94,7 +86,7 @@ def blaming(path: Path, kind: str) -> Iterator[None]:
         raise MexError(f"{path} is damaged, or is not a mex-torch {kind}. Restore it from a copy.") from error
 
 
-def _read(path: Path, kind: str) -> State:
+def _read(path: Path, kind: str) -> tuple[int, State]:
     # torch.load does not verify the checksums that torch.save writes.
     with zipfile.ZipFile(path) as archive:
         if entry := archive.testzip():
@@ -109,4 +101,4 @@ def _read(path: Path, kind: str) -> State:
         )
     if stored["kind"] != kind:
         raise MexError(f"{path} is not a mex-torch {kind}.")
-    return migrate.tensor_file(stored["state"], kind, stored["format"])
+    return stored["format"], stored["state"]

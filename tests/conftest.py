@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import mex_torch
+from mex_torch.settings import Settings
 
 torch.set_num_threads(1)
 
@@ -41,5 +42,8 @@ def register(monkeypatch):
 @pytest.fixture
 def short_warm_up(monkeypatch):
     """Updates begin after 20 steps, in this process."""
-    for module in ("agent", "updater"):
-        monkeypatch.setattr(f"mex_torch.agents.{module}.WARM_UP_STEPS", 20)
+    monkeypatch.setattr(Settings.model_fields["warm_up_steps"], "default", 20)
+    Settings.model_rebuild(force=True)
+    yield
+    monkeypatch.undo()
+    Settings.model_rebuild(force=True)

@@ -12,6 +12,21 @@ import mex_torch
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
 
+SMALL = {"hidden": [16, 16], "batch_size": 16, "eval_episodes": 1}
+# An env and settings for each path through an accelerated update.
+ACCELERATED = [
+    ("CartPole-v1", {}),
+    ("Pendulum-v1", {"updates_per_step": 1.5}),
+    ("Taxi-v4", {"agent": "ps-mf", "members": 3, "replay_size": 220}),
+    ("Pendulum-v1", {"agent": "ps-mf", "members": 2, "value_term": "authors", "dither": 0.1}),
+    ("CartPole-v1", {"agent": "ucb-mf", "value_term": "literal"}),
+]
+
+
+def run_plainly(monkeypatch):
+    """From now on, no function is recorded or compiled."""
+    monkeypatch.setattr("mex_torch.agents.accelerate.Accelerated._record", None)
+
 
 def resume(folder, **settings):
     return mex_torch.train(resume=folder, quiet=True, **settings)
@@ -59,6 +74,7 @@ def assert_same_run(first_dir, second_dir):
 def assert_same_story(first_dir, second_dir):
     """The same run, and also the same summary, best policy and curves, timings aside."""
     assert_same_run(first_dir, second_dir)
+    assert episodes(first_dir, "evaluations.csv") == episodes(second_dir, "evaluations.csv")
     assert torch.equal(weights(first_dir, "best_policy.pt"), weights(second_dir, "best_policy.pt"))
     summaries = [json.loads((folder / "summary.json").read_text()) for folder in (first_dir, second_dir)]
     assert summaries[0] | {"seconds": 0} == summaries[1] | {"seconds": 0}
@@ -74,3 +90,10 @@ def assert_same_story(first_dir, second_dir):
 
 def saved_step(folder):
     return torch.load(folder / "checkpoint.pt")["state"]["loop"]["steps"]
+
+
+def leaves(state, path=()):
+    if not isinstance(state, dict | list | tuple):
+        return {path: state.tolist() if isinstance(state, torch.Tensor) else state}
+    children = state.items() if isinstance(state, dict) else enumerate(state)
+    return {name: leaf for key, child in children for name, leaf in leaves(child, (*path, key)).items()}

@@ -8,7 +8,7 @@ from helpers import episodes, raw_points
 from stable_baselines3 import DQN
 
 from mex_torch import MexError
-from mex_torch.run.seeds import split_seed
+from mex_torch.settings.seeds import split_seed
 from mex_torch.sweep.baselines import train_baseline
 from mex_torch.sweep.plan import plan
 

@@ -4,13 +4,11 @@ from contextlib import nullcontext
 
 import pytest
 import torch
-from helpers import assert_same_run, resume, tensors_in, weights
-from taping import CASES, SMALL, together
+from helpers import ACCELERATED, SMALL, assert_same_run, resume, run_plainly, tensors_in, weights
 
 import mex_torch
+from mex_torch.agents.learner import Learner
 from mex_torch.agents.table import CLASSES
-from mex_torch.agents.updater import Updater
-from mex_torch.hypotheses.q_function import QFunction
 
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
@@ -18,9 +16,8 @@ pytestmark = [
 ]
 
 WITH_NETWORKS = [
-    *CASES,
+    *ACCELERATED,
     ("Pendulum-v1", {"agent": "mex-mb", "planning_steps": 2}),
-    ("CartPole-v1", {"agent": "ucb-mf", "value_term": "literal"}),
     ("CartPole-v1", {"agent": "mex-rnn", "bellman_loss": "average", "batch_episodes": 2}),
     ("tasks:Walk-v0", {}),
 ]
@@ -41,38 +38,28 @@ def test_it_learns_what_the_cpu_does_and_moves_either_way(run, env, settings):
         assert 0 < (weights(moved) - on_cpu).norm() < 0.05 * learned
 
 
-@pytest.mark.parametrize(("env", "settings"), CASES, ids=str)
-def test_a_tape_and_a_graph_give_the_plain_run_to_the_bit(run, monkeypatch, env, settings):
+@pytest.mark.parametrize(("env", "settings"), ACCELERATED, ids=str)
+def test_a_replay_and_a_graph_give_the_plain_run_to_the_bit(run, monkeypatch, env, settings):
     replayed, graphed = (run(env, 260, device="cuda", compile=each, **settings) for each in (False, True))
-    monkeypatch.setattr(QFunction, "update_path", lambda self: None)
+    run_plainly(monkeypatch)
     plain = run(env, 260, device="cuda", **settings)
     assert_same_run(replayed, plain)
     assert_same_run(graphed, plain)
 
 
-@pytest.mark.parametrize(("env", "settings"), CASES, ids=str)
-@pytest.mark.parametrize("graph", [False, True])
-def test_a_stacked_seed_learns_what_it_would_alone(run, tmp_path, env, settings, graph):
-    endings = together(tmp_path, [1, 2, 3], env=env, steps=212, device="cuda", compile=graph, **settings)
-    assert set(endings.values()) == {None}
-    alone = weights(run(env, 212, seed=2, **settings))
-    learned = (alone - weights(run(env, 212, seed=2, learning_rate=1e-12, **settings))).norm()
-    assert (weights(tmp_path / "2") - alone).norm() < 0.05 * learned
-
-
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
 @pytest.mark.parametrize(("agent", "waits"), [("mex-mf", False), ("ps-mf", False), ("ucb-mf", True)])
 def test_an_update_does_not_wait_for_the_gpu(run, monkeypatch, agent, waits):
-    update = Updater.update
+    update = Learner.update
 
     def watched(self):
-        torch.cuda.set_sync_debug_mode("error" if self.count > 2 else "default")  # recording does wait
+        torch.cuda.set_sync_debug_mode("error" if self.updates > 2 else "default")  # recording does wait
         try:
             update(self)
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
-    monkeypatch.setattr(Updater, "update", watched)
+    monkeypatch.setattr(Learner, "update", watched)
     with pytest.raises(RuntimeError, match="synchroniz") if waits else nullcontext():
         run("Pendulum-v1", 220, agent=agent, device="cuda")
 

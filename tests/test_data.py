@@ -10,7 +10,6 @@ from mex_torch.data.experience import Experience
 from mex_torch.data.leverage import action_bins
 from mex_torch.data.observation_scale import ObservationScale
 from mex_torch.data.replay import Replay, Transition
-from mex_torch.data.value_scale import ValueScale
 from mex_torch.envs.actions import actions_of
 from mex_torch.envs.observations import Observations
 from mex_torch.settings import Settings
@@ -42,7 +41,7 @@ def experience_of(observations, actions, **settings):
 
 def test_a_full_replay_keeps_the_latest_transitions_and_stops_growing():
     rng = np.random.default_rng(0)
-    replay, added = Replay(50, vectors(2), actions_of(TWO_ACTIONS)), []
+    replay, added = Replay(50, vectors(2), actions_of(TWO_ACTIONS), 1), []
     for step in range(1000):
         added.append(transition(rng.integers(20, size=2), step % 2, float(step), rng.integers(20, size=2)))
         replay.add(added[-1])
@@ -93,12 +92,12 @@ def test_leverage_is_highest_far_from_the_data():
 
 def test_continuous_actions_are_binned_by_their_largest_component():
     actions = torch.tensor([[0.2, -0.3], [0.9, -0.5], [0.1, 0.4], [-0.6, 0.5], [0.0, -1.0]])
-    assert action_bins(actions).tolist() == [0, 1, 2, 3, 4]
+    assert action_bins(actions, 1 / 3).tolist() == [0, 1, 2, 3, 4]
 
 
 def test_features_in_wild_units_are_scaled_and_binary_ones_left_alone():
     observations = vectors(4).encode([[5e5, 1e-3, 1, 7], [7e5, 3e-3, 0, 7], [6e5, 2e-3, 0, 7]])
-    scale = ObservationScale(vectors(4))
+    scale = ObservationScale(vectors(4), 4)
     for observation in observations:
         scale.update(observation[None])
     expected = [[-2, -2, 1, 0], [2, 2, 0, 0], [0, 0, 0, 0]]
@@ -107,22 +106,73 @@ def test_features_in_wild_units_are_scaled_and_binary_ones_left_alone():
 
 
 def test_value_scale_follows_the_discounted_sum_of_rewards():
-    scale = ValueScale(discount=0.75)
-    for rewards in [(-4, -5), (2,)]:
-        for reward in rewards:
-            scale.update(reward)
-        scale.end_episode(bootstrapped=False)
+    experience = experience_of(np.zeros((0, 1)), [], discount=0.75)
+    scale = experience.value_scale
+    for reward, terminated in [(-4, False), (-5, True), (2, True)]:
+        experience.add(transition([0], reward=reward)._replace(terminated=terminated))
     assert (scale.unit, scale.bound, scale.horizon) == (8, 2 / 8 + 2, 2)
     for _ in range(10):
-        scale.update(0)
+        experience.add(transition([0]))
     assert scale.horizon == 4
+
+
+def interleaved(replay_size, **settings):
+    """Three streams' episodes. An observation is its episode and step, and a reward is its own number."""
+    rng, settings = np.random.default_rng(0), Settings(replay_size=replay_size, discount=0.5, **settings)
+    experience = Experience(
+        vectors(2), actions_of(TWO_ACTIONS), settings, rng, "sequence_length" in settings.model_fields_set
+    )
+    places, played = {stream: (stream, 0) for stream in range(3)}, {}
+    for number, stream in enumerate(rng.integers(3, size=200).tolist()):
+        episode, step = places[stream]
+        terminated, truncated = rng.random(2) < 0.07
+        added = transition([episode, step], 0, number, [episode, step + 1])
+        experience.add(added._replace(terminated=terminated, truncated=truncated), stream)
+        played[number] = episode, step, terminated, truncated
+        places[stream] = (episode + 3, 0) if terminated or truncated else (episode, step + 1)
+    restored = Experience(vectors(2), actions_of(TWO_ACTIONS), settings, rng, experience._in_windows)
+    restored.load_state_dict(experience.state_dict())
+    return {number: played[number] for number in range(max(0, 200 - replay_size), 200)}, experience, restored
+
+
+@pytest.mark.parametrize("replay_size", [1000, 37])
+@pytest.mark.parametrize("steps", [1, 4])
+def test_a_return_follows_its_own_stream_and_stops_with_its_episode(replay_size, steps):
+    played, *experiences = interleaved(replay_size, batch_size=3000)
+    for experience in experiences:
+        batch, replay = experience.sample(steps), experience.replay
+        assert set(replay.reward[batch.slot]) == set(played)
+        for row in np.unique(batch.slot, return_index=True)[1]:
+            first = int(replay.reward[batch.slot[row]])
+            used = [each for each in played if each >= first and played[each][0] == played[first][0]][:steps]
+            episode, step, terminated, _ = played[used[-1]]
+            assert batch.reward[row] * batch.unit == pytest.approx(
+                sum(0.5**k * n for k, n in enumerate(used))
+            )
+            assert batch.discount[row] == (0 if terminated else 0.5 ** len(used))
+            following = experience.observation_scale.normalise(vectors(2).encode([episode, step + 1]))
+            assert batch.next_observation[row].tolist() == following[0].tolist()
+            assert replay.truncated[batch.slot[row]] == played[first][3]
+
+
+@pytest.mark.parametrize("replay_size", [1000, 37])
+def test_a_window_is_steps_in_a_row_of_one_streams_episode(replay_size):
+    played, *experiences = interleaved(replay_size, sequence_length=4)
+    for experience in experiences:
+        windows = experience.sampler.windows(1000, uniformly=True)
+        numbers = experience.replay.reward[windows.slots].astype(int)
+        scored = numbers[windows.scored].tolist()
+        assert len(scored) == len(set(scored)) > len(played) - 3 * 4  # a window goes when its first step does
+        for window in numbers:
+            episodes, steps = np.array([played[number][:2] for number in dict.fromkeys(window)]).T
+            assert (episodes == episodes[0]).all() and (np.diff(steps) == 1).all()
 
 
 def test_images_lose_their_background_and_are_scaled_by_channel():
     adapter = Observations.of(spaces.Box(0, 255, (2, 5, 5), np.uint8))
     images = np.full((2, 2, 5, 5), 3, np.uint8)
     images[0, 0, 1, 2], images[1, 1, 4, 0] = 4, 200
-    scale = ObservationScale(adapter)
+    scale = ObservationScale(adapter, 4)
     for image in images:
         scale.update(adapter.encode(image))
     expected = np.zeros((5, 5, 2))

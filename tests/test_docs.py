@@ -1,8 +1,10 @@
 """The manual's samples run, and its links lead somewhere."""
 
+import inspect
 import re
 import shlex
 import shutil
+import textwrap
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -11,15 +13,20 @@ from helpers import ROOT, weights
 
 import mex_torch
 from mex_torch.agents.table import CLASSES
+from mex_torch.agents.update import update
 from mex_torch.cli import main
 from mex_torch.cli.arguments import parser
+from mex_torch.hypotheses.discrete_q import DiscreteQ
+from mex_torch.objective import objective
 from mex_torch.sweep.plan import plan
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 EXTRAS = {"minatar_games": "minatar", "popgym:": "popgym"}  # that the tests do not install
 
 CHECKS = {
-    "usage.md": lambda names: names["env"].action_space.contains(names["action"]),
+    "usage.md": lambda names: (
+        names["env"].action_space.contains(names["action"]) and names["agent"].learner.updates > 0
+    ),
     "envs.md": lambda names: names["run"].summary["eval_return"] == 1,
     "pomdps.md": lambda names: names["value"] == pytest.approx(2.42125),
     "rules.md": lambda names: (names["result"].chosen[-1], names["greedy"].chosen[-1]) == (2, 0),
@@ -103,3 +110,9 @@ def test_links_lead_to_files_and_headings(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors(target), (path, anchor)
+
+
+def test_the_update_in_the_manual_is_the_code():
+    shown = [update], [objective], [DiscreteQ.terms, DiscreteQ._errors]
+    sources = [textwrap.dedent("\n".join(map(inspect.getsource, functions))) for functions in shown]
+    assert blocks(ROOT / "docs/objective.md", "py") == sources

@@ -250,7 +250,7 @@ def test_normalisers_are_evaluated_frozen_and_in_raw_rewards(
 
     env, policy = NormalizeObservation(gymnasium.make("Pendulum-v1")), mex_torch.load(run.run_dir)
     policy.freeze_normalisers(env)
-    observation, total = env.reset(seed=mex_torch.run.seeds.split_seed(0).evaluation)[0], 0
+    observation, total = env.reset(seed=mex_torch.settings.seeds.split_seed(0).evaluation)[0], 0
     for _ in range(20):
         observation, reward, *_ = env.step(policy.predict(observation)[0])
         total += reward

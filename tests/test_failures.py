@@ -117,7 +117,7 @@ def files_limited_to(size):
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
-@pytest.mark.parametrize(("limit", "victim"), [(50_000, "checkpoint.pt"), (1_500, "events"), (10, "config")])
+@pytest.mark.parametrize(("limit", "victim"), [(50_000, "checkpoint.pt"), (4_000, "events"), (10, "config")])
 def test_a_full_disk_leaves_the_previous_checkpoint_whole(train, limit, victim):
     folder = train(Walk, **SETTINGS | {"steps": 110, "eval_every": 110}).run_dir
     before = {path: path.read_bytes() for path in folder.glob("*.pt")}

@@ -21,7 +21,7 @@ VALUES, LOSSES = np.array([0.0, 1.0, 2.5, 4.0, 9.0]), np.array([1.0, 1.5, 3.5, 6
 
 
 def chooser(rule, **settings):
-    instance = RULES[rule]([], Settings(**settings), torch.Generator().manual_seed(0))
+    instance = RULES[rule](Settings(**settings), torch.Generator().manual_seed(0))
     return lambda: instance.choose(Terms(torch.tensor(VALUES), torch.tensor(LOSSES / 10), 10), 1.0)
 
 

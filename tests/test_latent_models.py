@@ -7,10 +7,10 @@ import pytest
 import torch
 from brute_force import random_pomdp
 
-from mex_torch.data.alphabet import MAX_REWARDS, Alphabet
 from mex_torch.data.replay import Transition
 from mex_torch.envs.pomdps import Tiger
 from mex_torch.exact import solve
+from mex_torch.hypotheses.latent.alphabet import MAX_REWARDS, Alphabet
 from mex_torch.hypotheses.latent.belief_planning import Process, plan, reachable_points, soft_value
 from mex_torch.hypotheses.latent.operators import (
     LatentStates,
@@ -20,9 +20,11 @@ from mex_torch.hypotheses.latent.operators import (
     negative_log_likelihood,
     operators_of,
 )
-from mex_torch.hypotheses.latent.population import MEMBERS, Population
-from mex_torch.optimiser import Adam
+from mex_torch.hypotheses.latent.population import Population
+from mex_torch.networks.optimiser import Adam
+from mex_torch.settings import Settings
 
+MEMBERS = 2 * Settings().latent_members
 FORMS = [LatentStates, SignedOperators]
 
 
@@ -112,7 +114,7 @@ def test_a_value_that_only_negative_chances_could_give_is_flagged(chance, is_pos
 
 
 def new_model(form, size, symbols, members=8):
-    model = form(members, size, 2, symbols)
+    model = form(members, size, 2, symbols, Settings())
     for member in range(members):
         model.initialise(member, size, Outline(3, symbols, 2), generator(member))
     return model
@@ -159,7 +161,7 @@ def test_only_signed_operators_can_learn_a_process_that_needs_them():
 
     def excess_loss(form):
         model = new_model(form, 3, 3, members=16)
-        optimiser = Adam(model.parameters(), 1e-3)
+        optimiser = Adam(model.parameters(), 1e-3, Settings())
         for _ in range(600):
             losses = (negative_log_likelihood(model(3, 1), data) * scored).sum(dim=(1, 2))
             optimiser.ascend(-losses.sum())
@@ -169,7 +171,10 @@ def test_only_signed_operators_can_learn_a_process_that_needs_them():
 
 
 def test_the_worst_member_of_each_group_is_started_again_once_it_has_had_time():
-    population, outline = Population(LatentStates(MEMBERS, 8, 2, 3), generator()), Outline(3, 3, 2)
+    population, outline = (
+        Population(LatentStates(MEMBERS, 8, 2, 3, Settings()), generator()),
+        Outline(3, 3, 2),
+    )
     population.start(outline)
     population.losses = 1000.0 * torch.arange(MEMBERS).roll(2)
     before = population.model.transition.detach().clone()

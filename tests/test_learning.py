@@ -45,15 +45,14 @@ def test_the_saved_policy_has_shed_its_optimism(train):
 
 @pytest.mark.parametrize("seed", [0, 1])
 @pytest.mark.slow
-def test_play_reaches_a_peak_that_the_actor_cannot_climb_to(train, monkeypatch, seed):
-    def share_on_the_peak():
+def test_play_reaches_a_peak_that_the_actor_cannot_climb_to(train, seed):
+    def share_on_the_peak(**settings):
         env = OneStep(ONE_TORQUE, lambda action: 1.0 if action[0] < -0.7 else 0.5 * float(action[0]))
-        run = train(env, steps=700, seed=seed)
+        run = train(env, steps=700, seed=seed, **settings)
         return np.mean([episode["return"] == 1 for episode in episodes(run.run_dir)[-200:]])
 
     assert share_on_the_peak() > 0.3
-    monkeypatch.setattr("mex_torch.hypotheses.continuous_q._RIVAL_ACTIONS", 0)
-    assert share_on_the_peak() < 0.05
+    assert share_on_the_peak(candidate_actions=0) < 0.05
 
 
 @pytest.mark.parametrize("env_id", ["CartPole-v1", "Pendulum-v1"])

@@ -5,7 +5,6 @@ import math
 import gymnasium
 import numpy as np
 import pytest
-import torch
 from gymnasium import spaces
 from helpers import board, episodes
 from stable_baselines3.common.evaluation import evaluate_policy
@@ -14,11 +13,8 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 from tasks import ONE_TORQUE, Cue
 
 import mex_torch
-from mex_torch import MexError
-from mex_torch.agents.table import build_agent
-from mex_torch.data.replay import Transition
+from mex_torch import Agent, MexError
 from mex_torch.exact import policy_value
-from mex_torch.settings import Settings
 
 LATENT = ["mex-pomdp", "mex-psr"]
 
@@ -156,27 +152,25 @@ def test_what_a_latent_model_cannot_take_is_refused_before_anything_is_written(
 
 @pytest.mark.parametrize("replay_size", [1000, 37])
 def test_windows_score_each_transition_once_with_its_own_episodes_past(replay_size):
-    settings = Settings(agent="mex-rnn", sequence_length=6, replay_size=replay_size)
-    agent = build_agent(spaces.Box(0, 999, (1,)), spaces.Discrete(7), settings, 0)
+    settings = {"sequence_length": 6, "replay_size": replay_size, "batch_size": 5000}
+    agent = Agent("mex-rnn", spaces.Box(0, 999, (1,)), spaces.Discrete(7), **settings)
     steps = [step for length in [1, 20, 6, 7, 2, 13, 9, 1, 11] for step in range(length)]
     for number, following in enumerate([*steps[1:], 1]):
-        seen, after = (agent.observations.encode_one([value]) for value in (number, number + 1))
-        agent.experience.add(
-            Transition(seen, np.array(number % 7), number, after, not following, False, None, None)
-        )
+        agent.observe([number], number % 7, number, [number + 1], not following, False)
 
-    batch, scored_in = agent.experience.sample(5000), {}
+    experience = agent.learner.experience
+    batch, rewards, scored_in = experience.sample(), experience.replay.reward, {}
     windows = batch.windows
-    assert torch.equal(batch.action, windows.action[:, 1:][windows.scored])
+    assert np.array_equal(batch.action, windows.action[:, 1:][windows.scored])
     oldest = max(0, len(steps) - replay_size)
     for numbers, action, scored in zip(
-        windows.reward.astype(int), windows.action, windows.scored, strict=True
+        rewards[windows.slot].astype(int), windows.action, windows.scored, strict=True
     ):
-        for place in scored.nonzero()[:, 0].tolist():
+        for place in scored.nonzero()[0].tolist():
             number = numbers[place]
             assert scored_in.setdefault(number, numbers[0]) == numbers[0]
             assert min(steps[number], 3, number - oldest) <= place == number - numbers[0] <= steps[number]
-            assert action[place] == (number - 1) % 7 or number in (oldest, 0)
+            assert action[place] == (number - 1) % 7 or number == oldest or not steps[number]
     assert sorted(scored_in) == list(range(oldest, len(steps)))
-    everything = batch.more_windows(1000)
-    assert sorted(everything.reward[everything.scored]) == sorted(scored_in)
+    everything = experience.sampler.windows(1000, uniformly=True)
+    assert sorted(rewards[everything.slots][everything.scored]) == sorted(scored_in)

@@ -14,7 +14,7 @@ from tasks import ONE_TORQUE, Cue, OneStep
 import mex_torch
 from mex_torch import MexError
 from mex_torch.cli import main
-from mex_torch.hypotheses.neural_model import NeuralModel
+from mex_torch.hypotheses.neural.hypothesis import NeuralModel
 
 
 @pytest.fixture
@@ -141,8 +141,8 @@ def test_a_saved_table_does_not_take_the_unknown_for_a_cheap_exit(train):
     assert train(gymnasium.wrappers.TimeLimit(Corridor(), 10), steps=400).summary["eval_return"] == -5
 
 
-def test_a_late_change_of_form_is_announced(train, monkeypatch):
-    monkeypatch.setattr("mex_torch.agents.agent._LATE_CHANGE_OF_FORM", 300)
+def test_a_late_handover_is_announced(train, monkeypatch):
+    monkeypatch.setattr("mex_torch.agents.learner._LATE_HANDOVER", 300)
     with pytest.warns(UserWarning, match="outgrown a table"):
         train(FewThenMany(), steps=750, updates_per_step=0.01)
 

@@ -1,7 +1,6 @@
-"""mex-mb's two forms of model: their gradients, their fit, and the optimism that V gives them."""
+"""mex-mb's two kinds of model: their gradients, their fit, and the optimism that V gives them."""
 
 import math
-from contextlib import ExitStack
 
 import gymnasium
 import numpy as np
@@ -9,15 +8,16 @@ import pytest
 import torch
 from gymnasium import spaces
 
-from mex_torch.agents.table import build_agent
-from mex_torch.data.counts import END
-from mex_torch.hypotheses import tabular_model
+from mex_torch import Agent
+from mex_torch.agents.update import update
+from mex_torch.data.tensors import map_leaves, to_tensors
 from mex_torch.hypotheses.bellman import OPTIMISTIC, PLAIN
 from mex_torch.hypotheses.likelihood import reward_deviation
-from mex_torch.rules.maximize import Maximize
-from mex_torch.run.envs import Envs
-from mex_torch.run.player import Player
-from mex_torch.settings import Settings
+from mex_torch.hypotheses.tabular.counts import END
+from mex_torch.networks.optimiser import Adam
+
+CPU = torch.device("cpu")
+pytestmark = pytest.mark.filterwarnings("ignore:--[a-z-]+ does nothing here")
 
 
 class Slippery(gymnasium.Env):
@@ -57,61 +57,66 @@ class Drift(gymnasium.Env):
 
 def agent_with_data(env, steps, **settings):
     """An agent that has seen `steps` uniformly random steps, and has made no update."""
-    settings = Settings(agent="mex-mb", steps=steps, updates_per_step=1e-9, **settings)
-    agent = build_agent(env.observation_space, env.action_space, settings, seed=0)
-    envs = Envs(env, settings, None, ExitStack())
-    player, rng = Player(envs, agent.observations, agent.actions, settings), np.random.default_rng(0)
-    player.start(0)
+    given = {"replay_size": steps, "updates_per_step": 1e-9} | settings
+    agent, (observation, info) = (
+        Agent("mex-mb", env.observation_space, env.action_space, **given),
+        env.reset(seed=0),
+    )
+    actions, rng = agent.spaces.actions, np.random.default_rng(0)
     for _ in range(steps):
-        transition = player.step(agent.actions.sample(rng, None))
-        agent.observe(transition)
-        agent.move_on(transition.terminated or transition.truncated)
-        if transition.terminated or transition.truncated:
-            player.reset()
-    player.close()
+        mask = info.get("action_mask")
+        action = actions.decode(actions.sample(rng, None if mask is None else ~mask))
+        following, reward, terminated, truncated, info = env.step(action)
+        agent.observe(
+            observation, action, reward, following, terminated, truncated, mask, info.get("action_mask")
+        )
+        observation, info = env.reset() if terminated or truncated else (following, info)
     return agent
 
 
+def sample(agent):
+    return to_tensors(agent.learner.hypothesis.sample(agent.learner.experience), CPU)
+
+
+def latest(agent):
+    return to_tensors(agent.learner.experience.latest(), CPU)
+
+
 def ascend(agent, updates, eta=1.0, learning_rate=1e-3):
-    hypothesis = agent.hypothesis
-    rule = Maximize(hypothesis.parameters(), Settings(eta=eta, learning_rate=learning_rate), None)
+    f = agent.learner.hypothesis
+    state = agent.learner._state._replace(optimiser=Adam(f.parameters(), learning_rate, agent.settings))
     for _ in range(updates):
-        batch = agent.experience.sample(agent.settings.batch_size)
-        rule.step(hypothesis.terms(batch), None)
-        hypothesis.upkeep(batch)
+        update(state, sample(agent), eta)
 
 
-def in_float64(agent, batch):
-    for hypothesis in (agent.hypothesis, getattr(agent.hypothesis, "planner", agent.hypothesis)):
-        for part in vars(hypothesis).values():
+def in_float64(hypothesis, batch):
+    for each in (hypothesis, getattr(hypothesis, "planner", hypothesis)):
+        for part in vars(each).values():
             if isinstance(part, torch.nn.Module):
                 part.double()
-    starts = batch.starts()[0].double()
-    fields = {
-        name: x.double() for name, x in batch._asdict().items() if getattr(x, "dtype", 0) == torch.float
-    }
-    return batch._replace(**fields, starts=lambda: (starts, None))
+    return map_leaves(lambda x: x.double() if x.is_floating_point() else x, batch)
 
 
 @pytest.fixture
-def value_and_weights(request, monkeypatch):
+def value_and_weights(request):
     """V as a plain function of the weights, in float64, with the same random draws at each call."""
     env_id, term = request.param
-    # Planning is run to its end, where an update only goes on from the last.
-    monkeypatch.setattr(tabular_model, "_SWEEPS", 2000)
-    monkeypatch.setattr(tabular_model, "_TOLERANCE", 1e-13)
     env = Slippery() if env_id == "table" else gymnasium.make(env_id)
-    agent = agent_with_data(env, 200, value_term=term, hidden=(8,), batch_size=16, planning_steps=1)
+    # Planning is run to its end, where an update only goes on from the last.
+    settings = (
+        {"table_sweeps": 2000, "table_tolerance": 1e-13} if env_id == "table" else {"planning_steps": 1}
+    )
+    agent = agent_with_data(env, 200, value_term=term, hidden=(8,), batch_size=16, **settings)
     ascend(agent, 5)
-    batch = in_float64(agent, agent.experience.sample(16))
-    if env_id != "table":
-        monkeypatch.setattr(agent.hypothesis.model, "calibrate", lambda batch: None)
+    f = agent.learner.hypothesis
+    batch = in_float64(f, sample(agent))
 
     def value():
-        agent._generator.manual_seed(0)
-        return agent.hypothesis.terms(batch).value.sum()
+        if env_id == "table":
+            f.calibrate(batch)
+        return f.terms(batch).value.sum()
 
-    return value, list(agent.hypothesis.parameters())
+    return value, list(f.parameters())
 
 
 FORMS = [
@@ -154,10 +159,12 @@ def test_a_step_on_v_alone_raises_it(value_and_weights):
 
 
 def kernel_of(agent):
-    counts, batch = agent.hypothesis.counts, agent.experience.latest()
-    prediction = agent.hypothesis.model(batch.unit, reward_deviation(batch.horizon))
+    counts, batch = agent.learner.hypothesis.counts, latest(agent)
+    prediction = agent.learner.hypothesis.model(batch.unit, reward_deviation(batch.horizon))
     # The table numbers states as it meets them.
-    true_state = {counts.find(agent.observations.encode_one(state)): state for state in range(3)} | {END: 3}
+    true_state = {counts.find(agent.spaces.observations.encode_one(state)): state for state in range(3)} | {
+        END: 3
+    }
     kernel = np.zeros_like(Slippery.KERNEL)
     columns = counts["pair"], counts["next_state"], prediction.log_probability.exp()
     for pair, following, probability in zip(*(column.tolist() for column in columns), strict=True):
@@ -169,7 +176,7 @@ def test_with_ample_data_a_table_is_the_true_kernel_and_its_optimism_has_faded()
     def fitted(steps, eta):
         agent = agent_with_data(Slippery(), steps)
         ascend(agent, 150, eta)
-        return kernel_of(agent), *agent.start_values(agent.observations.encode_one(0), None)
+        return kernel_of(agent), *agent.learner.start_values(agent.spaces.observations.encode_one(0), None)
 
     true_values = np.zeros(3)
     for _ in range(200):
@@ -196,11 +203,15 @@ def network_forecast(steps, eta):
     x, action = torch.cartesian_prod(torch.linspace(-0.5, 0.5, 5), torch.linspace(-0.8, 0.8, 5)).T
 
     def features(values):
-        return agent.experience.inputs(agent.observations.encode(values[:, None].numpy()))
+        return torch.from_numpy(
+            agent.learner.experience.observation_scale.normalise(
+                agent.spaces.observations.encode(values[:, None].numpy())
+            )
+        )
 
-    batch = agent.experience.latest()._replace(observation=features(x), action=action[:, None])
+    batch = latest(agent)._replace(observation=features(x), action=action[:, None])
     with torch.no_grad():
-        forecast = agent.hypothesis.model(batch)
+        forecast = agent.learner.hypothesis.model(batch)
     scale = (forecast.typical_change / features(torch.tensor([0.0, 1.0])).diff(dim=0)).item()
     columns = [
         x[:, None] + scale * forecast.change.mean(dim=0)[..., 0],
@@ -243,7 +254,8 @@ class Rooms(gymnasium.Env):
 def test_an_imagined_mask_is_that_of_the_imagined_state():
     agent = agent_with_data(Rooms(), 300, hidden=(16,), planning_steps=1)
     ascend(agent, 60, math.inf, learning_rate=1e-2)
-    step = agent.hypothesis.model(agent.experience.sample(200)).imagine(torch.Generator())
+    batch = sample(agent)
+    step = agent.learner.hypothesis.model(batch).imagine(batch.extras.rollout[0].model)
     place = step.next_observation[:, PLAIN, 0]
     assert step.next_forbidden[place < -1, 0].float().mean() > 0.9
     assert step.next_forbidden[place > 1, 1].float().mean() > 0.9
@@ -251,7 +263,7 @@ def test_an_imagined_mask_is_that_of_the_imagined_state():
 
 def test_an_episodes_last_observation_does_not_set_the_unit_of_change():
     agent = agent_with_data(Drift(), 300, hidden=(4,))
-    batch, model = agent.experience.sample(128), agent.hypothesis.model
+    batch, model = sample(agent), agent.learner.hypothesis.model
     last = (batch.discount == 0)[:, None]
     model.calibrate(batch._replace(next_observation=batch.observation + torch.where(last, 100.0, 0.5)))
     assert last.any()

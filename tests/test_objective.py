@@ -1,16 +1,19 @@
 """The objective's maximiser, and each value term, against answers worked by hand."""
 
+import copy
 import math
 
 import pytest
 import torch
+from gymnasium import spaces
+from helpers import leaves
 
+from mex_torch import Agent
 from mex_torch.data.experience import Batch
 from mex_torch.hypotheses import bellman
 from mex_torch.hypotheses.discrete_q import DiscreteQ
-from mex_torch.objective import Terms
-from mex_torch.optimiser import Adam
-from mex_torch.rules.maximize import Maximize
+from mex_torch.networks.optimiser import Adam
+from mex_torch.objective import Terms, objective
 from mex_torch.settings import Settings
 
 
@@ -25,7 +28,7 @@ def bandit_batch(actions, rewards, leverage, **fields):
         next_observation=state,
         discount=torch.zeros(size),
         leverage=torch.tensor(leverage).expand(size, -1),
-        starts=lambda: (state[:1], None),
+        start_observation=state[:1],
         data_size=size,
         horizon=1.0,
         bound=3.0,
@@ -41,9 +44,9 @@ def maximiser(batch, **settings):
         1, actions, Settings(**settings, members=1, prior_scale=0), torch.Generator().manual_seed(0)
     )
     for learning_rate in (3e-3, 1e-4):
-        rule = Maximize(hypothesis.parameters(), Settings(**settings, learning_rate=learning_rate), None)
+        optimiser, eta = Adam(hypothesis.parameters(), learning_rate, Settings()), Settings(**settings).eta
         for _ in range(400):
-            rule.step(hypothesis.terms(batch), None)
+            optimiser.ascend(objective(hypothesis.terms(batch), eta).sum())
     return hypothesis.online(batch.observation[:1]).view(2, actions).tolist()
 
 
@@ -52,11 +55,10 @@ def maximiser(batch, **settings):
 def test_optimism_about_a_mean_is_one_over_two_eta_n(eta, copies):
     data = torch.tensor([0.0, 0.3, 0.9] * copies)
     f = torch.nn.Parameter(torch.zeros(1))
-    rule = Maximize([f], Settings(eta=eta, learning_rate=0.01), None)
+    optimiser = Adam([f], 0.01, Settings())
     for _ in range(600):
-        rule.step(
-            Terms(value=f, mean_loss=(f - data).square().mean(0, keepdim=True), data_size=len(data)), None
-        )
+        terms = Terms(value=f, mean_loss=(f - data).square().mean(0, keepdim=True), data_size=len(data))
+        optimiser.ascend(objective(terms, eta).sum())
     assert f.item() == pytest.approx(0.4 + 1 / (2 * eta * len(data)), abs=2e-3)
 
 
@@ -102,10 +104,36 @@ def test_authors_term_is_theirs_in_the_envs_reward_units():
 def test_adam_matches_torch_even_on_strided_gradients():
     start, goal = torch.randn(2, 5, 3, generator=torch.Generator().manual_seed(0))
     ours, theirs = torch.nn.Parameter(start.clone()), torch.nn.Parameter(start.clone())
-    optimiser, reference = Adam([ours], 0.1), torch.optim.Adam([theirs], 0.1, betas=(0.9, 0.99))
+    optimiser, reference = Adam([ours], 0.1, Settings()), torch.optim.Adam([theirs], 0.1, betas=(0.9, 0.99))
     for _ in range(20):
         optimiser.ascend(-(ours.T.contiguous() - goal.T.contiguous()).square().sum())
         reference.zero_grad()
         (theirs - goal).square().sum().backward()
         reference.step()
     torch.testing.assert_close(ours, theirs)
+
+
+def test_adam_moves_only_the_rows_of_an_embedding_that_are_in_use():
+    sparse, dense = (torch.nn.Parameter(torch.ones(4, 2)) for _ in range(2))
+    for table, is_sparse in [(sparse, True), (dense, False)]:
+        optimiser = Adam([table], 0.1, Settings())
+        for rows in [0, 1, 1], [1, 2]:
+            optimiser.ascend(torch.nn.functional.embedding(torch.tensor(rows), table, sparse=is_sparse).sum())
+    torch.testing.assert_close(sparse[1:], dense[1:])
+    assert sparse[0, 0].item() == pytest.approx(1.1) and dense[0, 0] > 1.15
+
+
+@pytest.mark.parametrize("name", ["mex-mf", "mex-mb", "mex-rnn", "mex-pomdp"])
+@pytest.mark.parametrize("observations", [spaces.Discrete(3), spaces.Discrete(2000)])
+def test_terms_have_no_side_effects(name, observations):
+    if name == "mex-pomdp":
+        observations = spaces.Discrete(4)
+    agent = Agent(name, observations, spaces.Discrete(2), warm_up_steps=20, replay_size=50, hidden=[8])
+    for step in range(30):
+        agent.observe(step % 3, step % 2, step, (step + 1) % 3, step % 6 == 5, False)
+    learner = agent.learner
+    batch = learner._encoded(learner.hypothesis.sample(learner.experience))
+    before = copy.deepcopy(agent.state_dict())
+    first, second = learner.hypothesis.terms(batch), learner.hypothesis.terms(batch)
+    assert torch.equal(objective(first, 1), objective(second, 1))
+    assert leaves(agent.state_dict()) == leaves(before)

@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 
-from mex_torch.hypotheses.value_iteration import Mdp, Planner, action_values, start_value
+from mex_torch.hypotheses.tabular.value_iteration import Mdp, Planner, action_values, start_value
 
 STATES, ACTIONS, DISCOUNT = 4, 3, 0.9
 ZEROS = torch.zeros(STATES, dtype=torch.float64)

@@ -10,11 +10,11 @@ from gymnasium.utils.env_checker import check_env
 from helpers import board, episodes, resume
 
 from mex_torch import MexError, exact, finite
-from mex_torch.claims import Claims, greedy
 from mex_torch.cli import main
 from mex_torch.envs.known import FiniteHorizon, known_model
 from mex_torch.envs.masks import MaskReader
 from mex_torch.measure.regret import EPSILON, RATIO_WARM_UP, Ledger
+from mex_torch.rules.predictions import Predictions, greedy
 from mex_torch.settings import Settings
 
 TASKS = {
@@ -40,7 +40,7 @@ def ledger_of(env, by_history=False, exploration="q-type"):
 
 
 def random_q(ledger, rng):
-    return [Claims(rng.normal(size=rewards.shape)) for rewards in ledger.task.rewards]
+    return [Predictions(rng.normal(size=rewards.shape)) for rewards in ledger.task.rewards]
 
 
 def assert_agree(samples, expected):
@@ -63,9 +63,9 @@ def test_a_linear_mdp_has_the_rank_of_its_features():
 @pytest.mark.parametrize("task", TASKS)
 def test_the_value_difference_is_the_sum_of_bellman_residuals(task):
     ledger = ledger_of(make(task))
-    claims = random_q(ledger, np.random.default_rng(0))
-    f = ledger.assess(claims)
-    residuals = sum(map(np.vdot, ledger.task.occupancy(f.policy), ledger.bellman_residuals(claims)))
+    predictions = random_q(ledger, np.random.default_rng(0))
+    f = ledger.assess(predictions)
+    residuals = sum(map(np.vdot, ledger.task.occupancy(f.policy), ledger.bellman_residuals(predictions)))
     assert f.value - f.policy_value == pytest.approx(residuals, abs=1e-9)
     assert abs(residuals) > 0.01
 
@@ -101,12 +101,12 @@ def test_training_error_and_gec_match_their_definitions(exploration):
     rng, ledger = np.random.default_rng(2), ledger_of(make("RiverSwim"), exploration=exploration)
     scale, horizon, past, rows = ledger.return_range, 6, [], []
     for _ in range(30):
-        claims = [Claims(each.q + 6 - step) for step, each in enumerate(random_q(ledger, rng))]
-        rows.append(ledger.record(ledger.assess(claims), h=0))
-        squares = [(each / scale) ** 2 for each in ledger.bellman_residuals(claims)]
+        predictions = [Predictions(each.q + 6 - step) for step, each in enumerate(random_q(ledger, rng))]
+        rows.append(ledger.record(ledger.assess(predictions), h=0))
+        squares = [(each / scale) ** 2 for each in ledger.bellman_residuals(predictions)]
         by_hand = sum(np.vdot(visits[h], squares[h]) for visits in past for h in range(horizon))
         assert rows[-1].training_error == pytest.approx(by_hand, abs=1e-12)
-        visits = ledger.task.occupancy([greedy(each.q) for each in claims])
+        visits = ledger.task.occupancy([greedy(each.q) for each in predictions])
         past.append(visits if exploration == "q-type" else [each @ np.full((2, 2), 0.5) for each in visits])
 
     predicted = np.cumsum([row.prediction_error / scale for row in rows])

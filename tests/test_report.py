@@ -7,7 +7,7 @@ import shutil
 import gymnasium
 import numpy as np
 import pytest
-from helpers import raw_points, resume
+from helpers import episodes, raw_points, resume
 from markdown_it import MarkdownIt
 from PIL import Image
 from scipy import stats
@@ -16,7 +16,6 @@ from mex_torch.cli import main
 from mex_torch.report import curves
 from mex_torch.report.estimates import chance_of_beating, over_seeds
 from mex_torch.report.results import collect
-from mex_torch.run.event_log import read_scalars
 from mex_torch.settings import resolve
 
 
@@ -41,13 +40,11 @@ def table(root, name):
         return list(csv.DictReader(file))
 
 
-def test_the_interquartile_mean_ignores_outliers_and_its_interval_is_scipys():
+def test_the_interquartile_mean_ignores_outliers_and_intervals_cover_95_percent():
     assert over_seeds(np.array([-1e9, 0, 1, 2, 4, 9, 10, 1e9])).value == 4
-    scores = np.random.default_rng(1).exponential(size=30)
-    theirs = stats.bootstrap(
-        [scores], lambda x, axis: stats.trim_mean(x, 0.25, axis), method="percentile", rng=0
-    )
-    assert over_seeds(scores)[1:] == pytest.approx(theirs.confidence_interval, rel=0.03)
+    scores = np.random.default_rng(1).normal(size=30)
+    normal_interval = scores.mean() + np.array([-1.96, 1.96]) * scores.std() / 30**0.5
+    assert over_seeds(scores, np.mean)[1:] == pytest.approx(normal_interval, abs=0.03)
     assert np.isnan(over_seeds(scores[:1])[1:]).all()
 
 
@@ -112,7 +109,8 @@ def test_a_training_curve_averages_each_stretch(tmp_path):
 def test_a_report_of_real_runs_has_their_evaluations_and_regret(train, tmp_path):
     run = train("mex/RiverSwim-v0", steps=100, eval_every=30, measure="regret")
     train("Pendulum-v1", steps=20, eval_episodes=1)  # in which no episode ends
-    assert read_scalars(run.run_dir, "eval/return") == dict(raw_points(run.run_dir)["eval/return"])
+    logged = {row["step"]: row["return"] for row in episodes(run.run_dir, "evaluations.csv")}
+    assert logged == pytest.approx(dict(raw_points(run.run_dir)["eval/return"])) and len(logged) == 4
     assert main(["report", str(tmp_path)]) == 0
     widths = {path.name: Image.open(path).width for path in tmp_path.glob("report/*.png")}
     assert widths["mex-RiverSwim-v0_measure=regret.png"] == 1.5 * widths["Pendulum-v1.png"]

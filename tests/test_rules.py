@@ -9,14 +9,13 @@ from gymnasium import spaces
 from helpers import assert_same_run, episodes, raw_points
 from tasks import Cue
 
-from mex_torch import MexError
-from mex_torch.agents.rounds import Rounds
-from mex_torch.agents.table import build_agent
+from mex_torch import Agent, MexError
 from mex_torch.data.replay import Transition
 from mex_torch.hypotheses.bellman import OPTIMISTIC, PLAIN, squared_average_error
 from mex_torch.hypotheses.discrete_q import DiscreteQ
 from mex_torch.hypotheses.reference import Reference
-from mex_torch.objective import Terms
+from mex_torch.networks.optimiser import Adam
+from mex_torch.objective import Terms, objective
 from mex_torch.rules import RULES
 from mex_torch.settings import Settings
 
@@ -26,10 +25,11 @@ SMALL = {"hidden": [32], "batch_size": 32}
 def estimate_of_a_mean(rule, **settings):
     """V is f, and L is `Σ (f − x)²` over 12 points whose mean is 0.4."""
     data, f = torch.tensor([0.0, 0.3, 0.9] * 4), torch.nn.Parameter(torch.zeros(1))
-    instance = RULES[rule]([f], Settings(learning_rate=0.01, **settings), torch.Generator())
+    instance, optimiser = RULES[rule](Settings(**settings), torch.Generator()), Adam([f], 0.01, Settings())
     for _ in range(1_500):
         terms = Terms(f, (f - data).square().mean(0, keepdim=True), len(data))
-        instance.step(terms, lambda: len(data) * (f.item() - 0.4) ** 2)
+        instance.adapt(lambda: len(data) * (f.item() - 0.4) ** 2)
+        optimiser.ascend(objective(terms, instance.eta).sum())
     return f.item()
 
 
@@ -121,24 +121,24 @@ def test_errors_that_cancel_within_a_group_cost_nothing():
 @pytest.mark.parametrize("agent", ["mex-mf", "mex-rnn"])
 def test_a_group_is_one_step_of_all_of_a_rounds_episodes(agent):
     """Each observation names its episode and step. The replay has dropped the first few."""
-    settings = Settings(
-        agent=agent, bellman_loss="average", batch_episodes=3, replay_size=60, sequence_length=4
+    settings = {"batch_episodes": 3, "replay_size": 60, "batch_size": 12} | (
+        {"sequence_length": 4} if "rnn" in agent else {}
     )
-    learner = build_agent(spaces.Box(0, 99, (2,)), spaces.Discrete(2), settings, 0)
-    experience, played = learner.experience, []
+    driven = Agent(agent, spaces.Box(0, 99, (2,)), spaces.Discrete(2), bellman_loss="average", **settings)
+    experience, played = driven.learner.experience, []
     for episode, length in enumerate(np.random.default_rng(0).integers(1, 10, 18)):
         for step in range(length):
-            seen = learner.observations.encode_one(np.array([episode, step]))
+            seen = driven.spaces.observations.encode_one(np.array([episode, step]))
             experience.add(Transition(seen, np.array(0), 0.0, seen, step == length - 1, False))
             played.append((episode, step))
     kept, met = played[-60:], set()
     for _ in range(100):
-        batch = experience.sample(12)
+        batch = experience.sample()
         rows = experience.replay.observations.take(experience.replay.state[batch.slot])["features"].astype(
             int
         )
-        for label in batch.group.unique():
-            group = sorted(map(tuple, rows[(batch.group == label).numpy()].tolist()))
+        for label in np.unique(batch.group):
+            group = sorted(map(tuple, rows[batch.group == label].tolist()))
             if group[0][0] // 3 > kept[0][0] // 3:
                 assert group == [
                     each for each in kept if (each[0] // 3, each[1]) == (group[0][0] // 3, group[0][1])
@@ -167,6 +167,8 @@ def test_a_model_refuses_a_bellman_loss(train):
 
 
 def test_a_round_that_never_ends_gets_a_warning():
-    rounds = Rounds(Settings(bellman_loss="average"))
+    agent = Agent("mex-mf", spaces.Discrete(1), spaces.Discrete(2), bellman_loss="average")
     with pytest.warns(UserWarning, match="only between episodes"):
-        assert not any(rounds.advance(ends_episode=False) for _ in range(10_000))
+        for _ in range(10_000):
+            agent.observe(0, 0, 0.0, 0, False, False)
+    assert not agent.learner.updates

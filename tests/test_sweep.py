@@ -12,11 +12,11 @@ from helpers import ROOT, assert_same_run, saved_step
 from sweeping import QUICK, finish, stalled_worker, stalling_task, start_sweep, wait_for
 
 import mex_torch
-from mex_torch import MexError, machine
+from mex_torch import MexError
 from mex_torch.cli import main
 from mex_torch.cli.arguments import parser
-from mex_torch.run.seeds import split_seed
-from mex_torch.settings import BASELINES, resolve
+from mex_torch.settings import BASELINES, machine, resolve
+from mex_torch.settings.seeds import split_seed
 from mex_torch.sweep import transfer
 from mex_torch.sweep.baselines import train_baseline
 from mex_torch.sweep.plan import plan
@@ -180,15 +180,15 @@ def test_a_killed_worker_is_resumed_with_its_threads_pinned(train, tmp_path):
 def test_workers_save_and_end_with_their_sweep(tmp_path, number, status):
     sweep = start_sweep(tmp_path, *stalling_task(tmp_path, steps=10**5), "--seeds", "2", "--stack", "2")
     worker = psutil.Process(stalled_worker(tmp_path, sweep))
-    assert worker.environ()[machine.SHARING_VARIABLE] == "2"
+    assert worker.environ()[machine.SHARING_VARIABLE] == "1"
     sweep.send_signal(number)
     time.sleep(0.5)
     (tmp_path / "wait").unlink()
     finish(sweep)
     assert sweep.returncode == status
     wait_for(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE)
-    first, second = map(saved_step, tmp_path.glob("out/*/*/seed*"))
-    assert first == second >= 230
+    (started,) = tmp_path.glob("out/*/*/seed*/checkpoint.pt")
+    assert saved_step(started.parent) >= 230
 
 
 FATAL_ENV = f"""

@@ -9,8 +9,8 @@ import pytest
 
 from mex_torch import MexError
 from mex_torch.cli import main
-from mex_torch.parsing import read_toml
 from mex_torch.settings import resolve
+from mex_torch.settings.parsing import read_toml
 
 BRIEF = ["--steps", "5", "--eval-episodes", "1"]
 
@@ -97,7 +97,7 @@ def test_printed_commands_work_for_any_folder_name(name, capsys):
 @pytest.mark.parametrize(
     ("flags", "unused"),
     [
-        ("--members 3 --planning-steps 2", ["members", "planning-steps"]),
+        ("--members 3 --planning-steps 2", ["planning-steps", "members"]),
         ("--agent ps-mb --members 3 --planning-steps 2", []),
         ("--batch-episodes 2 --eval-max-steps 9", ["batch-episodes", "eval-max-steps"]),
     ],

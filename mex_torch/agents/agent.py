@@ -1,224 +1,194 @@
-"""Acting, remembering and updating: the part that every agent shares."""
+"""`mex_torch.Agent`: a learner for a loop of your own, on Gymnasium's own observations and actions."""
 
-import copy
-import math
-import warnings
-from collections.abc import Callable, Iterable
+import tomllib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from os import PathLike
+from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 import torch
-from torch import Tensor
+from gymnasium import Space
 
-from mex_torch.agents.perception import Perception
-from mex_torch.agents.rounds import Rounds
-from mex_torch.agents.updater import WARM_UP_STEPS, Updater
-from mex_torch.claims import Claims, Layer
-from mex_torch.data.experience import Batch, Experience
-from mex_torch.data.memory import fitting_in_memory
-from mex_torch.data.observation_scale import ObservationScale
+from mex_torch import storage
+from mex_torch.agents.learner import Learner
+from mex_torch.agents.policy import Policy
+from mex_torch.agents.table import agent_defaults, check_agent_name
+from mex_torch.agents.unused import unused_by_agent, warn_of_unused
+from mex_torch.data.memory import MemoryEstimate, fitting_in_memory
 from mex_torch.data.replay import Transition
-from mex_torch.envs.actions import Actions
+from mex_torch.envs.actions import DiscreteActions, actions_from_layout, actions_of
+from mex_torch.envs.api import checked_flag, checked_reward
 from mex_torch.envs.observations import Observations
 from mex_torch.errors import MexError
-from mex_torch.hypotheses.base import Hypothesis, Spaces, StartValues, View
-from mex_torch.policy import Policy
-from mex_torch.rules.base import Rule
-from mex_torch.settings import Settings
+from mex_torch.hypotheses.base import Spaces
+from mex_torch.settings import Settings, resolve
+from mex_torch.settings.seeds import split_seed
 from mex_torch.storage import State
-from mex_torch.tape.recording import fresh
-from mex_torch.tape.replayer import Loan, Replayer
 
-HypothesisClass = Callable[[Spaces, Settings, torch.Generator], Hypothesis]
-
-_LATE_CHANGE_OF_FORM = 1_000
+# The rest of the settings are the agent's own.
+_OF_A_RUN = (
+    *("env", "env_kwargs", "wrappers", "steps", "measure", "goal"),
+    *("eval_every", "eval_episodes", "eval_max_steps", "checkpoint_every"),
+)
 
 
 class Agent:
+    """An agent that you drive: `act`, step your env, and `observe`. It needs no env and no step budget.
+
+    `name` and `settings` are as for `mex_torch.train`. `horizon` tells it the env's time limit.
+    A call that raises `MexError` for bad input changes nothing.
+    """
+
     def __init__(
-        self,
-        observations: Observations,
-        actions: Actions,
-        hypothesis_class: HypothesisClass,
-        rule: type[Rule],
-        settings: Settings,
-        seed: int,
-        time_limit: int | None,
+        self, name: str, observation_space: Space, action_space: Space, seed: int = 0, **settings: Any
     ) -> None:
-        self.observations = observations
-        self.actions = actions
-        self.settings = settings
-        self._rng = np.random.default_rng(seed)
-        self._generator = torch.Generator().manual_seed(seed)
-        self._perception = Perception(observations, settings, self._generator)
-        spaces = Spaces(observations, self._perception.encoder.size, actions, time_limit)
-        in_effect = settings if rule.draws else settings.model_copy(update={"members": 1, "prior_scale": 0.0})
-        hypothesis = hypothesis_class(spaces, in_effect, self._generator)
-        self.experience = Experience(observations, actions, in_effect, self._rng, hypothesis.has_memory)
-        self.updater = Updater(hypothesis, rule, self._perception, self.experience, settings, self._generator)
-        self.rounds = Rounds(settings)
-        # A policy that is held reads observations as it did when its round began.
-        self._held_scale: ObservationScale | None = None
-        self._hold_scale()
-        self._successions = 0
-        self._acting = Replayer[Tensor](settings.compile)
-        if settings.compile and self.updater.path is None:
-            warnings.warn("--compile does nothing for this agent and these settings.", stacklevel=2)
+        if of_a_run := [each for each in ("agent", *_OF_A_RUN) if each in settings]:
+            raise MexError(f"{of_a_run[0]} is a setting of mex_torch.train, and not of an Agent. Drop it.")
+        resolved = resolve(settings | {"agent": name, "seed": seed})
+        spaces = spaces_of(observation_space, action_space, resolved)
+        if "replay_size" not in settings:  # with no budget to go by, the default is what is sure to fit
+            size = MemoryEstimate(spaces.observations, spaces.actions, resolved).fitting(resolved.replay_size)
+            resolved = resolved.model_copy(update={"replay_size": size or 1})
+        self._set_up(resolved.model_copy(update={"steps": resolved.replay_size}), spaces)
+        warn_of_unused(self.settings, settings, unused_by_agent(self.learner))
 
-    @property
-    def hypothesis(self) -> Hypothesis:
-        return self.updater.hypothesis
+    @classmethod
+    def from_settings(cls, settings: Settings, spaces: Spaces) -> Self:
+        """For a run, whose `steps` limit the size of the replay."""
+        agent = cls.__new__(cls)
+        agent._set_up(settings, spaces)
+        return agent
 
-    def close(self) -> None:
-        """Tapes refer back to the agent, and would keep its replay in memory until the next collection."""
-        self._acting.clear()
-        self.updater.replayer.clear()
-
-    def _hold_scale(self) -> None:
-        if self.rounds.holds_policy:
-            self._held_scale = copy.deepcopy(self.experience.observation_scale)
-
-    @property
-    def _is_warming_up(self) -> bool:
-        if self.rounds.holds_policy:
-            return not self.updater.count
-        return self.experience.replay.added < WARM_UP_STEPS
-
-    def act(self, observation: np.ndarray, forbidden: np.ndarray | None) -> np.ndarray:
-        if self._is_warming_up:
-            return self.actions.sample(self._rng, forbidden)
-        self._seen = observation, forbidden
-        path = None if self.updater.path is None else forbidden is None
-        action = self._acting.call(self._policy_action, path).cpu().numpy().copy()
-        if action.ndim and not math.isfinite(action.sum()):
-            raise self.updater.diverged()
-        if self.rounds.acts_uniformly:  # after the hypothesis has acted, so that its memory keeps up
-            return self.actions.sample(self._rng, forbidden)
-        dither = self.settings.dither
-        return self.actions.dither(action, dither, self._rng, forbidden) if dither else action
-
-    @torch.no_grad()
-    def _policy_action(self) -> Tensor:
-        return self.hypothesis.act(self._fresh_view(lambda: self._seen))
-
-    def observe(self, transition: Transition) -> None:
-        """`move_on` must follow."""
-        self.experience.add(transition)
-        with torch.no_grad():
-            self.hypothesis.observe(transition, self._latest)
-
-    def _latest(self) -> Batch:
-        return self._perception.encode_batch(self.experience.latest())
-
-    def abandon_episode(self) -> None:
-        self.experience.end_episode(bootstrapped=False)
-        self.move_on(new_episode=True)
-
-    def move_on(self, new_episode: bool) -> None:
-        """Make the updates that are due, and get ready to act."""
-        new_round = self.rounds.advance(new_episode)
-        if new_round or not self.rounds.holds_policy:
-            self._learn()
-            self._hold_scale()
-        self.hypothesis.prepare(self.updater.rule.choose, new_episode, new_round)
-
-    def _learn(self) -> None:
-        # A form is judged on the warm-up's data at the least.
-        if self.experience.replay.added >= WARM_UP_STEPS and not self.hypothesis.suits_data():
-            self._change_form()
-        self.updater.catch_up()
-
-    def lend_action(self, observation: np.ndarray, forbidden: np.ndarray | None) -> Loan | None:
-        """The tape of the coming `act`, if it may be stacked."""
-        if self._is_warming_up or self.rounds.holds_policy or self.updater.path is None:
-            return None
-        self._seen = observation, forbidden
-        return Loan(forbidden is None, self._acting.lend(self._policy_action, forbidden is None))
-
-    def lend_update(self) -> Loan | None:
-        return None if self.rounds.holds_policy else self.updater.lend()
-
-    def _change_form(self) -> None:
+    def _set_up(self, settings: Settings, spaces: Spaces) -> None:
+        check_agent_name(settings.agent)
+        _check_device(settings.device)
+        self.settings = settings.with_defaults(agent_defaults(settings, bool(spaces.observations.images)))
+        self.spaces = spaces
         with fitting_in_memory():
-            self.updater.adopt(self.hypothesis.successor())
-        self._successions += 1
-        if (step := self.experience.replay.added) > _LATE_CHANGE_OF_FORM:
-            warnings.warn(
-                f"At step {step:,} the states have outgrown a table, so networks take over. "
-                "Returns will dip while they learn from the replay.",
-                stacklevel=2,
-            )
+            self.learner = Learner(spaces, self.settings, split_seed(settings.seed).agent)
+        self._honours_masks = settings.action_mask == "honour" and isinstance(spaces.actions, DiscreteActions)
+        self._mask_key = spaces.observations.mask_key
+        self._acted_under: tuple[bytes, np.ndarray] | None = None  # an observation, and its mask
 
-    @torch.no_grad()
-    def start_values(self, observation: np.ndarray, forbidden: np.ndarray | None) -> StartValues:
-        """The discounted return predicted from `observation`, in the env's reward units."""
-        values = self.hypothesis.start_values(self._view(observation, forbidden))
-        return StartValues(*(value * self.experience.value_scale.unit for value in values))
+    def act(self, observation: Any, action_mask: Any = None) -> Any:
+        """The action to try, which explores. `action_mask` has a 1 for each action that is allowed."""
+        record = self.spaces.observations.encode_one(observation)
+        forbidden = self._forbidden(observation, action_mask)
+        self._acted_under = None if forbidden is None else (record.tobytes(), forbidden)
+        with torch_threads(self.settings.threads):
+            return self.spaces.actions.decode(self.learner.act(record, forbidden))
 
-    @torch.no_grad()
-    def claims(self, questions: Iterable[tuple[Layer, np.ndarray]]) -> list[Claims]:
-        """What `f` believes at each step, given each layer and its observations.
+    def observe(
+        self,
+        observation: Any,
+        action: Any,
+        reward: Any,
+        next_observation: Any,
+        terminated: Any,
+        truncated: Any,
+        action_mask: Any = None,
+        next_action_mask: Any = None,
+    ) -> None:
+        """Learn from one step, whoever chose its action, and make the updates that are due.
 
-        The warm-up's `f` expects nothing, so its greedy policy is the uniform one that is played.
+        An observation that is not the previous call's `next_observation` begins a new episode. Without
+        `action_mask`, the one that `act` was given for this observation is used.
         """
-        answers, carried = [], None
-        for step, (layer, records) in enumerate(questions):
-            claims, carried = self.hypothesis.claims(step, layer, self._view(records, None), carried)
-            answers.append(claims.blank() if self._is_warming_up else claims)
-        return answers
+        observations, actions = self.spaces.observations, self.spaces.actions
+        record, following = observations.encode_one(observation), observations.encode_one(next_observation)
+        ends = checked_flag("terminated", terminated), checked_flag("truncated", truncated)
+        index, forbidden = actions.encode(action), self._forbidden(observation, action_mask)
+        if forbidden is None and self._acted_under and self._acted_under[0] == record.tobytes():
+            forbidden = self._acted_under[1]
+        if forbidden is not None and forbidden[index]:
+            raise MexError(f"The action {action} is one that action_mask forbids.")
+        next_forbidden = self._forbidden(next_observation, next_action_mask, may_forbid_all=any(ends))
+        transition = Transition(
+            record, index, checked_reward(reward), following, *ends, forbidden, next_forbidden
+        )
+        self._acted_under = None
+        with torch_threads(self.settings.threads):
+            self.learner.observe(transition)
 
-    def measurements(self) -> dict[str, float]:
-        return self.hypothesis.measurements() | self.updater.rule.measurements()
+    def _forbidden(self, observation: Any, mask: Any, may_forbid_all: bool = False) -> np.ndarray | None:
+        if mask is None and self._mask_key and not isinstance(observation, np.ndarray):
+            mask = observation[self._mask_key]
+        if mask is None or not self._honours_masks:
+            return None
+        assert isinstance(self.spaces.actions, DiscreteActions)
+        return self.spaces.actions.forbidden(mask, may_forbid_all)
 
     def policy(self) -> Policy:
-        """A snapshot that later training does not change."""
-        return Policy(
-            self.observations,
-            self.actions,
-            copy.deepcopy(self.experience.observation_scale),
-            self._perception.average.network.frozen_copy().cpu(),
-            self.hypothesis.policy_network(),
-            self.updater.mask_model.network.frozen_copy().cpu() if self.updater.mask_model else None,
-            self.observations.mask_key if self.settings.action_mask == "honour" else None,
-        )
+        """A snapshot of the policy without its optimism, as `mex_torch.load` gives."""
+        with torch_threads(self.settings.threads):
+            return self.learner.policy()
 
-    def _view(self, observation: np.ndarray, forbidden: np.ndarray | None) -> View:
-        return self._fresh_view(lambda: (observation, forbidden))
+    def save(self, path: str | PathLike[str]) -> None:
+        """Everything that it has learned, the replay included, in one file."""
+        self.learner.check_health()
+        storage.write(Path(path), "agent", self.state_dict() | {"settings": self.settings.to_toml()})
 
-    def _fresh_view(self, seen: Callable[[], tuple[np.ndarray, np.ndarray | None]]) -> View:
-        """`seen` gives observation records, and what is forbidden."""
-
-        def arrays() -> tuple[np.ndarray, np.ndarray | None]:
-            records, forbidden = seen()
-            scale = self._held_scale or self.experience.observation_scale
-            return scale.normalise(records), None if forbidden is None else forbidden[None]
-
-        inputs, mask = fresh(arrays, self.experience.device)
-        values = self.experience.value_scale
-        return View(seen()[0], self._perception.encoder(inputs), mask, values.unit, values.horizon)
+    @classmethod
+    def load(cls, path: str | PathLike[str], device: str | None = None) -> Self:
+        """It goes on exactly as the saved one would have. No stored code is run."""
+        _, state = storage.read(Path(path), "agent")
+        with storage.blaming(Path(path), "agent"):
+            settings = resolve(tomllib.loads(state["settings"]) | ({"device": device} if device else {}))
+            observations, actions = Observations(state["observations"]), actions_from_layout(state["actions"])
+            observations.countable = state["countable"]
+            agent = cls.from_settings(settings, Spaces(observations, 0, actions, state["time_limit"]))
+            agent.load_state_dict(state)
+            return agent
 
     def state_dict(self) -> State:
-        return self.updater.state_dict() | {
-            "spaces": [self.observations.layout, self.actions.layout],
-            "perception": self._perception.state_dict(),
-            "successions": self._successions,
-            "experience": self.experience.state_dict(),
-            "rounds": self.rounds.state_dict(),
-            "held_scale": self._held_scale.state_dict() if self._held_scale else None,
-            "rng": self._rng.bit_generator.state,
-            "generator": self._generator.get_state(),
+        spaces, acted = self.spaces, self._acted_under
+        return self.learner.state_dict() | {
+            "observations": spaces.observations.layout,
+            "actions": spaces.actions.layout,
+            "countable": spaces.observations.countable,
+            "time_limit": spaces.time_limit,
+            "acted_under": acted and [storage.bytes_as_tensor(acted[0]), torch.tensor(acted[1])],
         }
 
     def load_state_dict(self, state: State) -> None:
-        if state["spaces"] != [self.observations.layout, self.actions.layout]:
+        if (state["observations"], state["actions"]) != (
+            self.spaces.observations.layout,
+            self.spaces.actions.layout,
+        ):
             raise MexError("The env's spaces differ from those this run was trained on. Use the same env.")
-        self._perception.load_state_dict(state["perception"])
-        self._successions = state["successions"]
-        for _ in range(self._successions):
-            self.updater.adopt(self.hypothesis.successor())
-        self.updater.load_state_dict(state)
-        self.experience.load_state_dict(state["experience"])
-        self.rounds.load_state_dict(state["rounds"])
-        if self._held_scale:
-            self._held_scale.load_state_dict(state["held_scale"])
-        self._rng.bit_generator.state = state["rng"]
-        self._generator.set_state(state["generator"].clone())
+        self.learner.load_state_dict(state)
+        if acted := state["acted_under"]:
+            self._acted_under = acted[0].numpy().tobytes(), acted[1].numpy().copy()
+
+
+def spaces_of(observation_space: Space, action_space: Space, settings: Settings) -> Spaces:
+    """`features` is left for the learner to fill in."""
+    for name, space in (("observation_space", observation_space), ("action_space", action_space)):
+        if not isinstance(space, Space):
+            raise MexError(f"{name} is {type(space).__name__}. Give one of gymnasium.spaces.")
+    observations = Observations.of(observation_space, settings.one_hot_limit)
+    return Spaces(
+        observations, 0, actions_of(action_space), None if settings.horizon == "auto" else settings.horizon
+    )
+
+
+@contextmanager
+def torch_threads(count: int) -> Iterator[None]:
+    if (before := torch.get_num_threads()) != count:
+        torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        if before != count:
+            torch.set_num_threads(before)
+
+
+def _check_device(device: str) -> None:
+    try:
+        torch.zeros(1, device=device).item()
+    # What torch raises depends on the backend, and on how torch was built.
+    except Exception as error:
+        reason = str(error).splitlines()[0]
+        raise MexError(f"Device {device!r} is not available ({reason}). Use --device cpu.") from error

@@ -8,21 +8,17 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 from mex_torch.data.experience import Batch
 from mex_torch.networks import MLP
-from mex_torch.optimiser import Adam
+from mex_torch.networks.optimiser import Adam
 from mex_torch.settings import Settings
 from mex_torch.storage import State
-
-# Masks are far easier to fit than values.
-UPDATES_BETWEEN_FITS = 4
-_LEARNING_RATE = 3e-3
 
 
 class MaskModel:
     """Its network gives the log-odds that each action is forbidden."""
 
     def __init__(self, features: int, actions: int, settings: Settings, generator: torch.Generator) -> None:
-        self.network = MLP([features, *settings.hidden, actions], 1, generator).to(settings.device)
-        self._optimiser = Adam(self.network.parameters(), _LEARNING_RATE)
+        self.network = MLP([features, *settings.hidden, actions], 1, generator, settings).to(settings.device)
+        self._optimiser = Adam(self.network.parameters(), settings.mask_learning_rate, settings)
 
     def fit(self, batch: Batch) -> None:
         assert batch.forbidden is not None

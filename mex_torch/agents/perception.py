@@ -1,38 +1,44 @@
 """What lies between an observation and a hypothesis, so that no hypothesis class need know of images."""
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from mex_torch.data.experience import Batch
-from mex_torch.encoder import Encoder
 from mex_torch.envs.observations import Observations
 from mex_torch.networks import Average
+from mex_torch.networks.encoder import Encoder, Inputs
 from mex_torch.settings import Settings
 
 
+def encoder_inputs(observations: Observations) -> Inputs:
+    return Inputs(observations.features, observations.indices, observations.categories, observations.images)
+
+
 class Perception(nn.Module):
-    """The image encoder, which the rule trains along with the hypothesis. Without images it does nothing."""
+    """The encoder, which is trained along with the hypothesis. Plain features pass through it untouched."""
 
     def __init__(self, observations: Observations, settings: Settings, generator: torch.Generator) -> None:
         super().__init__()
-        self._features, self.has_images = observations.features, bool(observations.images)
-        self.encoder = Encoder(observations.features, observations.images, settings.hidden[0], generator)
-        self.average = Average(self.encoder.to(settings.device))
+        self._features = observations.features
+        self.encodes = bool(observations.images or observations.indices)
+        channels = settings.first_channels, settings.later_channels
+        self.encoder = Encoder(encoder_inputs(observations), settings.hidden[0], channels, generator)
+        self.average = Average(self.encoder.to(settings.device), settings)
+        # Averaging a large table would cost far more than learning its few rows that a batch touches.
+        self.average.network.embedding = self.encoder.embedding
 
-    def encode_batch(self, batch: Batch) -> Batch:
-        if not self.has_images:
+    def encode(self, batch: Batch) -> Batch:
+        if not self.encodes:
             return batch
-
-        def starts() -> tuple[Tensor, Tensor | None]:
-            observations, forbidden = batch.starts()
-            return self.encoder(observations), forbidden
-
+        if batch.start_observation is not None:
+            batch = batch._replace(start_observation=self.encoder(batch.start_observation))
         if windows := batch.windows:
-            encoded = self.encoder(windows.observation.flatten(end_dim=1)).unflatten(0, windows.records.shape)
+            encoded = self.encoder(windows.observation.flatten(end_dim=1)).unflatten(
+                0, windows.observation.shape[:2]
+            )
             return batch._replace(
                 observation=encoded[:, :-1][windows.scored],
                 next_observation=encoded.detach()[:, 1:][windows.scored],
-                starts=starts,
                 windows=windows._replace(observation=encoded),
             )
         with torch.no_grad():
@@ -40,13 +46,13 @@ class Perception(nn.Module):
         return batch._replace(
             observation=self.encoder(batch.observation),
             next_observation=following,
-            starts=starts,
-            pixels=batch.observation[:, self._features :],
+            unencoded=batch.observation[:, self._features :],
         )
 
     def upkeep(self, batch: Batch) -> Batch:
-        """Follows a rule's step. Returns `batch` cut off from the encoder, which only the rule trains."""
-        if not self.has_images:
+        """Follows the gradient step. Returns `batch` cut off from the encoder, which only it trains."""
+        if not self.encodes:
             return batch
-        self.average.update(self.encoder)
+        if self.encoder.weights:
+            self.average.update(self.encoder)
         return batch._replace(observation=batch.observation.detach())

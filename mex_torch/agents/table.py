@@ -1,70 +1,40 @@
 """Agents by name. `RULE-CLASS` pairs any rule with any hypothesis class."""
 
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
-from gymnasium import Space
 
-from mex_torch.agents.agent import Agent, HypothesisClass
-from mex_torch.data.memory import fitting_in_memory
-from mex_torch.envs.actions import DiscreteActions, actions_of
-from mex_torch.envs.observations import Observations
+from mex_torch.envs.actions import DiscreteActions
 from mex_torch.errors import MexError, unknown_name
 from mex_torch.hypotheses.base import Hypothesis, Spaces
-from mex_torch.hypotheses.continuous_q import ContinuousQ
-from mex_torch.hypotheses.discrete_q import DiscreteQ
-from mex_torch.hypotheses.latent.hypothesis import LatentModel
-from mex_torch.hypotheses.latent.operators import LatentStates, SignedOperators
-from mex_torch.hypotheses.neural_model import NeuralModel
-from mex_torch.hypotheses.q_function import QFunction
+from mex_torch.hypotheses.latent.hypothesis import LatentModel, PredictiveStateModel
+from mex_torch.hypotheses.model_free import q_function
+from mex_torch.hypotheses.neural.hypothesis import NeuralModel
 from mex_torch.hypotheses.recurrent_q import RecurrentQ
-from mex_torch.hypotheses.tabular_model import TabularModel
+from mex_torch.hypotheses.tabular.hypothesis import TabularModel
 from mex_torch.rules import RULES
-from mex_torch.settings import BASELINES, Settings
+from mex_torch.settings import BASELINES, IMAGE_DEFAULTS, Settings
+
+# A subclass of `Hypothesis`, or a function that chooses one by the spaces.
+HypothesisClass = Callable[[Spaces, Settings, torch.Generator], Hypothesis]
 
 
-def _model_free(spaces: Spaces, settings: Settings, generator: torch.Generator) -> QFunction:
-    form = DiscreteQ if isinstance(spaces.actions, DiscreteActions) else ContinuousQ
-    return form(spaces.features, spaces.actions.size, settings, generator)
-
-
-def _refuse_what_needs_q(settings: Settings) -> None:
-    if settings.bellman_loss == "average":
-        raise MexError("A model's loss is its likelihood. Use --agent mex-mf, or drop --bellman-loss.")
-    if settings.value_term == "authors":
-        raise MexError("The authors' value term is for Q-networks. Use --agent mex-mf, or drop --value-term.")
-
-
-def _model_based(spaces: Spaces, settings: Settings, generator: torch.Generator) -> Hypothesis:
-    _refuse_what_needs_q(settings)
-
-    def neural() -> Hypothesis:
-        return NeuralModel(spaces, settings, generator, planner=_model_free(spaces, settings, generator))
-
+def _model(spaces: Spaces, settings: Settings, generator: torch.Generator) -> Hypothesis:
+    """A table if the spaces allow one. It hands over to networks if the states prove too many."""
+    neural = partial(NeuralModel, spaces, settings, generator)
     if isinstance(spaces.actions, DiscreteActions) and not spaces.observations.images:
         return TabularModel(spaces, settings, generator, successor=neural)
     return neural()
 
 
-def _recurrent(spaces: Spaces, settings: Settings, generator: torch.Generator) -> Hypothesis:
-    return RecurrentQ(
-        spaces, settings, generator, partial(_model_free, settings=settings, generator=generator)
-    )
-
-
-def _latent(
-    spaces: Spaces, settings: Settings, generator: torch.Generator, form: type[LatentStates]
-) -> Hypothesis:
-    _refuse_what_needs_q(settings)
-    return LatentModel(spaces, settings, generator, form)
-
-
 CLASSES: dict[str, HypothesisClass] = {
-    "mf": _model_free,
-    "mb": _model_based,
-    "rnn": _recurrent,
-    "pomdp": partial(_latent, form=LatentStates),
-    "psr": partial(_latent, form=SignedOperators),
+    "mf": q_function,
+    "mb": _model,
+    "rnn": RecurrentQ,
+    "pomdp": LatentModel,
+    "psr": PredictiveStateModel,
 }
 
 
@@ -79,29 +49,13 @@ def check_agent_name(name: str) -> None:
         raise unknown_name("agent", name, agent_names())
 
 
-def build_agent(
-    observation_space: Space,
-    action_space: Space,
-    settings: Settings,
-    seed: int,
-    time_limit: int | None = None,
-) -> Agent:
-    """An agent is built from spaces, never from an env, so it has no route to the true model."""
-    check_agent_name(settings.agent)
-    _check_device(settings.device)
-    observations, actions = Observations.of(observation_space), actions_of(action_space)
-    rule, _, hypothesis_class = settings.agent.partition("-")
-    settings = settings.with_defaults(settings.agent_defaults(bool(observations.images)))
-    with fitting_in_memory():
-        return Agent(
-            observations, actions, CLASSES[hypothesis_class], RULES[rule], settings, seed, time_limit
-        )
+def declarations(settings: Settings) -> type[Hypothesis]:
+    """The class whose attributes say what the agent needs. A function declares nothing."""
+    entry = CLASSES.get(settings.agent.partition("-")[2])
+    return entry if isinstance(entry, type) and issubclass(entry, Hypothesis) else Hypothesis
 
 
-def _check_device(device: str) -> None:
-    try:
-        torch.zeros(1, device=device).item()
-    # What torch raises depends on the backend, and on how torch was built.
-    except Exception as error:
-        reason = str(error).splitlines()[0]
-        raise MexError(f"Device {device!r} is not available ({reason}). Use --device cpu.") from error
+def agent_defaults(settings: Settings, has_images: bool = False) -> dict[str, Any]:
+    """The defaults that differ from those of `Settings` itself."""
+    defaults = declarations(settings).defaults | (IMAGE_DEFAULTS if has_images else {})
+    return defaults | ({"discount": 1.0} if settings.measure == "regret" else {})

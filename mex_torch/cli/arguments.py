@@ -6,7 +6,8 @@ from typing import Any, Literal, get_args, get_origin
 
 from mex_torch.cli import commands
 from mex_torch.errors import MexError
-from mex_torch.settings import CLASS_DEFAULTS, EVALUATION, IMAGE_DEFAULTS, SECTIONS, Settings
+from mex_torch.settings import EVALUATION, SECTIONS, Settings
+from mex_torch.settings.constants import CONFIGS
 
 _TRAIN_EXAMPLES = """\
 examples:
@@ -119,7 +120,7 @@ def parser() -> argparse.ArgumentParser:
         "--stack",
         type=int,
         metavar="N",
-        help="seeds in each process, which is faster for mex-mf (default: 1)",
+        help="seeds that each process trains in turn, which saves starting it for short runs (default: 1)",
     )
     sweep.add_argument("--ray", metavar="ADDRESS", help="run on the Ray cluster at ADDRESS, or auto")
     sweep.add_argument("--quiet", action="store_true", help="show no progress")
@@ -146,15 +147,16 @@ def _add_all_settings(parser: argparse.ArgumentParser, swept: bool) -> None:
     for section in SECTIONS:
         group = parser.add_argument_group(section.__doc__)
         for name, field in section.model_fields.items():
-            help_text = f"{field.description} (default: {_default_text(name, field.default)})"
+            help_text = f"{field.description} (default: {_default_text(field.default)})"
             _add_setting(group, name, help_text, swept)
+    for config in CONFIGS:
+        group = parser.add_argument_group(config.__doc__)
+        for name, field in config.model_fields.items():
+            _add_setting(group, name, f"{field.description} ({field.default:g})", swept)
 
 
-def _default_text(name: str, default: Any) -> str:
-    text = (" ".join(map(str, default)) or "none") if isinstance(default, tuple) else str(default)
-    for hypothesis_class, defaults in CLASS_DEFAULTS.items():
-        text += f", {defaults[name]} for {hypothesis_class}" if name in defaults else ""
-    return f"{text}, or {IMAGE_DEFAULTS[name]} with images" if name in IMAGE_DEFAULTS else text
+def _default_text(default: Any) -> str:
+    return (" ".join(map(str, default)) or "none") if isinstance(default, tuple) else str(default)
 
 
 def _add_setting(

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from mex_torch.errors import MexError
-from mex_torch.naming import counted, printable
 from mex_torch.settings import resolve
+from mex_torch.settings.text import counted, printable
 
 _MODULES = {"mex-torch": "mex_torch", "tensorboard": "tensorboard.main"}
 

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from mex_torch.data.observation_scale import INPUT_LIMIT, ObservationScale
 from mex_torch.data.observation_table import ObservationTable
-from mex_torch.tape.recording import fresh, to_device
+from mex_torch.data.tensors import to_tensor
 
 
 class DeviceRows:
@@ -31,17 +31,16 @@ class DeviceRows:
     def store(self, rows: np.ndarray) -> None:
         if self._table.capacity != self.capacity:
             return self.reload()
-        records, index = self._table.take(rows), to_device(rows, self._device)
+        records, index = self._table.take(rows), to_tensor(rows, self._device)
         for name, field in self._fields.items():
-            field[index] = to_device(records[name].copy(), self._device)
+            field[index] = to_tensor(records[name].copy(), self._device)
 
-    def inputs(self, rows: Tensor, scale: ObservationScale) -> Tensor:
+    def inputs(self, rows: np.ndarray, scale: ObservationScale) -> Tensor:
         """What `scale.normalise` gives for those rows."""
-        shifts = fresh(
-            lambda: tuple(each for name in self._fields for each in scale.affine(name)), self._device
-        )
+        index = to_tensor(rows, self._device)
+        shifts = [to_tensor(each, self._device) for name in self._fields for each in scale.affine(name)]
         parts = [
-            ((field.index_select(0, rows) - centre) * factor).clamp(-INPUT_LIMIT, INPUT_LIMIT).float()
+            ((field.index_select(0, index) - centre) * factor).clamp(-INPUT_LIMIT, INPUT_LIMIT).float()
             for field, centre, factor in zip(self._fields.values(), shifts[::2], shifts[1::2], strict=True)
         ]
         return torch.cat(parts, dim=1)

@@ -14,24 +14,14 @@ from torch import Tensor
 from mex_torch.data.observation_scale import ObservationScale
 from mex_torch.data.replay import Replay
 from mex_torch.envs.observations import Observations
+from mex_torch.settings.constants import DataConfig
 from mex_torch.storage import State
 
-# λ. An untried action is wholly unknown where states are counted exactly. Where a cell pools many
-# states, the cells around it say much about that action, and pushing as hard only spoils the fit.
-_EXACT_RIDGE, _POOLED_RIDGE = 0.008, 0.15
-
-_CENTRE = float(np.float32(1 / 3))
-_DIRECTIONS = 8  # enough that distant observations rarely share a cell
 _EXACT_WIDTH = 1e-6  # cells this narrow hold one distinct observation each
-_WIDENING = 1.25
-_MIN_CELL_BUDGET = 256
-# On average. With fewer, V would pay the network for memorising single observations.
-_MIN_VISITS_PER_CELL = 16
-_RESOLUTION_POWER = 3
 _NUMBERS_PROJECTED_AT_ONCE = 2**20  # a whole replay of images would not fit in memory as floats
 
 
-def action_bins(actions: Tensor) -> Tensor:
+def action_bins(actions: Tensor, centre: float) -> Tensor:
     """A batch of actions → their bins.
 
     A discrete action is its own bin. A continuous one falls in bin 0 if it is near the centre,
@@ -40,30 +30,32 @@ def action_bins(actions: Tensor) -> Tensor:
     if actions.ndim == 1:
         return actions
     size, direction = torch.cat([actions, -actions], dim=1).max(dim=1)
-    return (direction + 1) * (size > _CENTRE)
+    return (direction + 1) * (size > centre)
 
 
-def _bin_of(action: int | list[float]) -> int:
+def _bin_of(action: int | list[float], centre: float) -> int:
     """The same for one action, for which torch would take ten times as long."""
     if isinstance(action, int):
         return action
     signed = [*action, *(-each for each in action)]
-    return (signed.index(max(signed)) + 1) * (max(signed) > _CENTRE)
+    return (signed.index(max(signed)) + 1) * (max(signed) > float(np.float32(centre)))
 
 
 class Leverage:
     """Visit counts of a replay's transitions, over a random grid of cells."""
 
-    def __init__(self, replay: Replay, observations: Observations, bins: int) -> None:
-        self._replay = replay
+    def __init__(self, replay: Replay, observations: Observations, bins: int, config: DataConfig) -> None:
+        self._replay, self._observations, self._config = replay, observations, config
         self._cell = np.zeros(replay.capacity, np.int64)  # by slot
         self._bin = np.zeros(replay.capacity, np.int64)  # by slot
         self._counts = np.zeros((0, bins), np.float32)  # by cell and bin
         self._cell_of: dict[bytes, int] = {}
-        self._projection = np.zeros((observations.features + observations.pixels, _DIRECTIONS))
-        self._offset = np.zeros(_DIRECTIONS)
-        self._scale = ObservationScale(observations)  # as it was at the last redraw
-        self._ridge = _EXACT_RIDGE
+        self._projection = np.zeros(
+            (observations.features + observations.pixels + observations.categories, config.cell_directions)
+        )
+        self._offset = np.zeros(config.cell_directions)
+        self._scale = ObservationScale(observations, config.feature_range)  # as it was at the last redraw
+        self._ridge = config.exact_ridge
         # 1, or less where cells had to be wider than the data's deviation. They are then no longer
         # neighbourhoods, and a low count says little about what is unknown.
         self.resolution = 1.0
@@ -94,19 +86,18 @@ class Leverage:
         if cell == len(self._counts):
             self._counts = np.pad(self._counts, ((0, cell + 1), (0, 0)))
         self._cell[slot] = cell
-        self._bin[slot] = action_bin = _bin_of(replay.action[slot].tolist())
+        self._bin[slot] = action_bin = _bin_of(replay.action[slot].tolist(), self._config.centre_bin)
         self._counts[cell, action_bin] += 1
 
     def redraw(self, scale: ObservationScale, rng: np.random.Generator) -> None:
         """Lay a new grid that suits the data so far, and count the whole replay on it."""
-        replay, size = self._replay, len(self._replay)
+        replay, size, config = self._replay, len(self._replay), self._config
         rows, row_index = np.unique(replay.state[:size], return_inverse=True)
         directions = rng.standard_normal(self._projection.shape)
-        shift = rng.random(_DIRECTIONS)
+        shift = rng.random(config.cell_directions)
         self._scale = copy.deepcopy(scale)
-        chunks = np.array_split(
-            rows, min(len(rows), 1 + len(rows) * len(directions) // _NUMBERS_PROJECTED_AT_ONCE)
-        )
+        columns = self._observations.features + self._observations.pixels + self._observations.indices
+        chunks = np.array_split(rows, min(len(rows), 1 + len(rows) * columns // _NUMBERS_PROJECTED_AT_ONCE))
         positions = np.concatenate([self._project(chunk, directions) for chunk in chunks])
         spread = math.sqrt(positions.var(axis=0).mean()) or 1.0
 
@@ -116,21 +107,30 @@ class Leverage:
         if recurring:
             width, self.resolution = spread * _EXACT_WIDTH, 1.0
         else:
-            width = _widen(positions, shift, spread, max(_MIN_CELL_BUDGET, 2 * math.sqrt(size)))
-            self.resolution = (spread / width) ** _RESOLUTION_POWER
-            width = _widen(positions, shift, width, max(1, size / _MIN_VISITS_PER_CELL))
+            width = _widen(
+                positions, shift, spread, max(config.cell_budget, 2 * math.sqrt(size)), config.cell_widening
+            )
+            self.resolution = (spread / width) ** config.resolution_power
+            width = _widen(positions, shift, width, max(1, size / config.cell_visits), config.cell_widening)
         corners, cell_index = _distinct(_corner(positions / width + shift))
 
         self._projection, self._offset = directions / width, shift
-        self._ridge = _EXACT_RIDGE if recurring else _POOLED_RIDGE
+        self._ridge = config.exact_ridge if recurring else config.pooled_ridge
         self._cell_of = {corner.tobytes(): cell for cell, corner in enumerate(corners)}
         self._cell[:size] = cell_index[row_index]
-        self._bin[:size] = action_bins(torch.from_numpy(replay.action[:size])).numpy()
+        self._bin[:size] = action_bins(torch.from_numpy(replay.action[:size]), config.centre_bin).numpy()
         self._counts = np.zeros((len(corners), self._counts.shape[1]), np.float32)
         np.add.at(self._counts, (self._cell[:size], self._bin[:size]), 1)
 
     def _project(self, rows: np.ndarray, directions: np.ndarray) -> np.ndarray:
-        return self._scale.normalise(self._replay.observations.take(rows)) @ directions
+        inputs, observations = self._scale.normalise(self._replay.observations.take(rows)), self._observations
+        if not observations.indices:
+            return inputs @ directions
+        indexed = np.s_[observations.features : observations.features + observations.indices]
+        others, by_category = np.split(directions, [len(directions) - observations.categories])
+        return np.delete(inputs, indexed, axis=1) @ others + by_category[inputs[:, indexed].astype(int)].sum(
+            axis=1
+        )
 
     def state_dict(self) -> State:
         size = len(self._replay)
@@ -138,7 +138,7 @@ class Leverage:
             "cell": self._cell[:size],
             "bin": self._bin[:size],
             "counts": self._counts,
-            "corners": np.frombuffer(b"".join(self._cell_of), np.int64).reshape(-1, _DIRECTIONS),
+            "corners": np.frombuffer(b"".join(self._cell_of), np.int64).reshape(-1, len(self._offset)),
             "projection": self._projection,
             "offset": self._offset,
         }
@@ -160,9 +160,9 @@ class Leverage:
         self._projection, self._offset = arrays["projection"], arrays["offset"]
 
 
-def _widen(positions: np.ndarray, shift: np.ndarray, width: float, max_cells: float) -> float:
+def _widen(positions: np.ndarray, shift: np.ndarray, width: float, max_cells: float, factor: float) -> float:
     while len(_distinct(_corner(positions / width + shift))[0]) > max_cells:
-        width *= _WIDENING
+        width *= factor
     return width
 
 

@@ -6,14 +6,13 @@ from contextlib import contextmanager
 
 import torch
 
-from mex_torch import machine
 from mex_torch.envs.actions import Actions
 from mex_torch.envs.observations import Observations
 from mex_torch.errors import MexError
-from mex_torch.settings import Settings
+from mex_torch.settings import Settings, machine
 
 # Beside the data themselves: indices and counts, the table's dictionary, and the arrays of a recount.
-_BYTES_PER_TRANSITION = 100
+_BYTES_PER_TRANSITION = 140
 _BYTES_PER_OBSERVATION = 550
 _BYTES_PER_COUNT = 12  # a float, held up to three times over while the counts grow or are saved
 # The leverage projects observations in chunks, as floats.
@@ -21,6 +20,8 @@ _PROJECTION_FACTOR, _MOST_PROJECTION_BYTES = 12, 2**24
 # Measured with 10,000 actions: the floats that an update keeps for each action, by row of the batch and by
 # unit of the last hidden layer.
 _FLOATS_PER_ROW, _FLOATS_PER_UNIT = 40, 12
+
+_BYTES_PER_EMBEDDED_WEIGHT = 16  # with Adam's moments, and a saved copy
 
 _USABLE_SHARE = 0.85  # torch, the env and the system need the rest
 
@@ -31,10 +32,11 @@ _LONG_EPISODES, _ONE_STEP_EPISODES = 1.0, 2.0
 class MemoryEstimate:
     """It assumes that no observation recurs that its space does not force to."""
 
-    def __init__(self, observations: Observations, actions: Actions, bins: int, settings: Settings) -> None:
-        self._observations, self._actions, self._bins = observations, actions, bins
+    def __init__(self, observations: Observations, actions: Actions, settings: Settings) -> None:
+        self._observations, self._actions, self._bins = observations, actions, actions.bins
         floats = _FLOATS_PER_ROW * settings.batch_size + _FLOATS_PER_UNIT * settings.hidden[-1]
         self._update_bytes = 4 * settings.members * actions.size * floats
+        self._update_bytes += _BYTES_PER_EMBEDDED_WEIGHT * observations.categories * settings.hidden[0]
         self._runs = machine.runs_at_once()
         self._limit = machine.memory() / self._runs
 
@@ -52,18 +54,28 @@ class MemoryEstimate:
             + self._update_bytes
         )
 
+    def fitting(self, most: int, rows_per_transition: float = _ONE_STEP_EPISODES, cells: int = 0) -> int:
+        """The largest round capacity up to `most` that fits, or 0."""
+        sizes = (digit * 10**power for power in range(len(str(most))) for digit in range(1, 10))
+        usable = _USABLE_SHARE * self._limit
+        return max(
+            (
+                size
+                for size in sizes
+                if size <= most and self.total_bytes(size, rows_per_transition, cells) <= usable
+            ),
+            default=0,
+        )
+
     def check(self, capacity: int, rows_per_transition: float | None = None, cells: int = 0) -> None:
         """Before any episode is played, it refuses only what cannot fit, and advises for the worst case."""
         usable = _USABLE_SHARE * self._limit
         if self.total_bytes(capacity, rows_per_transition or _LONG_EPISODES, cells) <= usable:
             return
         rate = rows_per_transition or _ONE_STEP_EPISODES
-        round_sizes = (digit * 10**power for power in range(len(str(capacity))) for digit in range(1, 10))
-        fitting = max(
-            (size for size in round_sizes if self.total_bytes(size, rate, cells) <= usable), default=0
-        )
+        fitting = self.fitting(capacity, rate, cells)
         fixes = [f"--replay-size {fitting}"] if fitting else ["a smaller --batch-size"]
-        fixes += ["fewer --workers", "a smaller --stack"] if self._runs > 1 else []
+        fixes += ["fewer --workers"] if self._runs > 1 else []
         owner = f"each of the {self._runs:,} runs at once" if self._runs > 1 else "this machine"
         raise MexError(
             f"With its updates, a replay of {capacity:,} transitions could take "

@@ -8,29 +8,32 @@ import torch
 from mex_torch.envs.observations import Observations
 from mex_torch.storage import State
 
-# A feature's range is stretched to this length, which gives an even spread a deviation near 1.
-_NORMALISED_RANGE = 4.0
 _NEGLIGIBLE_RANGE = 1e-20
 # An episode's last observation, or one that a saved policy meets, can lie far outside the range.
 INPUT_LIMIT = 1e4
 
 
 class ObservationScale:
-    """Turns observation records into a network's inputs: the features, and then the pixels."""
+    """Turns observation records into a network's inputs: features, indices as they are, and pixels."""
 
-    def __init__(self, observations: Observations) -> None:
-        self._features = _FeatureScale(observations.features, observations.dtype["features"].base)
+    def __init__(self, observations: Observations, feature_range: float) -> None:
+        self._size, self._has_indices = observations.features, bool(observations.indices)
+        self.feature_range = feature_range
+        self._features = _FeatureScale(self._size, observations.dtype["features"].base, feature_range)
         self._images = [_ImageScale(shape) for shape in observations.images]
         self._image_starts = np.cumsum([math.prod(shape) for shape in observations.images])[:-1]
 
     def update(self, observation: np.ndarray) -> None:
-        self._features.update(observation["features"][0])
+        self._features.update(observation["features"][0, : self._size])
         for image, pixels in self._split(observation):
             image.update(pixels[0])
 
     def normalise(self, observations: np.ndarray) -> np.ndarray:
-        """[batch] records → [batch, features + pixels] in float32."""
-        features = self._features.normalise(observations["features"]).astype(np.float32, copy=False)
+        """[batch] records → [batch, features + indices + pixels] in float32."""
+        features = self._features.normalise(observations["features"][:, : self._size])
+        if self._has_indices:
+            features = np.concatenate([features, observations["features"][:, self._size :]], axis=1)
+        features = features.astype(np.float32, copy=False)
         if not self._images:
             return features
         parts = [features, *(image.normalise(pixels) for image, pixels in self._split(observations))]
@@ -69,8 +72,8 @@ class _FeatureScale:
     Features that have only ever been 0 or 1 are left alone, so one-hot inputs stay sparse.
     """
 
-    def __init__(self, size: int, precision: np.dtype) -> None:
-        self._precision = precision
+    def __init__(self, size: int, precision: np.dtype, scaled_range: float) -> None:
+        self._precision, self._range = precision, scaled_range
         self._count = 0
         self._mean = np.zeros(size)
         self._low, self._high = np.full(size, np.inf), np.full(size, -np.inf)
@@ -108,8 +111,8 @@ class _FeatureScale:
         self._all_binary, self._any_binary = bool(self._binary.all()), bool(self._binary.any())
         if not self._all_binary:
             extent = self._high - self._low
-            extent[self._binary | (extent < _NEGLIGIBLE_RANGE)] = _NORMALISED_RANGE
-            self._factor = (_NORMALISED_RANGE / extent).astype(self._precision)
+            extent[self._binary | (extent < _NEGLIGIBLE_RANGE)] = self._range
+            self._factor = (self._range / extent).astype(self._precision)
             self._recentre()
 
     def _recentre(self) -> None:

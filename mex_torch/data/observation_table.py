@@ -39,6 +39,9 @@ class ObservationTable:
     def take(self, rows: np.ndarray) -> np.ndarray:
         return self._bytes.take(rows, axis=0).view(self._dtype)[:, 0]
 
+    def holds(self, row: int, observation: np.ndarray) -> bool:
+        return self._bytes[row].tobytes() == observation.tobytes()
+
     def hold(self, observation: np.ndarray) -> int:
         raw = observation.view(np.uint8)
         key = _digest(raw)

@@ -1,10 +1,12 @@
-"""The latest transitions, in a ring."""
+"""The latest transitions of one or more streams. It alone knows where episodes begin and end."""
 
+from dataclasses import asdict, dataclass
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from mex_torch.data.chains import Chains
 from mex_torch.data.observation_table import ObservationTable
 from mex_torch.envs.actions import Actions
 from mex_torch.envs.observations import Observations
@@ -13,6 +15,8 @@ from mex_torch.storage import State
 
 # An episode has one more observation than it has steps.
 _SPARE_ROWS = 0.125
+
+_COLUMNS = ("state", "action", "reward", "next_state", "terminated", "truncated", "episode", "step")
 
 
 class Transition(NamedTuple):
@@ -27,26 +31,52 @@ class Transition(NamedTuple):
     forbidden: np.ndarray | None = None  # by the env's action mask, if it gave one
     next_forbidden: np.ndarray | None = None
 
+    @property
+    def is_last(self) -> bool:
+        return self.terminated or self.truncated
+
+
+@dataclass
+class Episode:
+    """One that is in progress."""
+
+    number: int  # from 0, over all streams
+    steps: int = 0
+    latest: int = -1  # the number of its latest transition
+    running_return: float = 0.0  # R ← discount·R + reward
+
 
 class Replay:
-    """Columns indexed by slot. `state` and `next_state` hold rows of `observations`."""
+    """A ring, in order of arrival. Transitions are numbered from the first, and kept at `number % capacity`.
 
-    def __init__(self, capacity: int, observations: Observations, actions: Actions) -> None:
-        self.capacity = capacity
-        self.added = 0
+    A stream is one env's episodes, one after another. `state` and `next_state` hold rows of `observations`.
+    """
+
+    def __init__(self, capacity: int, observations: Observations, actions: Actions, discount: float) -> None:
+        self.capacity, self.discount, self.actions = capacity, discount, actions.size
+        self.added = self.episodes_begun = self.longest_episode = 0
+        self.in_progress: dict[int, Episode] = {}  # by stream
         self.masked = False  # whether any action has ever been forbidden
         self._most_rows = min(observations.distinct, 2 * capacity)
         self.observations = ObservationTable(observations.dtype, self._rows_to_reserve(1))
-        self.state = np.zeros(capacity, np.int64)
+        self.state, self.next_state = np.zeros((2, capacity), np.int64)
+        self.episode, self.step = np.zeros((2, capacity), np.int64)
+        self.terminated, self.truncated = np.zeros((2, capacity), np.bool_)
         self.action = np.zeros(capacity, actions.dtype)
         self.reward = np.zeros(capacity, np.float64)
-        self.next_state = np.zeros(capacity, np.int64)
-        self.terminated = np.zeros(capacity, np.bool_)
-        self.actions = actions.size
         self._forbidden_bits = np.zeros((capacity, 2, (actions.size + 7) // 8), np.uint8)
+        self.episodes = Chains(capacity)
 
     def __len__(self) -> int:
         return min(self.added, self.capacity)
+
+    @property
+    def oldest(self) -> int:
+        return self.added - len(self)
+
+    @property
+    def episodes_ended(self) -> int:
+        return self.episodes_begun - len(self.in_progress)
 
     def _rows_to_reserve(self, rows_per_transition: float) -> int:
         return int(min(self._most_rows, self.capacity * (rows_per_transition + _SPARE_ROWS) + 1))
@@ -56,44 +86,71 @@ class Replay:
         if self.capacity * rows_per_transition > self.observations.capacity:
             self.observations.reserve(self._rows_to_reserve(rows_per_transition))
 
-    def add(self, transition: Transition) -> int:
-        """Store `transition` and return its slot."""
-        slot = self.added % self.capacity
+    def steps_before(self, observation: np.ndarray, stream: int = 0) -> int:
+        """Of the stream's episode. It is 0 if `observation` is not where that left off."""
+        if (episode := self.in_progress.get(stream)) is None:
+            return 0
+        row = self.next_state[episode.latest % self.capacity]
+        return (
+            episode.steps if episode.latest < self.oldest or self.observations.holds(row, observation) else 0
+        )
+
+    def add(self, transition: Transition, stream: int = 0) -> Episode:
+        """It continues the stream's episode, if one is in progress. Returns that episode."""
+        if stream not in self.in_progress:
+            self.in_progress[stream] = Episode(self.episodes_begun)
+            self.episodes_begun += 1
+        episode, slot = self.in_progress[stream], self.added % self.capacity
         if self.added >= self.capacity:
             self.observations.release(int(self.state[slot]))
             self.observations.release(int(self.next_state[slot]))
         self.state[slot] = self.observations.hold(transition.observation)
-        self.action[slot] = transition.action
-        self.reward[slot] = transition.reward
         self.next_state[slot] = self.observations.hold(transition.next_observation)
-        self.terminated[slot] = transition.terminated
-        for side, forbidden in enumerate((transition.forbidden, transition.next_forbidden)):
-            self.masked |= forbidden is not None
-            if self.masked:
+        self.action[slot], self.reward[slot] = transition.action, transition.reward
+        self.terminated[slot], self.truncated[slot] = transition.terminated, transition.truncated
+        self.episode[slot], self.step[slot] = episode.number, episode.steps
+        follows = self.episodes.append(self.added, after=episode.latest)
+        self.masked |= transition.forbidden is not None or transition.next_forbidden is not None
+        if self.masked:
+            for side, forbidden in enumerate((transition.forbidden, transition.next_forbidden)):
                 self._forbidden_bits[slot, side] = 0 if forbidden is None else np.packbits(forbidden)
-        self.added += 1
-        return slot
+            if follows and transition.forbidden is not None:  # a caller may learn a mask only when it acts
+                self._forbidden_bits[episode.latest % self.capacity, 1] = self._forbidden_bits[slot, 0]
+        episode.steps, episode.latest = episode.steps + 1, self.added
+        episode.running_return = self.discount * episode.running_return + transition.reward
+        self.added, self.longest_episode = self.added + 1, max(self.longest_episode, episode.steps)
+        if transition.is_last:
+            del self.in_progress[stream]
+        return episode
 
-    def forbidden(self, slots: np.ndarray) -> np.ndarray:
-        """[batch, 2, actions]: in the state, and in the next state."""
-        return np.unpackbits(self._forbidden_bits[slots], axis=-1, count=self.actions).view(np.bool_)
+    def abandon_episode(self, stream: int = 0) -> None:
+        """Its latest transition counts as truncated."""
+        if (latest := self.in_progress.pop(stream).latest) >= self.oldest:
+            self.truncated[latest % self.capacity] = True
+
+    def forbidden(self, slots: np.ndarray, side: int) -> np.ndarray:
+        """[batch, actions]: in the state (side 0), or in the next state (side 1)."""
+        return np.unpackbits(self._forbidden_bits[slots, side], axis=-1, count=self.actions).view(np.bool_)
 
     def slots(self, steps_back: np.ndarray) -> np.ndarray:
         """Where the transitions are that came `steps_back` before the latest."""
         return (self.added - 1 - steps_back) % self.capacity
 
-    def numbers(self, slots: np.ndarray) -> np.ndarray:
-        """How many transitions came before those in `slots`."""
-        return self.added - 1 - (self.added - 1 - slots) % self.capacity
+    def in_order(self) -> tuple[np.ndarray, np.ndarray]:
+        """The numbers of all that are held, from the oldest, and their slots."""
+        numbers = np.arange(self.oldest, self.added)
+        return numbers, numbers % self.capacity
 
     def _columns(self) -> dict[str, np.ndarray]:
-        names = ("state", "action", "reward", "next_state", "terminated")
-        columns = {name: getattr(self, name) for name in names} | {"forbidden_bits": self._forbidden_bits}
+        columns = {name: getattr(self, name) for name in _COLUMNS} | {"forbidden_bits": self._forbidden_bits}
         return {name: column[: len(self)] for name, column in columns.items()}
 
     def state_dict(self) -> State:
         return {
             "added": self.added,
+            "episodes_begun": self.episodes_begun,
+            "longest_episode": self.longest_episode,
+            "in_progress": {stream: asdict(episode) for stream, episode in self.in_progress.items()},
             "masked": self.masked,
             "observations": self.observations.state_dict(),
             **{name: torch.from_numpy(column) for name, column in self._columns().items()},
@@ -108,6 +165,10 @@ class Replay:
                 f"This run's replay holds {stored:,} transitions. Use --replay-size {limit}{stored}."
             )
         self.added, self.masked = state["added"], state["masked"]
+        self.episodes_begun, self.longest_episode = state["episodes_begun"], state["longest_episode"]
+        self.in_progress = {stream: Episode(**episode) for stream, episode in state["in_progress"].items()}
         self.observations.load_state_dict(state["observations"])
         for name, column in self._columns().items():
             column[:] = state[name].numpy()
+        numbers, slots = self.in_order()
+        self.episodes.rebuild(numbers, keys=self.episode[slots])

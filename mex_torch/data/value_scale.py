@@ -1,10 +1,7 @@
 """Units for values, taken from the data so that one set of defaults fits any task."""
 
+from mex_torch.data.replay import Episode, Transition
 from mex_torch.storage import State
-
-# How far above the best return seen an optimistic value may go, in value units. It must outweigh the
-# costs on the way to anything new, after discounting, and those can reach one unit.
-_HEADROOM = 2.0
 
 
 class ValueScale:
@@ -14,24 +11,22 @@ class ValueScale:
     return but is known at every step, even in an episode that never ends.
     """
 
-    def __init__(self, discount: float) -> None:
-        self._discount = discount
-        self._running_sum = self._largest_size = self._best = 0.0
-        self._length = self._longest = 0
+    def __init__(self, discount: float, headroom: float) -> None:
+        self._discount, self._headroom = discount, headroom
+        self._largest_size = self._best = 0.0
+        self._longest = 0
 
-    def update(self, reward: float) -> None:
-        self._running_sum = self._discount * self._running_sum + reward
-        self._length += 1
-        self._largest_size = max(self._largest_size, abs(self._running_sum), abs(reward))
-        self._best = max(self._best, self._running_sum)
-        self._longest = max(self._longest, self._length)
-
-    def end_episode(self, bootstrapped: bool) -> None:
+    def update(self, transition: Transition, episode: Episode) -> None:
+        self._largest_size = max(self._largest_size, abs(episode.running_return), abs(transition.reward))
+        self._best = max(self._best, episode.running_return)
+        self._longest = max(self._longest, episode.steps)
         # Values run on past a time limit, so the bound must allow for such episodes end to end.
-        unplayed_share = self._discount**self._length
-        if bootstrapped and unplayed_share < 1:
-            self._best = max(self._best, self._running_sum / (1 - unplayed_share))
-        self._running_sum, self._length = 0.0, 0
+        if (
+            transition.truncated
+            and not transition.terminated
+            and (unplayed := self._discount**episode.steps) < 1
+        ):
+            self._best = max(self._best, episode.running_return / (1 - unplayed))
 
     @property
     def unit(self) -> float:
@@ -40,8 +35,8 @@ class ValueScale:
 
     @property
     def bound(self) -> float:
-        """The most that any hypothesis may promise, in value units."""
-        return self._best / self.unit + _HEADROOM
+        """The largest value that any hypothesis may predict, in value units."""
+        return self._best / self.unit + self._headroom
 
     @property
     def horizon(self) -> float:
@@ -49,7 +44,7 @@ class ValueScale:
         return 1 / max(1 / max(1, self._longest), 1 - self._discount)
 
     def state_dict(self) -> State:
-        return {name.lstrip("_"): value for name, value in vars(self).items()}
+        return {"largest_size": self._largest_size, "best": self._best, "longest": self._longest}
 
     def load_state_dict(self, state: State) -> None:
-        vars(self).update({name: state[name.lstrip("_")] for name in vars(self)})
+        self._largest_size, self._best, self._longest = state["largest_size"], state["best"], state["longest"]

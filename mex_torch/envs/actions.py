@@ -4,16 +4,18 @@ Each adapter is defined by a `layout` of plain data, so a saved policy carries i
 """
 
 import math
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from mex_torch.envs.observations import Layout, as_array
-from mex_torch.errors import BadMask, MexError
+from mex_torch.errors import BadData, BadMask, MexError
 
 # Each combination is an output of the network, and optimism tries them all.
 MAX_COMBINATIONS = 1_024
+_ROUNDING = 1e-5  # how far past its bounds a continuous action may be, as a share of half its range
 
 
 class DiscreteActions:
@@ -23,7 +25,9 @@ class DiscreteActions:
         self.layout = layout
         counts = np.array(layout["counts"])
         self.size: int = math.prod(layout["counts"])
+        self.bins = self.size  # that leverage counts
         self.dtype = np.dtype(np.int64)
+        self.raw_dtype = np.dtype((layout["dtype"], tuple(layout["shape"])))
         choices = np.stack(np.unravel_index(np.arange(self.size), counts), axis=1)
         self._values = (choices + layout["starts"]).astype(layout["dtype"]).reshape(-1, *layout["shape"])
         self._mask_size = int(counts.sum())
@@ -31,6 +35,17 @@ class DiscreteActions:
 
     def decode(self, action: np.ndarray) -> Any:
         return self._values[int(action)].copy()
+
+    def encode(self, action: Any) -> np.ndarray:
+        counts, starts = self.layout["counts"], self.layout["starts"]
+        index = 0
+        for value, count, start in zip(
+            _numbers(action, self.raw_dtype).tolist(), counts, starts, strict=True
+        ):
+            if not (start <= value < start + count and value == int(value)):
+                raise BadData(f"action is {action}, outside its space")
+            index = index * count + int(value) - start
+        return np.array(index)
 
     def forbidden(self, mask: Any, may_forbid_all: bool = False) -> np.ndarray | None:
         """[size]: the actions that `mask` rules out. It has an entry for each value of each component.
@@ -72,7 +87,17 @@ class ContinuousActions:
         self.layout = layout
         self._low, self._high = np.array(layout["low"]), np.array(layout["high"])
         self.size: int = self._low.size
+        self.bins = 2 * self.size + 1
         self.dtype = np.dtype((np.float32, (self.size,)))
+        self.raw_dtype = np.dtype((layout["dtype"], self._low.shape))
+        self._centre, radius = (self._low + self._high).ravel() / 2, (self._high - self._low).ravel() / 2
+        self._radius = np.where(radius > 0, radius, 1)
+
+    def encode(self, action: Any) -> np.ndarray:
+        scaled = (_numbers(action, self.raw_dtype) - self._centre) / self._radius
+        if not abs(scaled).max() <= 1 + _ROUNDING:
+            raise BadData(f"action is {action}, outside its space")
+        return scaled.astype(np.float32)
 
     def decode(self, action: np.ndarray) -> Any:
         share = (action.astype(np.float64).reshape(self._low.shape) + 1) / 2
@@ -90,6 +115,17 @@ class ContinuousActions:
 
 
 Actions = DiscreteActions | ContinuousActions
+
+
+def _numbers(action: Any, dtype: np.dtype) -> np.ndarray:
+    """Flat."""
+    with suppress(TypeError, ValueError):
+        values = as_array(action)
+        if values.dtype.kind in "biuf" and (
+            values.shape == dtype.shape or values.size == math.prod(dtype.shape) == 1
+        ):
+            return values.ravel()
+    raise BadData(f"action is {action!r}, but its space has numbers of shape {dtype.shape}")
 
 
 def actions_from_layout(layout: Layout) -> Actions:

@@ -4,6 +4,7 @@ import math
 import re
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import gymnasium
@@ -35,7 +36,7 @@ def step(env: gymnasium.Env, action: Any) -> tuple[Any, float, bool, bool, dict[
     if not (isinstance(result, tuple | list) and len(result) == 5):
         raise MexError(OLD_API)
     observation, reward, terminated, truncated, info = result
-    return observation, _checked_reward(reward), bool(terminated), bool(truncated), info or {}
+    return observation, checked_reward(reward), bool(terminated), bool(truncated), info or {}
 
 
 def blame_env(error: BadData, when: str) -> MexError:
@@ -66,7 +67,7 @@ def _recognising_old_api(method: Callable[..., Any], *args: Any, **kwargs: Any) 
         raise
 
 
-def _checked_reward(reward: Any) -> float:
+def checked_reward(reward: Any) -> float:
     try:
         value = float(reward if isinstance(reward, float) else as_array(reward).item())
     except (TypeError, ValueError):
@@ -74,3 +75,10 @@ def _checked_reward(reward: Any) -> float:
     if not math.isfinite(value):
         raise BadData(f"reward is {' '.join(str(reward).split())}, not one finite number")
     return value
+
+
+def checked_flag(name: str, value: Any) -> bool:
+    with suppress(TypeError, ValueError):
+        if (flag := value if type(value) is bool else as_array(value).item()) in (False, True):
+            return bool(flag)
+    raise BadData(f"{name} is {value!r}, not true or false")

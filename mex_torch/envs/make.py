@@ -22,7 +22,7 @@ from mex_torch.envs.randomness import seeded_globals
 from mex_torch.envs.registry import MODEL_FILES, find_spec, takes_horizon
 from mex_torch.envs.sampled import SampledEnv
 from mex_torch.errors import MexError
-from mex_torch.settings import PLANNING_BY_STEP, PYTHON_OBJECT, Settings
+from mex_torch.settings import PYTHON_OBJECT, Settings
 
 EnvSource = str | gymnasium.Env | Callable[..., gymnasium.Env]
 
@@ -36,12 +36,12 @@ _NOT_THE_USERS = ("gymnasium", "importlib", "mex_torch")
 
 
 def make_env(
-    source: EnvSource, settings: Settings, seed: int, stored: Identity | None = None
+    source: EnvSource, settings: Settings, seed: int, stored: Identity | None = None, shows_step: bool = True
 ) -> gymnasium.Env:
     """An id or a factory gives a new env; an instance is used as it is. Then the wrappers are applied.
 
     With `seed`, an env that draws its task when it is constructed is the same task each time it is made.
-    `stored` is the task of an earlier run that the env is for.
+    `stored` is the task of an earlier run that the env is for. `shows_step` is for measuring regret.
     """
     with seeded_globals(seed):
         env = _from_source(source, settings, is_new=stored is None)
@@ -59,9 +59,7 @@ def make_env(
             env = _checked(_wrap(env, name, is_new=stored is None))
         _raise_time_limits(env, least or 0)
     expose_hidden_mask(env)
-    if settings.measure == "regret":
-        return FiniteHorizon(env, shows_step=settings.hypothesis_class not in PLANNING_BY_STEP)
-    return env
+    return FiniteHorizon(env, shows_step) if settings.measure == "regret" else env
 
 
 def _raise_time_limits(env: gymnasium.Env, steps: int) -> None:

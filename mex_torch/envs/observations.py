@@ -18,11 +18,15 @@ Layout = dict[str, Any]
 
 MASK_KEYS = ("action_mask", "action_masks")  # in a Dict observation, or in `info`
 
+_MOST_CATEGORIES = 2**24  # an index is kept in a float32
 _MIN_IMAGE_SIDE = 5  # anything smaller is a table of numbers, with nothing for a convolution to find
 
 
 class Observations:
-    """Numbers stay as they are, categories become one-hot, and images are laid out channels last."""
+    """Numbers stay as they are, and images are laid out channels last.
+
+    Categories become one-hot. If there are many, they become indices instead, which follow the `features`.
+    """
 
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
@@ -33,7 +37,22 @@ class Observations:
         self.images: list[tuple[int, int, int]] = []  # height, width, channels
         self._places: list[tuple[str, slice]] = []
         sizes = {"features": 0, "pixels": 0}
+        self.indices = self.categories = 0
+        self._first_categories: list[int | None] = []  # of each part that becomes indices
+        indexed = [part for part in self._parts if part["kind"] == "categories" and layout.get("indexed")]
         for part in self._parts:
+            self._first_categories.append(self.categories if part in indexed else None)
+            if part in indexed:
+                self.indices, self.categories = (
+                    self.indices + len(part["counts"]),
+                    self.categories + sum(part["counts"]),
+                )
+        after_indices = self.indices
+        for part in self._parts:
+            if part in indexed:
+                start, after_indices = -after_indices, after_indices - len(part["counts"])
+                self._places.append(("features", slice(start, -after_indices or None)))
+                continue
             field = "pixels" if part["kind"] == "image" else "features"
             size = sum(part["counts"]) if part["kind"] == "categories" else math.prod(part["shape"])
             self._places.append((field, slice(sizes[field], sizes[field] + size)))
@@ -43,22 +62,23 @@ class Observations:
                 self.images.append((height, width, size // (height * width)))
         self.features, self.pixels = sizes["features"], sizes["pixels"]
         precision = "<f8" if any(part.get("double") for part in self._parts) else "<f4"
-        try:
-            fields = [("features", precision, (self.features,)), ("pixels", "u1", (self.pixels,))]
-            self.dtype = np.dtype(fields, align=True)
-        except ValueError:
+        if (categories := sum(sum(part.get("counts", ())) for part in self._parts)) > _MOST_CATEGORIES:
             raise MexError(
-                f"An observation would take {sum(sizes.values()):,} numbers, since categories become "
-                "one-hot. Describe large counts with a Box."
-            ) from None
+                f"The observations have {categories:,} categories, and at most {_MOST_CATEGORIES:,} can be "
+                "told apart. Describe large counts with a Box."
+            )
+        fields = [("features", precision, (self.features + self.indices,)), ("pixels", "u1", (self.pixels,))]
+        self.dtype = np.dtype(fields, align=True)
         first, *others = self._parts or [{}]
         is_one_array = first.get("kind") == "numbers" and not first["path"] and not others
         # The commonest kind of observation is a record already, and is let through quickly.
         self._as_is = (tuple(first["shape"]), np.dtype(precision)) if is_one_array else None
 
     @staticmethod
-    def of(space: spaces.Space) -> "Observations":
-        observations = Observations({"parts": [part for part in _parts(space, []) if all(part["shape"])]})
+    def of(space: spaces.Space, one_hot_limit: float = math.inf) -> "Observations":
+        parts = [part for part in _parts(space, []) if all(part["shape"])]
+        is_indexed = sum(sum(part.get("counts", ())) for part in parts) > one_hot_limit
+        observations = Observations({"parts": parts} | ({"indexed": True} if is_indexed else {}))
         if not observations.dtype.itemsize:
             raise MexError(f"Observation space {space} is empty. If there is one state, use Discrete(1).")
         observations.countable = _count(space)
@@ -83,7 +103,10 @@ class Observations:
 
     def encode(self, observation: Any) -> np.ndarray:
         """One observation or a batch → new records, [batch]."""
-        columns = [_encode(_pick(observation, part), part) for part in self._parts]
+        columns = [
+            _encode(_pick(observation, part), part, first)
+            for part, first in zip(self._parts, self._first_categories, strict=True)
+        ]
         records = np.zeros(len(columns[0]), self.dtype)
         for part, (field, place), column in zip(self._parts, self._places, columns, strict=True):
             if len(column) != len(records):
@@ -92,7 +115,9 @@ class Observations:
         return records
 
     def encode_one(self, observation: Any) -> np.ndarray:
-        """Records of length 1."""
+        """Records of length 1. One that is encoded already is passed through."""
+        if type(observation) is np.ndarray and observation.dtype is self.dtype:
+            return observation
         if type(observation) is np.ndarray and (observation.shape, observation.dtype) == self._as_is:
             record = observation.astype(observation.dtype, order="C").reshape(-1)
             if np.count_nonzero(np.isfinite(record)) == len(record):
@@ -190,7 +215,7 @@ def _wrong_shape(values: np.ndarray, part: Layout) -> BadData:
     )
 
 
-def _encode(values: np.ndarray, part: Layout) -> np.ndarray:
+def _encode(values: np.ndarray, part: Layout, first_category: int | None) -> np.ndarray:
     """[batch, the part's size]."""
     shape, name = tuple(part["shape"]), _name(part["path"])
     if shape not in (values.shape, values.shape[1:]) and not values.size == math.prod(shape) == 1:
@@ -208,8 +233,10 @@ def _encode(values: np.ndarray, part: Layout) -> np.ndarray:
         return rows.reshape(-1, *shape).transpose(0, *(axis + 1 for axis in part["axes"])).reshape(rows.shape)
     counts = np.array(part["counts"])
     categories = rows.astype(np.int64) - part["starts"]
-    if (categories < 0).any() or (categories >= counts).any():
-        raise BadData(f"{name} is {values.astype(np.int64).tolist()}, outside its space")
+    if ((categories < 0) | (categories >= counts) | (categories + part["starts"] != rows)).any():
+        raise BadData(f"{name} is {values.tolist()}, outside its space")
+    if first_category is not None:
+        return first_category + categories + counts.cumsum() - counts
     one_hot = np.zeros((len(rows), counts.sum()), np.float32)
     np.put_along_axis(one_hot, categories + counts.cumsum() - counts, 1.0, axis=1)
     return one_hot

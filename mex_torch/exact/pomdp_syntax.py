@@ -1,6 +1,7 @@
 """Cutting the text of a .POMDP file into statements. `pomdp_file` gives them their meaning."""
 
-import codecs
+import io
+import json
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -8,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mex_torch.errors import MexError
-from mex_torch.naming import counted
+from mex_torch.settings.text import counted
 
 _COMMENT = re.compile(r"#[^\n]*")
 _DETACHED_SIGN = re.compile(r"(?<![^\s:])([-+])(\s++)(?=\.?\d)", re.ASCII)
@@ -51,11 +52,8 @@ def is_number(word: str) -> bool:
 
 
 def decode(data: bytes) -> str:
-    """The text, with no comments. They may hold any bytes, so it is cut into lines before it is decoded."""
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        data = data.decode("utf-16", "replace").encode()
-    data = data.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-    return _COMMENT.sub("", data.decode("utf-8", "replace"))
+    """The text, with no comments. Those may hold any bytes."""
+    return _COMMENT.sub("", io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), "replace").read())
 
 
 def statements(text: str) -> Iterator[Statement]:

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from mex_torch.claims import Claims, Layer
 from mex_torch.exact.limits import MAX_NUMBERS, Budget
 from mex_torch.exact.model import IMPOSSIBLE, Model, check_chances
 from mex_torch.exact.pomdp import POMDP
+from mex_torch.rules.predictions import Layer, Predictions
 
 _MAX_HISTORIES = 2**18
 _MAX_WAYS, _STEP_COST = 2**23, 2**7
@@ -87,14 +87,14 @@ class Unrolled:
             return np.ones_like(self.rewards[step])
         return (1 - self.total(step, self.arrivals[step + 1])).clip(min=0)
 
-    def claims(self) -> list[Claims]:
+    def predictions(self) -> list[Predictions]:
         """The model as a hypothesis, with its own Q*."""
-        claims, values = [], np.empty(0)
+        predictions, values = [], np.empty(0)
         for step in reversed(range(self.horizon)):
             q = self.backup(step, values)
-            claims.append(Claims(q, self.rewards[step], self.arrivals[step], self.ending(step)))
+            predictions.append(Predictions(q, self.rewards[step], self.arrivals[step], self.ending(step)))
             values = q.max(axis=1)
-        return claims[::-1]
+        return predictions[::-1]
 
     def start_value(self, q: np.ndarray) -> float:
         return float(self.arrivals[0] @ q.max(axis=1))

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from mex_torch.claims import Claims, Layer
 from mex_torch.errors import MexError
 from mex_torch.exact.limits import MAX_NUMBERS, Budget
 from mex_torch.exact.mdp import shows_its_state
 from mex_torch.exact.model import Model, finite_array
 from mex_torch.exact.unrolled import Unrolled
+from mex_torch.rules.predictions import Layer, Predictions
 
 _DECIMALS = 12  # of the class's scale. Actions that are equal but for rounding are tied
 
@@ -55,7 +55,7 @@ class FiniteClass:
         self.q = list(np.stack(arrays).transpose(1, 0, 3, 2))
 
     def _unroll(self, models: Sequence[Model], horizon: int) -> None:
-        claims = []
+        predictions = []
         for index, model in enumerate(models):
             sizes = model.actions, len(model.first), model.observations
             if sizes != (self.actions, self._observations, models[0].observations):
@@ -67,9 +67,9 @@ class FiniteClass:
             if not index:
                 budget = Budget(f"A class of {self.size:,} such models", MAX_NUMBERS, "probabilities")
                 budget.spend(self.size * sum(map(len, task.arrivals)))
-            claims.append(task.claims())
+            predictions.append(task.predictions())
         self.q, self.reward, arrival = (
-            [np.stack([getattr(member[step], field) for member in claims]) for step in range(horizon)]
+            [np.stack([getattr(member[step], field) for member in predictions]) for step in range(horizon)]
             for field in ("q", "reward", "arrival")
         )
         later = (each.reshape(self.size, -1, self.actions, models[0].observations) for each in arrival[1:])
@@ -87,22 +87,22 @@ class FiniteClass:
             return observation
         return (before * self.actions + action) * self.chance[step].shape[-1] + observation
 
-    def claims(self, member: int, layers: list[Layer]) -> list[Claims]:
+    def predictions(self, member: int, layers: list[Layer]) -> list[Predictions]:
         """In the given layers' own numbering."""
-        claims, here = [], np.zeros(1, np.int64)
+        predictions, here = [], np.zeros(1, np.int64)
         for step, layer in enumerate(layers):
             before, seen = here[layer.origin], layer.observation[layer.situation]
             here = np.zeros_like(layer.observation)
             here[layer.situation] = self.situation(step, before, layer.action, seen)
-            claims.append(Claims(self.q[step][member, here]))
+            predictions.append(Predictions(self.q[step][member, here]))
             if self.has_models:
-                claims[-1] = Claims(
-                    claims[-1].q,
+                predictions[-1] = Predictions(
+                    predictions[-1].q,
                     self.reward[step][member, here],
                     self.chance[step][member, before, layer.action, seen],
                     self._ending(member, step, here),
                 )
-        return claims
+        return predictions
 
     def _ending(self, member: int, step: int, situations: np.ndarray) -> np.ndarray:
         if step + 1 == len(self.q):

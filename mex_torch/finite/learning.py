@@ -14,12 +14,12 @@ from mex_torch.envs.known import KnownModel, known_model
 from mex_torch.errors import MexError, unknown_name
 from mex_torch.exact.mdp import shows_its_state
 from mex_torch.exact.model import whole_number
-from mex_torch.exploration import Exploration, is_uniform
 from mex_torch.finite.hypotheses import FiniteClass
 from mex_torch.finite.losses import Likelihood, Loss, Minimax, Sample, TrajectoryAverage
 from mex_torch.measure.regret import Assessment, Ledger, Measurement
 from mex_torch.objective import Terms
 from mex_torch.rules import RULES
+from mex_torch.rules.exploration import Exploration, is_uniform
 from mex_torch.settings import Settings, resolve
 
 _SETTINGS = ("seed", "eta", "value_weight", "radius", "bellman_loss", "batch_episodes", "exploration")
@@ -54,13 +54,13 @@ def learn(
     loss = _loss(members, resolved)
     ledger = Ledger(known, members.by_history or not shows_its_state(known.model), resolved.exploration)
     env_seed, rule_seed, action_seed = np.random.SeedSequence(resolved.seed).generate_state(3).tolist()
-    chooser = RULES[rule]([], resolved, torch.Generator().manual_seed(rule_seed))
+    chooser = RULES[rule](resolved, torch.Generator().manual_seed(rule_seed))
     player = _Player(env, known, members, resolved.exploration, np.random.default_rng(action_seed))
     env.reset(seed=env_seed)
 
     @cache
     def assess(member: int) -> Assessment:
-        return ledger.assess(members.claims(member, ledger.task.layers))
+        return ledger.assess(members.predictions(member, ledger.task.layers))
 
     round_length = resolved.batch_episodes if resolved.bellman_loss == "average" else 1
     chosen, returns, measured = [], [], []

@@ -1,21 +1,22 @@
 """What a hypothesis class must provide."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from torch import Tensor, nn
 
-from mex_torch.claims import Claims, Layer
-from mex_torch.data.experience import Batch
+from mex_torch.data.experience import Batch, Experience
 from mex_torch.data.replay import Transition
 from mex_torch.envs.actions import Actions
 from mex_torch.envs.observations import Observations
 from mex_torch.errors import MexError
+from mex_torch.hypotheses.saved import SavedNetwork
+from mex_torch.networks import MLP
+from mex_torch.networks.optimiser import Adam
 from mex_torch.objective import Terms
-from mex_torch.optimiser import Adam
-from mex_torch.policy import PolicyNetwork
+from mex_torch.rules.predictions import Layer, Predictions
 from mex_torch.storage import State
 
 
@@ -23,24 +24,29 @@ class Spaces(NamedTuple):
     """All that a class is told about a task."""
 
     observations: Observations
-    features: int  # the size of an observation once its images are encoded
+    features: int  # the size of an observation once it is encoded
     actions: Actions
     time_limit: int | None = None  # the most steps in an episode, if that is known
 
 
 class View(NamedTuple):
-    """One observation. For `claims`, it has a row for each situation."""
+    """One observation. For `predictions`, it has a row for each situation."""
 
     record: np.ndarray  # as the env gave it, for classes that tell observations apart exactly
     features: Tensor  # [1, features]
     forbidden: Tensor | None  # [1, actions]
     unit: float  # one value unit, in the env's rewards
     horizon: float = 1.0
+    step: int = 0  # within its episode
+    memory: Tensor | None = None  # what `remember` gave at the step before
+    noise: Any = None  # what `action_noise` gave
 
 
 class StartValues(NamedTuple):
+    """The return that is predicted from an episode's first observation."""
+
     optimistic: float  # V_f
-    plain: float  # the value of a hypothesis fitted to the same data by L alone
+    plain: float  # by a hypothesis that is fitted to the same data by L alone
 
 
 # A rule's choice among members, given their V and L and the β that suits that L.
@@ -50,38 +56,56 @@ Choose = Callable[[Terms, float], int]
 class Hypothesis(ABC):
     """A trainable `f`. It works in normalised features and value units, as `Batch` gives them."""
 
-    has_memory = False  # if so, its batches come with `windows`
-    needs_finite_spaces = (
-        False  # if so, it may refuse any other; the conformance tests allow no other refusal
-    )
+    defaults: ClassVar[dict[str, Any]] = {}  # settings for which it has defaults of its own
+    own_settings: ClassVar[tuple[str, ...]] = ()  # settings that it reads, and that some classes do not
+    has_memory = False  # if so, its batches come with `windows`, and it defines `remember`
+    needs_finite_spaces = False  # if so, it may refuse any other space
     bootstraps = True  # whether its values run on past a time limit
+    plans_by_step = False  # if so, it need not be shown the step when regret is measured
+    # Whether `calibrate`, `terms`, `upkeep` and `act` read and change only tensors, whose shapes repeat. They
+    # then run faster. It counts only in the class that sets it, and not in a subclass.
+    is_pure = False
 
     @abstractmethod
     def parameters(self) -> Iterator[nn.Parameter]:
-        """The weights that a rule moves."""
+        """The weights that ascend `V − η·L`."""
 
     @abstractmethod
     def terms(self, batch: Batch) -> Terms:
-        """V and L on `batch`, differentiable in `parameters`."""
+        """V and L on `batch`, differentiable in `parameters`. It has no side effects."""
 
     @abstractmethod
     def upkeep(self, batch: Batch) -> None:
-        """Whatever follows a rule's step, such as moving a target network or training an actor."""
+        """Whatever follows the gradient step, such as moving a target network or training an actor."""
 
     @abstractmethod
     def act(self, view: View) -> Tensor:
         """π_f, among the actions that are not forbidden."""
 
     @abstractmethod
-    def start_values(self, view: View) -> StartValues:
-        """The return predicted from one observation."""
+    def start_values(self, view: View) -> StartValues: ...
 
     @abstractmethod
-    def policy_network(self) -> PolicyNetwork:
+    def policy_network(self) -> MLP | SavedNetwork:
         """What to evaluate and save: action values, or actions before their tanh."""
 
-    def observe(self, transition: Transition, as_batch: Callable[[], Batch]) -> None:  # noqa: B027
-        """Shown each transition before any update has used it."""
+    def sample(self, experience: Experience) -> Batch:
+        """The next update's batch, as arrays. Random draws, counters and planning belong here."""
+        return experience.sample()
+
+    def calibrate(self, batch: Batch) -> None:  # noqa: B027
+        """Updates any scale that `terms` must have from this very batch."""
+
+    def action_noise(self) -> Any:
+        """Random draws for the next `act`, as arrays."""
+        return None
+
+    def observe(self, transition: Transition, step: int, as_batch: Callable[[], Batch]) -> None:  # noqa: B027
+        """Shown each transition, and its step in its episode, before any update has used it."""
+
+    def remember(self, view: View, action: np.ndarray) -> Tensor:
+        """The recurrent state for the next view of the episode, once `action` has been taken."""
+        raise NotImplementedError
 
     def prepare(self, choose: Choose, new_episode: bool, new_round: bool) -> None:  # noqa: B027
         """Follows each transition's updates, and so comes before each action.
@@ -89,41 +113,36 @@ class Hypothesis(ABC):
         A round is one episode, or the several that are to be played by one member.
         """
 
-    def update_path(self) -> Hashable | None:
-        """A name for the branches that the next `terms` and `upkeep` will take, if they may be replayed.
-
-        They may if all that changes from one update to the next is in tensors, or is `fresh`. So may `act`.
-        It counts only in the class that defines it, and not in a subclass.
-        """
-        return None
-
     def excess(self, batch: Batch) -> float:
-        """`L(f) − min L`, divided by the β that suits this class. It follows `terms`, on the same batch."""
+        """`L(f) − min L`, divided by the β that suits this class. It comes before the batch's update."""
         raise MexError(f"{type(self).__name__} does not define `excess`, which ucb needs. Use mex or ps.")
 
-    def claims(self, step: int, layer: Layer, view: View, carried: Any) -> tuple[Claims, Any]:
-        """What the playing member believes of `layer`, and whatever it wants back with the next one."""
-        raise MexError(f"{type(self).__name__} does not define `claims`, which --measure needs.")
+    def predictions(self, step: int, layer: Layer, view: View, carried: Any) -> tuple[Predictions, Any]:
+        """What the playing member predicts for `layer`, and whatever it wants back with the next one."""
+        raise MexError(f"{type(self).__name__} does not define `predictions`, which --measure needs.")
 
     def suits_data(self) -> bool:
-        """False once the data have ruled out this form of hypothesis."""
+        """False once the data have ruled this class out."""
         return True
 
     def successor(self) -> "Hypothesis":
-        """A new hypothesis of another form, to train in place of one that does not suit the data."""
+        """A hypothesis of another class, to train in place of one that does not suit the data."""
         raise NotImplementedError
 
     def measurements(self) -> dict[str, float]:
         """Its own curves for TensorBoard, by tag."""
         return {}
 
+    def saved_parts(self) -> dict[str, Any]:
+        """By their names in a checkpoint. By default, attributes that are modules, optimisers or classes."""
+        return {
+            name: part for name, part in vars(self).items() if isinstance(part, nn.Module | Adam | Hypothesis)
+        }
+
     def state_dict(self) -> State:
-        return {name: part.state_dict() for name, part in self._trained_parts().items()}
+        return {name: part.state_dict() for name, part in self.saved_parts().items() if part is not None}
 
     def load_state_dict(self, state: State) -> None:
-        for name, part in self._trained_parts().items():
-            part.load_state_dict(state[name])
-
-    def _trained_parts(self) -> dict[str, "nn.Module | Adam | Hypothesis"]:
-        kinds = nn.Module | Adam | Hypothesis
-        return {name: part for name, part in vars(self).items() if isinstance(part, kinds)}
+        for name, part in self.saved_parts().items():
+            if part is not None:
+                part.load_state_dict(state[name])

@@ -11,15 +11,12 @@ from torch import Tensor
 
 from mex_torch.data.experience import Batch
 from mex_torch.networks import MLP
+from mex_torch.settings.constants import QConfig
 
 OPTIMISTIC, PLAIN = 0, 1
 HEADS = 2
 
-TARGET_RATE = 0.1
-
-# Sets the default η to 1; see "Units" in docs/objective.md.
-_LEVERAGE_WEIGHT = 0.25
-_AUTHORS_WEIGHT = 0.005
+_DEFAULTS = QConfig()
 
 
 def by_head(network: MLP, inputs: Tensor, width: int) -> Tensor:
@@ -54,9 +51,9 @@ def squared_average_error(errors: Tensor, group: Tensor, weights: Tensor | None 
     return (sums.square() / counts.clamp(min=1)).sum(dim=(1, 2)) / errors.shape[1]
 
 
-def leverage_value(q: Tensor, leverage: Tensor, batch: Batch) -> Tensor:
+def leverage_value(q: Tensor, leverage: Tensor, batch: Batch, config: QConfig = _DEFAULTS) -> Tensor:
     """`1/(4H) · Σ_data Σ_a u(s,a)·min(Q(s,a), bound)`. [members, batch, actions] → [members]."""
-    weight = _LEVERAGE_WEIGHT / batch.horizon * batch.data_size / len(leverage)
+    weight = config.leverage_weight / batch.horizon * batch.data_size / len(leverage)
     return weight * (leverage * q.clamp(max=batch.bound)).sum(dim=(1, 2))
 
 
@@ -65,10 +62,10 @@ def literal_value(start_value: Tensor, batch: Batch) -> Tensor:
     return start_value.clamp(max=batch.bound).mean(dim=1)
 
 
-def authors_value(greedy_value: Tensor, q: Tensor, batch: Batch) -> Tensor:
+def authors_value(greedy_value: Tensor, q: Tensor, batch: Batch, config: QConfig = _DEFAULTS) -> Tensor:
     """`0.005 · Σ_data [Q(s,π(s)) − logsumexp Q(s,·)]`. [members, batch(, actions)] → [members].
 
     The authors work in the env's reward units, so this does too, and then rescales as L is rescaled.
     """
     gap = ((q - greedy_value[..., None]) * batch.unit).logsumexp(dim=-1)
-    return -_AUTHORS_WEIGHT * batch.data_size / batch.unit**2 * gap.mean(dim=1)
+    return -config.authors_weight * batch.data_size / batch.unit**2 * gap.mean(dim=1)

@@ -2,26 +2,36 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 from torch import Tensor, nn
 
-from mex_torch.data.experience import Batch
+from mex_torch.errors import MexError
+from mex_torch.settings import Settings
+from mex_torch.settings.constants import RuleConfig
 
 _HELD_OUT_WINDOW = 250
-_RADIUS = 0.02
 
 
-def reward_deviation(horizon: float) -> float:
+def require_likelihood(settings: Settings) -> None:
+    """A model refuses the settings that need a Q-network."""
+    if settings.bellman_loss == "average":
+        raise MexError("A model's loss is its likelihood. Use --agent mex-mf, or drop --bellman-loss.")
+    if settings.value_term == "authors":
+        raise MexError("The authors' value term is for Q-networks. Use --agent mex-mf, or drop --value-term.")
+
+
+def reward_deviation(horizon: Any) -> Any:
     """σ of the reward's Gaussian: noise that would add up to one value unit over the horizon.
 
     It is not fitted. A few equal rewards would drive it to zero, and leave V no room to move the mean.
     """
-    return 1 / math.sqrt(horizon)
+    return horizon**-0.5
 
 
-def confidence_radius(batch: Batch) -> float:
+def confidence_radius(pairs: int, data_size: int, config: RuleConfig) -> float:
     """β, in nats. It grows as the theory's does, with the class's dimension and the log of the data."""
-    return _RADIUS * batch.pairs * math.log(1 + batch.data_size)
+    return config.ucb_radius * pairs * math.log(1 + data_size)
 
 
 def gaussian_loss(squared_standard_error: Tensor, log_deviation: Tensor | float) -> Tensor:

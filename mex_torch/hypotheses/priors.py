@@ -13,9 +13,6 @@ from mex_torch.networks import MLP
 from mex_torch.objective import Terms
 from mex_torch.settings import Settings
 
-_WAVES = 32
-_FREQUENCY = 2.0  # two different one-hot inputs then have all but independent priors
-_DEVIATION = 2.0  # in value units, at --prior-scale 1. A draw must be able to outweigh a unit of costs
 _MASKS = 4_093  # a prime, so that no episode length lines up with it
 
 
@@ -27,15 +24,24 @@ class WithPrior(MLP):
     amplitudes: Tensor
 
     def __init__(self, sizes: list[int], twins: int, settings: Settings, generator: torch.Generator) -> None:
-        super().__init__(sizes, settings.members * twins, generator)
-        shapes = {"frequencies": (sizes[0], _WAVES), "phases": (1, _WAVES), "amplitudes": (_WAVES, sizes[-1])}
+        super().__init__(sizes, settings.members * twins, generator, settings)
+        shapes = {
+            "frequencies": (sizes[0], settings.prior_waves),
+            "phases": (1, settings.prior_waves),
+            "amplitudes": (settings.prior_waves, sizes[-1]),
+        }
         for name, shape in shapes.items():
             draws = torch.randn(settings.members, *shape, generator=generator)
             self.register_buffer(name, draws.repeat_interleave(twins, dim=0))
-        self.frequencies *= _FREQUENCY
+        self.frequencies *= settings.prior_frequency
         self.phases *= math.tau
         is_optimistic = torch.arange(sizes[-1]) // (sizes[-1] // HEADS) == OPTIMISTIC
-        self.amplitudes *= is_optimistic * settings.prior_scale * _DEVIATION * math.sqrt(2 / _WAVES)
+        self.amplitudes *= (
+            is_optimistic
+            * settings.prior_scale
+            * settings.prior_deviation
+            * math.sqrt(2 / settings.prior_waves)
+        )
 
     def forward(self, inputs: Tensor) -> Tensor:
         # Kept within the unit ball, or the prior would get rougher with each further feature.
@@ -48,17 +54,18 @@ def q_network(sizes: list[int], twins: int, settings: Settings, generator: torch
     """`twins` networks for each member, side by side."""
     if settings.prior_scale:
         return WithPrior(sizes, twins, settings, generator).to(settings.device)
-    return MLP(sizes, settings.members * twins, generator).to(settings.device)
+    return MLP(sizes, settings.members * twins, generator, settings).to(settings.device)
 
 
 class Members(nn.Module):
     """Which member plays, and how much each transition counts for each: twice, or not at all."""
 
     masks: Tensor
+    playing: Tensor
 
     def __init__(self, settings: Settings, generator: torch.Generator) -> None:
         super().__init__()
-        self.playing = 0
+        self.register_buffer("playing", torch.zeros(1, dtype=torch.long, device=settings.device))
         masks = torch.ones(settings.members, _MASKS, HEADS)
         masks[..., OPTIMISTIC] = 2 * torch.randint(2, masks.shape[:2], generator=generator)
         self.register_buffer("masks", masks.to(settings.device))
@@ -71,10 +78,4 @@ class Members(nn.Module):
     def draw(self, choose: Choose) -> None:
         """V and L have already shaped each member, so they all stand equal."""
         equal = torch.zeros(len(self.masks))
-        self.playing = choose(Terms(equal, equal, 1), 1.0)
-
-    def get_extra_state(self) -> int:
-        return self.playing
-
-    def set_extra_state(self, state: int) -> None:
-        self.playing = state
+        self.playing.fill_(choose(Terms(equal, equal, 1), 1.0))

@@ -1,104 +1,139 @@
 """The model-free hypothesis over histories: the same Q-function, on an LSTM's summary of them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import chain
-from typing import Any
+from typing import Any, ClassVar, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from mex_torch.claims import Claims, Layer
-from mex_torch.data.experience import Batch
-from mex_torch.data.replay import Transition
+from mex_torch.data.experience import Batch, Experience
 from mex_torch.hypotheses.base import Choose, Hypothesis, Spaces, StartValues, View
+from mex_torch.hypotheses.model_free import q_function
 from mex_torch.hypotheses.q_function import QFunction
-from mex_torch.networks import Average
+from mex_torch.hypotheses.saved import SavedNetwork
+from mex_torch.networks import MLP, Average
+from mex_torch.networks.recurrence import Recurrence, as_previous
 from mex_torch.objective import Terms
-from mex_torch.recurrence import Recurrence, RecurrentNetwork, as_previous
+from mex_torch.rules.predictions import Layer, Predictions
 from mex_torch.settings import Settings
 from mex_torch.storage import State
 
 
 class RecurrentQ(Hypothesis):
+    """A recurrent Q-network. Its recurrent state is the LSTM's memory, and then the previous action."""
+
+    # A batch of sequences is expensive, and its neighbouring steps say much the same.
+    defaults: ClassVar[dict[str, Any]] = {"batch_size": 256, "updates_per_step": 0.25}
+    own_settings = ("sequence_length", *(name for name in QFunction.own_settings if name != "return_steps"))
     has_memory = True
 
-    def __init__(
-        self,
-        spaces: Spaces,
-        settings: Settings,
-        generator: torch.Generator,
-        q_function: Callable[[Spaces], QFunction],
-    ) -> None:
+    def __init__(self, spaces: Spaces, settings: Settings, generator: torch.Generator) -> None:
         self._actions = spaces.actions.size
         self.recurrence = Recurrence(
             spaces.features, self._actions, settings.hidden[0], settings.sequence_length, generator
         ).to(settings.device)
-        self.average = Average(self.recurrence)
-        self.q = q_function(spaces._replace(features=self.recurrence.size))
-        self._memory = torch.zeros(1, 2 * self.recurrence.width, device=settings.device)
-        self._previous = torch.zeros(1, 1, self._actions + 1, device=settings.device)
+        self.average = Average(self.recurrence, settings)
+        self.q = q_function(spaces._replace(features=self.recurrence.size), settings, generator)
 
     def parameters(self) -> Iterator[nn.Parameter]:
-        return chain(self.recurrence.parameters(), self.q.parameters())
+        return chain(self.recurrence.weights, self.q.parameters())
+
+    def sample(self, experience: Experience) -> Batch:
+        return self.q.sample(experience)
 
     def terms(self, batch: Batch) -> Terms:
+        return self.q.terms(self._summarised(batch))
+
+    def _summarised(self, batch: Batch) -> Batch:
+        """With the summary of each history in place of its latest observation."""
         windows = batch.windows
         assert windows is not None
         previous = as_previous(windows.action, self._actions)
-        previous[torch.from_numpy(windows.step[:, 0] == 0), 0] = 0
+        previous[windows.is_first, 0] = 0
         summary, _ = self.recurrence(windows.observation, previous, None)
-
-        def starts() -> tuple[Tensor, Tensor | None]:
-            observation, forbidden = batch.starts()
-            return self._at_start(observation), forbidden
-
-        self._summarised = batch._replace(
+        starts = batch.start_observation
+        return batch._replace(
             observation=summary[:, :-1][windows.scored],
             next_observation=summary.detach()[:, 1:][windows.scored],
-            starts=starts,
+            start_observation=None if starts is None else self._step(starts, None)[0],
         )
-        return self.q.terms(self._summarised)
 
     def excess(self, batch: Batch) -> float:
-        return self.q.excess(self._summarised)
+        return self.q.excess(torch.no_grad()(self._summarised)(batch))
 
     def upkeep(self, batch: Batch) -> None:
-        self.q.upkeep(self._summarised._replace(observation=self._summarised.observation.detach()))
+        self.q.upkeep(torch.no_grad()(self._summarised)(batch) if self.q.trains_actor(batch) else batch)
         self.average.update(self.recurrence)
 
-    def act(self, view: View) -> Tensor:
-        summary, self._memory = self.recurrence(view.features[None], self._previous, self._memory)
-        return self.q.act(view._replace(features=summary[0]))
+    def _step(self, observation: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
+        """[batch, features] → the summary, and the LSTM's next memory."""
+        sizes = [2 * self.recurrence.width, self._actions + 1]
+        memory, previous = (
+            observation.new_zeros(len(observation), sum(sizes)) if state is None else state
+        ).split(sizes, 1)
+        summary, memory = self.recurrence(observation[:, None], previous[:, None], memory)
+        return summary[:, 0], memory
 
-    def observe(self, transition: Transition, as_batch: Callable[[], Batch]) -> None:
-        self._previous[0, 0] = as_previous(torch.tensor(transition.action), self._actions)
+    def remember(self, view: View, action: np.ndarray) -> Tensor:
+        previous = as_previous(torch.tensor(action)[None], self._actions).to(view.features)
+        return torch.cat([self._step(view.features, view.memory)[1], previous], dim=1)
+
+    def action_noise(self) -> Any:
+        return self.q.action_noise()
+
+    def act(self, view: View) -> Tensor:
+        return self.q.act(view._replace(features=self._step(view.features, view.memory)[0]))
 
     def prepare(self, choose: Choose, new_episode: bool, new_round: bool) -> None:
         self.q.prepare(choose, new_episode, new_round)
-        if new_episode:
-            self._memory.zero_()
-            self._previous.zero_()
 
     def start_values(self, view: View) -> StartValues:
-        return self.q.start_values(view._replace(features=self._at_start(view.features)))
+        return self.q.start_values(view._replace(features=self._step(view.features, None)[0]))
 
-    def claims(self, step: int, layer: Layer, view: View, carried: Any) -> tuple[Claims, Any]:
-        previous = as_previous(torch.from_numpy(layer.action), self._actions).to(view.features) * (step > 0)
-        memory = carried[torch.from_numpy(layer.origin)] if step else None
-        summary, memory = self.recurrence(view.features[:, None], previous[:, None], memory)
-        return self.q.claims(step, layer, view._replace(features=summary[:, 0]), None)[0], memory
+    def predictions(self, step: int, layer: Layer, view: View, carried: Any) -> tuple[Predictions, Any]:
+        previous = as_previous(torch.from_numpy(layer.action), self._actions).to(view.features)
+        state = torch.cat([carried[torch.from_numpy(layer.origin)], previous], dim=1) if step else None
+        summary, memory = self._step(view.features, state)
+        return self.q.predictions(step, layer, view._replace(features=summary), None)[0], memory
 
-    def _at_start(self, observation: Tensor) -> Tensor:
-        nothing = observation.new_zeros(len(observation), 1, self._actions + 1)
-        return self.recurrence(observation[:, None], nothing, None)[0][:, 0]
-
-    def policy_network(self) -> RecurrentNetwork:
+    def policy_network(self) -> "RecurrentNetwork":
         return RecurrentNetwork(self.average.network.frozen_copy().cpu(), self.q.policy_network())
 
-    def state_dict(self) -> State:
-        return super().state_dict() | {"memory": self._memory, "previous": self._previous}
+    def saved_parts(self) -> dict[str, Any]:
+        return {"recurrence": self.recurrence, "average": self.average, "q": self.q}
 
-    def load_state_dict(self, state: State) -> None:
-        super().load_state_dict(state)
-        self._memory.copy_(state["memory"])
-        self._previous.copy_(state["previous"])
+
+class RecurrentNetwork(SavedNetwork, kind="recurrent"):
+    """What mex-rnn saves: a frozen `Recurrence`, and a network on its features."""
+
+    def __init__(self, recurrence: Recurrence, network: MLP) -> None:
+        self._recurrence = recurrence
+        self._network = network
+
+    @property
+    def memory_size(self) -> int:
+        return 2 * self._recurrence.width
+
+    def step(
+        self, records: np.ndarray, features: Tensor, previous: Tensor, memory: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        summary, memory = self._recurrence(features[:, None], previous[:, None], memory)
+        return self._network(summary[:, 0])[0], memory
+
+    def state_dict(self) -> State:
+        return {
+            "recurrence": dict(self._recurrence.state_dict()),
+            "network": dict(self._network.state_dict()),
+        }
+
+    @classmethod
+    def from_state_dict(cls, state: State) -> Self:
+        weights = state["recurrence"]
+        width = weights["lstm.weight_hh_l0"].shape[1]
+        features = state["network"]["weight0"].shape[1] - width
+        actions = weights["lstm.weight_ih_l0"].shape[1] - features - 1
+        recurrence = Recurrence(features, actions, width, 1, torch.Generator())
+        recurrence.load_state_dict(weights)
+        return cls(recurrence.requires_grad_(False), MLP.from_state_dict(state["network"]))

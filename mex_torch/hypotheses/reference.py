@@ -8,17 +8,19 @@ import torch
 from torch import Tensor, nn
 
 from mex_torch.networks import MLP
-from mex_torch.optimiser import Adam
+from mex_torch.networks.optimiser import Adam
 from mex_torch.settings import Settings
 from mex_torch.storage import State
 
 
 class Reference(nn.Module):
+    """The network `g`, which is fitted to the Bellman errors."""
+
     def __init__(self, inputs: int, settings: Settings) -> None:
         super().__init__()
         generator = torch.Generator().manual_seed(settings.seed % 2**63)
-        self.g = MLP([inputs, *settings.hidden, 1], 1, generator).to(settings.device)
-        self._optimiser = Adam(self.g.parameters(), settings.learning_rate)
+        self.g = MLP([inputs, *settings.hidden, 1], 1, generator, settings).to(settings.device)
+        self._optimiser = Adam(self.g.parameters(), settings.learning_rate, settings)
 
     def forward(self, inputs: Tensor, errors: Tensor) -> float:
         """The mean loss on a batch, before the step that `g` then takes on it."""

@@ -8,12 +8,12 @@ from typing import NamedTuple
 import gymnasium
 from scipy.special import stdtrit
 
+from mex_torch.agents.policy import Policy
 from mex_torch.envs import api, normalisers
 from mex_torch.envs.known import time_limit
 from mex_torch.envs.masks import MaskReader
 from mex_torch.envs.randomness import seeded_globals
 from mex_torch.errors import BadData
-from mex_torch.policy import Policy
 from mex_torch.settings import Settings
 
 _ENDLESS_STEPS = 10_000

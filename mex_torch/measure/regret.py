@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mex_torch.claims import Claims, greedy
 from mex_torch.envs.known import KnownModel
 from mex_torch.exact.unrolled import Unrolled
-from mex_torch.exploration import Exploration, is_uniform
+from mex_torch.rules.exploration import Exploration, is_uniform
+from mex_torch.rules.predictions import Predictions, greedy
 
 EPSILON = 1e-4  # the ε of the burn-in term
 RATIO_WARM_UP = 20  # episodes. The ratio starts infinite, since the first hypothesis has no training error
@@ -44,30 +44,30 @@ class Ledger:
         self.task = task = Unrolled(known.model, known.horizon, by_history, known.end)
         self._by_history, self._exploration = by_history, exploration
         self._endings = [task.ending(step) for step in range(task.horizon)]
-        self.optimal_value = task.start_value(task.claims()[0].q)
+        self.optimal_value = task.start_value(task.predictions()[0].q)
         self.return_range = known.return_range or task.return_range() or 1.0
         self._data = np.zeros(sum(rewards.size for rewards in task.rewards))
         self._episodes = 0
         self._regret = self._prediction_errors = self._training_errors = self._gec = 0.0
 
-    def assess(self, claims: list[Claims]) -> Assessment:
-        task, policy = self.task, [greedy(each.q) for each in claims]
+    def assess(self, predictions: list[Predictions]) -> Assessment:
+        task, policy = self.task, [greedy(each.q) for each in predictions]
         occupancy = task.occupancy(policy)
-        if claims[0].arrival is None:
-            discrepancy = [(each / self.return_range) ** 2 for each in self.bellman_residuals(claims)]
+        if predictions[0].arrival is None:
+            discrepancy = [(each / self.return_range) ** 2 for each in self.bellman_residuals(predictions)]
         else:
-            discrepancy = self._model_discrepancy(claims)
-        is_of_trajectories = self._by_history and claims[0].arrival is not None
+            discrepancy = self._model_discrepancy(predictions)
+        is_of_trajectories = self._by_history and predictions[0].arrival is not None
         data = self._trajectories(policy, occupancy) if is_of_trajectories else self._steps(occupancy)
-        values = task.start_value(claims[0].q), task.value(occupancy)
+        values = task.start_value(predictions[0].q), task.value(occupancy)
         return Assessment(policy, *values, _flat(discrepancy), data)
 
-    def bellman_residuals(self, claims: list[Claims]) -> list[np.ndarray]:
+    def bellman_residuals(self, predictions: list[Predictions]) -> list[np.ndarray]:
         """`Q_h − T_h Q_{h+1}`."""
-        next_values = [*(each.q.max(axis=1) for each in claims[1:]), np.empty(0)]
-        return [each.q - self.task.backup(step, next_values[step]) for step, each in enumerate(claims)]
+        next_values = [*(each.q.max(axis=1) for each in predictions[1:]), np.empty(0)]
+        return [each.q - self.task.backup(step, next_values[step]) for step, each in enumerate(predictions)]
 
-    def _model_discrepancy(self, claims: list[Claims]) -> list[np.ndarray]:
+    def _model_discrepancy(self, predictions: list[Predictions]) -> list[np.ndarray]:
         """The squared Hellinger distance, `1 − Σ √(p·p*)`, plus the squared error of the mean reward.
 
         Over histories it is of whole trajectories. The chance of an ending is counted where it happens, and
@@ -75,7 +75,7 @@ class Ledger:
         """
         task, discrepancy = self.task, []
         root_ratio = np.ones(len(task.rewards[0]))  # √(P_f / P*) of each history
-        for step, (now, following) in enumerate(zip(claims, [*claims[1:], None], strict=True)):
+        for step, (now, following) in enumerate(zip(predictions, [*predictions[1:], None], strict=True)):
             assert now.reward is not None and now.ending is not None
             true_end = self._endings[step]
             if following is None:

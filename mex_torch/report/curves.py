@@ -13,9 +13,9 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter
 
-from mex_torch.naming import counted
 from mex_torch.report.estimates import Estimate, over_seeds
 from mex_torch.report.results import Result
+from mex_torch.settings.text import counted
 
 Curve = tuple[np.ndarray, Estimate]
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.stats import trim_mean
+from scipy.stats import bootstrap, trim_mean
 
 _RESAMPLES = 2_000
 
@@ -23,9 +23,7 @@ def interquartile_mean(scores: np.ndarray, axis: int) -> np.ndarray:
 
 def over_seeds(scores: np.ndarray, statistic: Callable[..., np.ndarray] = interquartile_mean) -> Estimate:
     """`scores` is [seeds, ...]. A seed's whole curve is drawn at once."""
-    picks = np.random.default_rng(0).integers(len(scores), size=(_RESAMPLES, len(scores)))
-    resampled = np.concatenate([statistic(scores[some], axis=1) for some in np.array_split(picks, 20)])
-    return _with_interval(statistic(scores, axis=0), resampled, len(scores))
+    return _estimate([scores], statistic)
 
 
 def chance_of_beating(tasks: Sequence[tuple[np.ndarray, np.ndarray]]) -> Estimate:
@@ -33,16 +31,21 @@ def chance_of_beating(tasks: Sequence[tuple[np.ndarray, np.ndarray]]) -> Estimat
 
     A tie counts as a half. Each method's seeds are resampled within each task.
     """
-    rng, chances, resampled = np.random.default_rng(0), [], []
-    for first, second in tasks:
-        wins = (1 + np.sign(first[:, None] - second)) / 2
-        rows, columns = (rng.multinomial(size, [1 / size] * size, _RESAMPLES) for size in wins.shape)
-        chances.append(wins.mean())
-        resampled.append((rows @ wins * columns).sum(axis=1) / wins.size)
-    fewest_seeds = min(len(scores) for pair in tasks for scores in pair)
-    return _with_interval(np.mean(chances), np.mean(resampled, axis=0), fewest_seeds)
+
+    def chance(*samples: np.ndarray, axis: int) -> np.ndarray:
+        pairs = zip(samples[::2], samples[1::2], strict=True)
+        return np.mean(
+            [(1 + np.sign(a[..., None] - b[..., None, :]).mean(axis=(-2, -1))) / 2 for a, b in pairs], axis=0
+        )
+
+    return _estimate([scores for pair in tasks for scores in pair], chance)
 
 
-def _with_interval(value: Any, resampled: np.ndarray, seeds: int) -> Estimate:
-    ends = np.percentile(resampled, [2.5, 97.5], axis=0)
-    return Estimate(value, *(ends if seeds > 1 else ends * np.nan))
+def _estimate(samples: list[np.ndarray], statistic: Callable[..., np.ndarray]) -> Estimate:
+    value = statistic(*samples, axis=0)
+    if min(map(len, samples)) < 2 or not np.size(value):
+        return Estimate(value, value * np.nan, value * np.nan)
+    result = bootstrap(
+        samples, statistic, n_resamples=_RESAMPLES, batch=100, method="percentile", random_state=0
+    )
+    return Estimate(value, *result.confidence_interval)

@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mex_torch import naming
+from mex_torch.agents import naming
 from mex_torch.envs.identity import CLASSES, TIME_LIMIT, Identity
 from mex_torch.errors import MexError
-from mex_torch.run import event_log
+from mex_torch.run import migrate
 from mex_torch.run.folder import RunFolder
 from mex_torch.settings import BASELINES, PYTHON_OBJECT, Settings
+from mex_torch.settings.text import as_text, printable, sort_key
 
 
 class Cost(NamedTuple):
@@ -68,7 +69,7 @@ def collect(root: Path) -> tuple[Tasks, dict[Path, str]]:
     by_task = _told_apart(by_task)
     name_of = _naming(by_task.values())
     tasks: Tasks = {}
-    for task, results in sorted(by_task.items(), key=lambda item: naming.sort_key(item[0])):
+    for task, results in sorted(by_task.items(), key=lambda item: sort_key(item[0])):
         methods: dict[str, dict[int, Result]] = defaultdict(dict)
         names, namesakes = [name_of(result.settings) for result in results], defaultdict(list)
         for name, result in zip(names, results, strict=True):
@@ -81,9 +82,7 @@ def collect(root: Path) -> tuple[Tasks, dict[Path, str]]:
                 left_out[result.folder] = (
                     f"It has the task, method and seed of {first.folder.relative_to(root)}."
                 )
-        tasks[task] = {
-            method: list(methods[method].values()) for method in sorted(methods, key=naming.sort_key)
-        }
+        tasks[task] = {method: list(methods[method].values()) for method in sorted(methods, key=sort_key)}
     return tasks, left_out
 
 
@@ -97,7 +96,7 @@ def _told_apart(by_name: dict[str, list[Result]]) -> dict[str, list[Result]]:
             marks = [f"time_limit={run.identity.get(TIME_LIMIT, 'unknown')}"] if len(limits) > 1 else []
             marks += [f"version={_version(run)}"] if has_versions else []
             marks += [f"eval_max_steps={run.cut_at}"] if is_cut else []  # it sets the scale of their returns
-            tasks[naming.printable(" ".join([name, *marks]))].append(run)
+            tasks[printable(" ".join([name, *marks]))].append(run)
     return tasks
 
 
@@ -128,7 +127,7 @@ def _naming(by_task: Iterable[list[Result]]) -> Callable[[Settings], str]:
 
     def name_of(settings: Settings) -> str:
         if is_one_axis and settings.agent not in BASELINES:  # then its default is one value among the rest
-            return naming.printable(f"{settings.agent} {shown[0]}={naming.text(getattr(settings, shown[0]))}")
+            return printable(f"{settings.agent} {shown[0]}={as_text(getattr(settings, shown[0]))}")
         return naming.method_name(settings, shown)
 
     return name_of
@@ -159,6 +158,9 @@ def _read(path: Path) -> Result:
     asked = summary["steps_asked"], summary["goal"]
     if asked != (settings.steps, settings.goal) or (episodes[:, 0] > steps).any():
         raise MexError("It has been extended, and has not finished again.")
+    evaluations = migrate.evaluations(path, summary)
+    if evaluations is None:
+        evaluations = folder.evaluations.read(("step", "return", "cut_short"), at_least=1).tolist()
     is_measured = settings.measure == "regret"
     return Result(
         folder=path,
@@ -168,13 +170,13 @@ def _read(path: Path) -> Result:
         solved=summary["solved"] is True,
         seconds=seconds,
         final_return=final,
-        evaluations=event_log.read_scalars(path, "eval/return") | {steps: final},
+        evaluations={int(step): mean for step, mean, _ in evaluations} | {steps: final},
         episodes=episodes,
         total_regret=folder.regret.read(("total_regret",), at_least=count)[:, 0] if is_measured else None,
         identity=summary["task"],
         cut_short=cut_short,
         cut_at=summary["eval_cut_at"],
-        has_cut_curve=bool(cut_short or event_log.read_scalars(path, "eval/cut_short")),
+        has_cut_curve=bool(cut_short) or any(cut for _, _, cut in evaluations),
     )
 
 

@@ -2,11 +2,12 @@
 
 from pathlib import Path
 
-from mex_torch import naming, storage
+from mex_torch import storage
 from mex_torch.errors import MexError
 from mex_torch.report import curves, tables
 from mex_torch.report.results import collect
 from mex_torch.report.tables import markdown_text
+from mex_torch.settings.text import file_name, printable
 
 _RETURNS = """\
 The interquartile mean (IQM), over seeds, of the saved policy's return in its final evaluation. Intervals and
@@ -45,12 +46,12 @@ def write_report(root: Path) -> str:
     parts.append("## Curves")
     all_methods = list(dict.fromkeys(method for methods in tasks.values() for method in methods))
     for task, methods in tasks.items():
-        name = naming.file_name(task)
+        name = file_name(task)
         while f"{name}.png".lower() in map(str.lower, files):
             name += "_"
         files[f"{name}.png"] = curves.picture(task, methods, all_methods)
         parts += [f"### {markdown_text(task)}", f"![Curves]({name}.png)"]
-    omissions = [naming.printable(f"{folder.relative_to(root)}: {why}") for folder, why in left_out.items()]
+    omissions = [printable(f"{folder.relative_to(root)}: {why}") for folder, why in left_out.items()]
     if omissions:
         parts += ["## Left out", "\n".join(f"- Run {markdown_text(line)}" for line in omissions)]
     files["report.md"] = "\n".join(part.rstrip() + "\n" for part in parts).encode()

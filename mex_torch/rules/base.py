@@ -1,13 +1,12 @@
 """What a rule must provide."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from typing import ClassVar
 
 import torch
-from torch import nn
 
-from mex_torch.objective import Terms, objective
-from mex_torch.optimiser import Adam
+from mex_torch.objective import Terms
 from mex_torch.settings import Settings
 from mex_torch.storage import State
 
@@ -16,14 +15,11 @@ class Rule(ABC):
     """Each ascends `V − η·L`. They differ in where that η comes from, and in which member plays."""
 
     draws = False  # whether it needs hypotheses that differ at random, as a posterior's draws do
-    is_steady = True  # whether `step` does the same to every batch, so that it may be replayed
+    own_settings: ClassVar[tuple[str, ...]] = ()  # that only this rule reads
 
-    def __init__(
-        self, parameters: Iterable[nn.Parameter], settings: Settings, generator: torch.Generator
-    ) -> None:
+    def __init__(self, settings: Settings, generator: torch.Generator) -> None:
         self._settings = settings
         self._generator = generator
-        self._optimiser = Adam(parameters, settings.learning_rate)
 
     @property
     @abstractmethod
@@ -35,9 +31,8 @@ class Rule(ABC):
         """Of a minimum over hypotheses inside L. Zero is the plain minimum."""
         return 0.0
 
-    def step(self, terms: Terms, excess: Callable[[], float]) -> None:
-        """`excess` gives `L(f) − min L`, in the class's radii. It has a cost."""
-        self._optimiser.ascend(objective(terms, self.eta).sum())
+    def adapt(self, excess: Callable[[], float]) -> None:  # noqa: B027
+        """Comes before each update. `excess` gives `L(f) − min L`, in the class's radii, and has a cost."""
 
     @abstractmethod
     def choose(self, terms: Terms, radius: float) -> int:
@@ -47,7 +42,7 @@ class Rule(ABC):
         return {}
 
     def state_dict(self) -> State:
-        return self._optimiser.state_dict()
+        return {}
 
-    def load_state_dict(self, state: State) -> None:
-        self._optimiser.load_state_dict(state)
+    def load_state_dict(self, state: State) -> None:  # noqa: B027
+        """Most rules have none."""

@@ -5,6 +5,8 @@ from mex_torch.rules.base import Rule
 
 
 class Maximize(Rule):
+    """Its η is the setting, and the member with the highest objective plays."""
+
     @property
     def eta(self) -> float:
         return self._settings.eta

@@ -12,7 +12,10 @@ from mex_torch.rules.base import Rule
 
 
 class Sample(Rule):
+    """Its η is `eta / value_weight`, and the member that plays is drawn."""
+
     draws = True
+    own_settings = ("value_weight", "members", "prior_scale")
 
     @property
     def eta(self) -> float:

@@ -7,10 +7,12 @@ from statistics import fmean
 
 from torch.utils.tensorboard.summary import hparams, text
 
+from mex_torch.agents.naming import is_default
 from mex_torch.measure.evaluation import Evaluation
 from mex_torch.run.event_log import EventLog
 from mex_torch.run.loop import Step
 from mex_torch.settings import Settings
+from mex_torch.settings.constants import CONSTANTS
 
 _LOG_EVERY = 250
 _MEASURED_TAGS = {
@@ -71,6 +73,7 @@ class Board:
         values = {
             name: value if isinstance(value, int | float) and math.isfinite(value) else str(value)
             for name, value in self._settings.model_dump().items()
+            if name not in CONSTANTS or not is_default(self._settings, name)
         }
         result = {"eval/final_return": mean_return}
         # With no declared experiment, TensorBoard shows first the settings in which the runs differ.
@@ -87,7 +90,7 @@ class Board:
         }
         self.unlogged_rewards, self._last_log = [], (step.number, now)
         if terms := step.terms:
-            scalars["objective/value"] = terms.value.mean().item() / terms.data_size
+            scalars["objective/value"] = terms.value.mean().item() / float(terms.data_size)
             scalars["objective/loss"] = terms.mean_loss.mean().item()
         self.events.add_scalars(step.number, scalars | step.measurements())
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from mex_torch.agents.policy import Policy
 from mex_torch.errors import MexError
-from mex_torch.policy import Policy
 
 
 @dataclass(frozen=True)

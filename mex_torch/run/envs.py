@@ -8,13 +8,14 @@ from functools import partial
 import gymnasium
 from gymnasium.wrappers import TimeLimit
 
+from mex_torch.agents.table import declarations
 from mex_torch.envs import api, randomness
 from mex_torch.envs.carried_state import CarriedState
 from mex_torch.envs.identity import Identity, TaskFiles, check_same_task, env_identity, registered_identity
 from mex_torch.envs.layers import layers
 from mex_torch.envs.make import EnvSource, make_env
-from mex_torch.run.seeds import split_seed
 from mex_torch.settings import Settings
+from mex_torch.settings.seeds import split_seed
 
 # Their envs are known to share nothing. Two copies of any other may drive one simulator.
 _INDEPENDENT_PACKAGES = ("gymnasium.envs.", "mex_torch.envs.")
@@ -31,7 +32,10 @@ class Envs:
         self, source: EnvSource, settings: Settings, stored: Identity | None, resources: ExitStack
     ) -> None:
         self._settings, self._stored, self._resources = settings, stored, resources
-        self._make = partial(make_env, source, settings, split_seed(settings.seed).construction, stored)
+        shows_step = not declarations(settings).plans_by_step
+        self._make = partial(
+            make_env, source, settings, split_seed(settings.seed).construction, stored, shows_step
+        )
         self._files = TaskFiles(settings)
         self._files.watch()
         earlier = _existing_envs(source)

@@ -1,11 +1,11 @@
-"""episodes.csv and regret.csv: a row for each episode, in a file that people open and save again."""
+"""The CSV logs: a numbered row for each episode or evaluation, in a file that people open and save again."""
 
 import csv
 import io
 import itertools
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -15,7 +15,7 @@ import numpy as np
 from mex_torch import storage
 from mex_torch.errors import MexError
 
-_COUNTS = ("episode", "step", "length")
+_COUNTS = ("episode", "evaluation", "step", "length", "cut_short")
 _THOUSANDS = re.compile(r"-?[1-9]\d{0,2},\d{3}")  # or three decimals: with tabs, nothing says which
 _PANDAS_INDEX = re.compile(r"(Unnamed: \d+)?")
 
@@ -29,14 +29,18 @@ class _Table(NamedTuple):
 
 
 class EpisodeLog:
+    """The first of `columns` numbers the rows, from 1."""
+
     def __init__(self, path: Path, columns: Sequence[str]) -> None:
         self.path = path
         self._columns = list(columns)
+        self.rows = 0
         self._padding: list[str] = []  # for the user's columns
 
-    def append(self, cells: Iterable[object]) -> None:
+    def append(self, *cells: object) -> None:
+        self.rows += 1
         with storage.writing(self.path), self.path.open("ab") as file:
-            file.write(",".join(map(str, [*cells, *self._padding])).encode() + b"\n")
+            file.write(",".join(map(str, [self.rows, *cells, *self._padding])).encode() + b"\n")
 
     def saved_copy(self) -> bytes:
         """For a checkpoint. The file is made durable too."""
@@ -53,14 +57,21 @@ class EpisodeLog:
         self._require(numbers, count, "Resume the run to restore them, or restore the file from a copy.")
         return np.array([numbers[episode] for episode in range(1, count + 1)]).reshape(-1, len(columns))
 
-    def rewind(self, count: int, saved_copy: bytes) -> None:
-        """Leaves the first `count` rows, in order. The saved copy restores any lost or rounded ones."""
+    def rewind(self, count: int, saved_copy: bytes, and_until_step: int = -1) -> None:
+        """Leaves the first `count` rows, in order. The saved copy restores any lost or rounded ones.
+
+        Rows that follow those stay too, as far as `and_until_step`.
+        """
+        self.rows = count
         header, data = (",".join(self._columns) + "\n").encode(), self._bytes()
         is_untouched = data == saved_copy and data.startswith(header)
         if is_untouched and data.endswith(b"\n") and data.count(b"\n") == count + 1:
             kept = data
         else:
-            kept = self._rebuilt(self._parse(data, self._columns), count, saved_copy)
+            table = self._parse(data, self._columns)
+            while (row := table.numbers.get(self.rows + 1)) and row[1] <= and_until_step:
+                self.rows += 1
+            kept = self._rebuilt(table, self.rows, saved_copy)
         if kept != data or self.path.is_symlink():
             with storage.replacing(self.path) as file:
                 file.write(kept)
@@ -80,7 +91,7 @@ class EpisodeLog:
 
     def _require(self, numbers: dict[int, list[float]], count: int, fix: str) -> None:
         if missing := next((each for each in range(1, count + 1) if each not in numbers), None):
-            raise MexError(f"{self.path} is missing rows, from that of episode {missing:,}. {fix}")
+            raise MexError(f"{self.path} is missing rows, from that of {self._columns[0]} {missing:,}. {fix}")
 
     def _bytes(self) -> bytes:
         try:
@@ -106,7 +117,7 @@ class EpisodeLog:
             return _Table({}, [], {})
         names = [name.strip() for name in lines[0][1]]
         names = [name.lower() if name.lower() in self._columns else name for name in names]
-        if lacking := [name for name in ("episode", *columns) if name not in names]:
+        if lacking := [name for name in (self._columns[0], *columns) if name not in names]:
             raise MexError(f"{self.path} has no column named {lacking[0]}. Put that back in its first line.")
         return self._table(names, lines[1:], columns, delimiter, is_whole=text.endswith(("\n", "\r")))
 
@@ -118,7 +129,7 @@ class EpisodeLog:
         delimiter: str,
         is_whole: bool,
     ) -> _Table:
-        wanted = [(name, names.index(name)) for name in ("episode", *columns)]
+        wanted = [(name, names.index(name)) for name in (self._columns[0], *columns)]
         index_columns = len([*itertools.takewhile(_PANDAS_INDEX.fullmatch, names)])
         names = names + [""] * (max((len(cells) for _, cells in lines), default=0) - len(names))
         added = [at for at in range(index_columns, len(names)) if at not in dict(wanted).values()]
@@ -134,7 +145,7 @@ class EpisodeLog:
                 ) from None
             if repr(table.numbers.setdefault(int(episode), numbers)) != repr(numbers):
                 raise MexError(
-                    f"{self.path} has two different rows for episode {int(episode):,}. Remove one."
+                    f"{self.path} has two different rows for {self._columns[0]} {int(episode):,}. Remove one."
                 )
             table.added_cells[int(episode)] = [cells[at] if at < len(cells) else "" for at in added]
         return table

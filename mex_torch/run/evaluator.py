@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from mex_torch import policy as policies
+from mex_torch.agents import policy as policies
+from mex_torch.agents.policy import Policy
 from mex_torch.envs import normalisers
 from mex_torch.measure.evaluation import Evaluation, Training, evaluate, make_plan, seems_endless
-from mex_torch.policy import Policy
 from mex_torch.run.envs import CopyFailed, Envs
 from mex_torch.run.folder import RunFolder, Score
 from mex_torch.run.loop import Loop
-from mex_torch.run.seeds import split_seed
+from mex_torch.settings.seeds import split_seed
 from mex_torch.storage import State
 
 
@@ -52,7 +52,7 @@ class Evaluator:
     def request(self) -> None:
         """An evaluation of the current policy."""
         if not self.waiting or self.waiting[-1].training.steps < self._loop.steps:
-            self._loop.agent.updater.check_health()
+            self._loop.agent.learner.check_health()
             self.waiting.append(self.snapshot())
 
     def play_waiting(self, is_training_over: bool = False) -> Iterator[tuple[int, Evaluation]]:

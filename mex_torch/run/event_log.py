@@ -10,7 +10,6 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from google.protobuf.message import DecodeError
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
@@ -19,7 +18,6 @@ from mex_torch import storage
 
 # The suffix tells our files from any that the user writes beside them.
 _NAME = "events.out.tfevents.{}.mex-torch"
-_HEADER_BYTES, _CHECKSUM_BYTES = 12, 4  # a record is its length, a checksum, its bytes and another checksum
 
 
 def file_sizes(folder: Path) -> dict[str, int]:
@@ -28,23 +26,6 @@ def file_sizes(folder: Path) -> dict[str, int]:
 
 def is_ours(name: str) -> bool:
     return fnmatchcase(name, _NAME.format("*"))
-
-
-def read_scalars(folder: Path, tag: str) -> dict[int, float]:
-    """By step. TensorBoard's own reader checks every record in Python, and takes a hundred times as long."""
-    points = dict[int, float]()
-    for name in sorted(file_sizes(folder)):
-        data, start = (folder / name).read_bytes(), _HEADER_BYTES
-        while start < len(data):
-            size = int.from_bytes(data[start - _HEADER_BYTES : start - _CHECKSUM_BYTES], "little")
-            if tag.encode() in (record := data[start : start + size]):
-                with suppress(DecodeError):  # the last one may be cut short
-                    event = Event.FromString(record)
-                    for value in event.summary.value:
-                        if value.tag == tag:
-                            points[event.step] = value.simple_value
-            start += size + _CHECKSUM_BYTES + _HEADER_BYTES
-    return points
 
 
 def cut_back(folder: Path, sizes: dict[str, int]) -> None:

@@ -10,23 +10,26 @@ from typing import Any, NamedTuple
 
 from filelock import FileLock, Timeout
 
-from mex_torch import migrate, naming, storage
+from mex_torch import storage
+from mex_torch.agents import naming
 from mex_torch.errors import MexError
 from mex_torch.measure.regret import Measurement
-from mex_torch.parsing import read_toml
-from mex_torch.policy import POLICY_FILE
-from mex_torch.run import event_log
+from mex_torch.run import event_log, migrate
 from mex_torch.run.episode_log import EpisodeLog
 from mex_torch.run.summary import SUMMARY_KEYS, Summary
 from mex_torch.settings import Settings, check_same_run, resolve
+from mex_torch.settings.parsing import read_toml
+from mex_torch.settings.text import file_name
 from mex_torch.storage import State
 
 CONFIG_FILE = "config.toml"
-BEST_POLICY_FILE = "best_policy.pt"
+POLICY_FILE, BEST_POLICY_FILE = "policy.pt", "best_policy.pt"
 _LOCK_FILE = ".lock"
 
 
 class Score(NamedTuple):
+    """Of the best policy."""
+
     step: int
     mean_return: float
     cut_short: int
@@ -34,12 +37,15 @@ class Score(NamedTuple):
 
 
 class RunFolder:
+    """The files of one run."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self._config = path / CONFIG_FILE
         self._checkpoint = path / "checkpoint.pt"
         self.episodes = EpisodeLog(path / "episodes.csv", ("episode", "step", "return", "length"))
         self.regret = EpisodeLog(path / "regret.csv", ("episode", "step", *Measurement._fields))
+        self.evaluations = EpisodeLog(path / "evaluations.csv", ("evaluation", "step", "return", "cut_short"))
         self._summary = path / "summary.json"
         self._policy = path / POLICY_FILE
         self._best_policy = path / BEST_POLICY_FILE
@@ -116,7 +122,7 @@ class RunFolder:
 
     def read_checkpoint(self) -> State | None:
         """None if the run was stopped before its first checkpoint."""
-        return storage.read(self._checkpoint, "checkpoint") if self._any_result() else None
+        return migrate.read(self._checkpoint, "checkpoint") if self._any_result() else None
 
     def blaming_checkpoint(self) -> AbstractContextManager[None]:
         return storage.blaming(self._checkpoint, "checkpoint")
@@ -126,7 +132,7 @@ class RunFolder:
         storage.write(self._policy, "policy", policy)
 
     def reading_best_policy(self) -> AbstractContextManager[State]:
-        return storage.reading(self._best_policy, "policy")
+        return reading_policy(self._best_policy)
 
     def read_best_score(self) -> Score | None:
         """None if there is no best policy, or none that could be loaded."""
@@ -154,13 +160,17 @@ class RunFolder:
     def saved_logs(self) -> State:
         """Copies for a checkpoint, from which `rewind_logs` can restore rows."""
         return {
-            log.path.name: storage.bytes_as_tensor(log.saved_copy()) for log in (self.episodes, self.regret)
+            log.path.name: storage.bytes_as_tensor(log.saved_copy())
+            for log in (self.episodes, self.regret, self.evaluations)
         }
 
-    def rewind_logs(self, count: int, measured: bool, saved: State) -> None:
-        """Drop the rows after the first `count`, which a resumed run is about to play again."""
+    def rewind_logs(self, episodes: int, measured: bool, saved: State) -> None:
+        """Drop the rows that a resumed run is about to play again."""
         for log in (self.episodes, self.regret) if measured else (self.episodes,):
-            log.rewind(count, saved[log.path.name].numpy().tobytes() if log.path.name in saved else b"")
+            log.rewind(episodes, _saved_copy(log, saved))
+
+    def rewind_evaluations(self, count: int, saved: State, and_until_step: int = -1) -> None:
+        self.evaluations.rewind(count, _saved_copy(self.evaluations, saved), and_until_step)
 
     def start_over(self, settings: Settings) -> None:
         """Empty the logs, for a run that has no checkpoint to go on from."""
@@ -169,12 +179,18 @@ class RunFolder:
         self.write_settings(settings)
         event_log.cut_back(self.path, {})
         self.rewind_logs(0, measured=False, saved={})
+        self.rewind_evaluations(0, saved={})
 
-    def append_episode(self, number: int, step: int, total_reward: float, length: int) -> None:
-        self.episodes.append((number, step, total_reward, length))
 
-    def append_regret(self, number: int, step: int, measured: Measurement) -> None:
-        self.regret.append((number, step, *measured))
+def _saved_copy(log: EpisodeLog, saved: State) -> bytes:
+    return saved[log.path.name].numpy().tobytes() if log.path.name in saved else b""
+
+
+@contextmanager
+def reading_policy(path: Path) -> Iterator[State]:
+    state = migrate.read(path, "policy")
+    with storage.blaming(path, "policy"):
+        yield state
 
 
 def make_folder(path: Path, flag: str) -> Path:
@@ -192,7 +208,7 @@ def _creating(flag: str) -> Iterator[None]:
 
 
 def _create_under_runs(settings: Settings) -> Path:
-    kind = naming.file_name(f"{naming.task_name(settings)} {naming.method_name(settings)}")
+    kind = file_name(f"{naming.task_name(settings)} {naming.method_name(settings)}")
     name = f"{kind}_seed{settings.seed}_{time.strftime('%Y%m%d-%H%M%S')}"
     Path("runs").mkdir(exist_ok=True)
     attempts = itertools.count(2)

@@ -26,26 +26,20 @@ class Signalled(BaseException):
 
 
 class DeferredSignals:
-    """Holds the first signal back. A second one interrupts at once, in case the env hangs.
-
-    Stacked runs share one, and it holds from the first one's entry to the last one's exit.
-    """
+    """Holds the first signal back. A second one interrupts at once, in case the env hangs."""
 
     def __init__(self) -> None:
         self.received: int | None = None
-        self.is_muted = False  # while stacked runs take a step, so that all stop after the same one
         self._received_at = 0.0
-        self._holders = 0
         self._previous_handlers: dict[int, Any] = {}
 
     def check(self) -> None:
-        if self.received and not self.is_muted:
+        if self.received:
             raise Signalled
 
     def __enter__(self) -> Self:
-        self._holders += 1
         # Python lets only the main thread handle signals.
-        if self._holders == 1 and threading.current_thread() is threading.main_thread():
+        if threading.current_thread() is threading.main_thread():
             numbers = [signal.SIGINT, signal.SIGTERM]
             # Windows has no SIGHUP, and under nohup it is to be ignored.
             if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
@@ -54,8 +48,7 @@ class DeferredSignals:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._holders -= 1
-        for number, handler in () if self._holders else self._previous_handlers.items():
+        for number, handler in self._previous_handlers.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def _note(self, number: int, frame: FrameType | None) -> None:

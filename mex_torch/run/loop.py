@@ -3,11 +3,9 @@
 import copy
 import warnings
 from collections.abc import Callable, Iterator
-from enum import IntEnum
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from mex_torch.agents.agent import Agent
 from mex_torch.envs.api import blame_env
@@ -16,12 +14,14 @@ from mex_torch.errors import BadData
 from mex_torch.hypotheses.base import StartValues
 from mex_torch.measure.regret import Measurement
 from mex_torch.objective import Terms
-from mex_torch.run.meter import Meter
 from mex_torch.run.player import Player
-from mex_torch.storage import State
+from mex_torch.run.regret_probe import RegretProbe
+from mex_torch.storage import State, bytes_as_tensor
 
 
 class Episode(NamedTuple):
+    """One that has just ended."""
+
     number: int  # from 1
     total_reward: float
     length: int
@@ -31,6 +31,8 @@ class Episode(NamedTuple):
 
 
 class Step(NamedTuple):
+    """One step of the env, after it has been learned from."""
+
     number: int  # environment steps so far
     reward: float
     info: dict[str, Any]
@@ -39,14 +41,9 @@ class Step(NamedTuple):
     measurements: Callable[[], dict[str, float]]  # the agent's own
 
 
-class Pause(IntEnum):
-    """Where a stack of runs can do an agent's work for it. In the order that follows a step of the env."""
-
-    BEFORE_LEARNING = 0
-    BEFORE_ACTING = 1
-
-
 class Loop:
+    """Steps an agent and its env, and keeps count."""
+
     def __init__(self, agent: Agent, player: Player, seed: int) -> None:
         self.agent = agent
         self.player = player
@@ -54,38 +51,38 @@ class Loop:
         self.episodes = 0
         self.longest_episode = 0  # of those that have ended
         self.is_whole = True  # false while a step is half done, and the loop may not be saved
-        self._unplayed_action: np.ndarray | None = None  # chosen, but the env did not answer it
+        self._unplayed_action: Any = None  # chosen, but the env did not answer it
         self._to_retrace: State | None = None
-        self._meter = Meter(agent, player.env) if isinstance(player.env, FiniteHorizon) else None
+        self._probe = RegretProbe(agent, player.env) if isinstance(player.env, FiniteHorizon) else None
         self._begin_episode(seed)
 
-    def run(self, until: int) -> Iterator[Step | Pause]:
+    def run(self, until: int) -> Iterator[Step]:
         agent, player = self.agent, self.player
         while self.steps < until:
             if player.is_over:  # only now, so that the env can be evaluated on between episodes
                 self._begin_episode()
+            observation, mask = player.observation, player.mask
             if self._unplayed_action is None:
-                yield Pause.BEFORE_ACTING
-                self._unplayed_action = agent.act(player.observation, player.forbidden)
+                self._unplayed_action = agent.act(observation, mask)
             try:
-                transition = player.step(self._unplayed_action)
+                reward, terminated, truncated = player.step(action := self._unplayed_action)
             except BadData as error:
                 raise blame_env(error, f"At step {self.steps + 1}") from None
             self.is_whole, self._unplayed_action = False, None
             self.steps += 1
-            if transition.truncated and not transition.terminated:
+            if truncated and not terminated:
                 self._check_truncation()
-            agent.observe(transition)
-            yield Pause.BEFORE_LEARNING
-            agent.move_on(transition.terminated or transition.truncated)
+            agent.observe(
+                observation, action, reward, player.observation, terminated, truncated, mask, player.mask
+            )
             info = dict(player.info)  # an env may reuse it, and a callback may keep it
-            episode = self._end_episode() if transition.terminated or transition.truncated else None
+            episode = self._end_episode() if player.is_over else None
             self.is_whole = True
-            yield Step(self.steps, transition.reward, info, agent.updater.terms, episode, agent.measurements)
+            yield Step(self.steps, reward, info, agent.learner.terms, episode, agent.learner.measurements)
 
     def _check_truncation(self) -> None:
         settings = self.agent.settings
-        if settings.discount == 1 and self.agent.hypothesis.bootstraps:
+        if settings.discount == 1 and self.agent.learner.hypothesis.bootstraps:
             warnings.warn(
                 "Values run on past a time limit, so at discount 1 they may never settle. "
                 "Lower --discount, or have the env terminate.",
@@ -103,8 +100,8 @@ class Loop:
             self.player.reset() if seed is None else self.player.start(seed)
         except BadData as error:
             raise blame_env(error, f"At the reset after step {self.steps}") from None
-        self._predicted = self.agent.start_values(self.player.observation, self.player.forbidden)
-        self._measured = self._meter.measure() if self._meter else None
+        self._predicted = self.agent.learner.start_values(self.player.observation, self.player.forbidden)
+        self._measured = self._probe.measure() if self._probe else None
 
     def _end_episode(self) -> Episode:
         self.episodes += 1
@@ -120,9 +117,11 @@ class Loop:
             "steps": self.steps,
             "episodes": self.episodes,
             "longest_episode": self.longest_episode,
-            "unplayed_action": None if self._unplayed_action is None else torch.tensor(self._unplayed_action),
+            "unplayed_action": None
+            if self._unplayed_action is None
+            else bytes_as_tensor(self._unplayed_action.tobytes()),
             "predicted": list(self._predicted),
-            "meter": self._meter.state_dict() if self._meter else None,
+            "probe": self._probe.state_dict() if self._probe else None,
             "measured": self._measured._asdict() if self._measured else None,
         }
 
@@ -132,11 +131,13 @@ class Loop:
         self.steps, self.episodes = state["steps"], state["episodes"]
         self.longest_episode = state["longest_episode"]
         self._predicted = StartValues(*state["predicted"])
-        if self._meter:
-            self._meter.load_state_dict(state["meter"])
+        if self._probe:
+            self._probe.load_state_dict(state["probe"])
             self._measured = Measurement(**state["measured"])
         if state["unplayed_action"] is not None:
-            self._unplayed_action = state["unplayed_action"].numpy().copy()
+            self._unplayed_action = np.frombuffer(
+                state["unplayed_action"].numpy().tobytes(), self.agent.spaces.actions.raw_dtype
+            )[0]
         self._to_retrace = copy.deepcopy(state["player"])
 
     def retrace(self, may_replay: bool) -> None:
@@ -155,5 +156,4 @@ class Loop:
             )
         self.player.skip_to_next_episode(state)
         self._unplayed_action = None
-        if not state["is_over"]:
-            self.agent.abandon_episode()
+        self.agent.learner.abandon_episode()

@@ -1,5 +1,6 @@
 """The env's side of a run: the episode in progress, and enough about it to play it again."""
 
+import copy
 import math
 import tempfile
 from contextlib import suppress
@@ -9,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from mex_torch import storage
-from mex_torch.data.replay import Transition
 from mex_torch.envs import api, randomness
 from mex_torch.envs.actions import Actions, DiscreteActions
 from mex_torch.envs.masks import MaskReader
@@ -46,7 +46,7 @@ class Player:
         self._carried.after_first_reset()
 
     def reset(self) -> None:
-        steps = self._played.tell() // self._actions.dtype.itemsize
+        steps = self._played.tell() // self._actions.raw_dtype.itemsize
         if is_due := self._carried.size <= _FEW_ITEMS + _ITEMS_PER_STEP * steps:
             self._set_anchor()
         self._reset(None)
@@ -58,18 +58,16 @@ class Player:
         self.length = 0
         self.total_reward = self.discounted_return = 0.0
 
-    def step(self, action: np.ndarray) -> Transition:
-        observation, forbidden = self.observation, self.forbidden
-        seen, reward, terminated, truncated, info = api.step(self.env, self._actions.decode(action))
+    def step(self, action: Any) -> tuple[float, bool, bool]:
+        """Returns the reward, and whether the episode terminated or was truncated."""
+        seen, reward, terminated, truncated, info = api.step(self.env, action.copy())
         self._see(seen, info, terminated, truncated)
         self.total_reward += reward
         self.discounted_return += self._settings.discount**self.length * reward
         self.length += 1
         with storage.writing(_TEMPORARY_FILE):
-            self._played.write(action.astype(self._actions.dtype.base).tobytes())
-        return Transition(
-            observation, action, reward, self.observation, terminated, truncated, forbidden, self.forbidden
-        )
+            self._played.write(action.tobytes())
+        return reward, terminated, truncated
 
     def _see(self, observation: Any, info: dict[str, Any], terminated: bool, truncated: bool) -> None:
         """Nothing changes if the data are bad, so that the run can still be saved."""
@@ -78,6 +76,7 @@ class Player:
         if mask is not None and isinstance(self._actions, DiscreteActions):
             forbidden = self._actions.forbidden(mask, may_forbid_all=is_over)
         self.observation, self.info, self.forbidden, self.is_over = record, info, forbidden, is_over
+        self.mask = copy.deepcopy(mask)  # an env may reuse its array
 
     def _snapshot(self) -> State:
         return {"randomness": randomness.capture(self.env), "carried": self._carried.changes()}
@@ -114,7 +113,7 @@ class Player:
 
     def retrace(self, state: State) -> bool:
         """From the run's first reset, play up to `state`. Returns whether the env got there."""
-        actions = np.frombuffer(state["actions"].numpy().tobytes(), self._actions.dtype)
+        actions = np.frombuffer(state["actions"].numpy().tobytes(), self._actions.raw_dtype)
         if len(actions) and self._envs.is_instance:
             return False
         if state["anchor"] is not None:
@@ -123,9 +122,9 @@ class Player:
         for action in actions:
             if self.is_over:
                 self._reset(None)
-            if self.forbidden is not None and self.forbidden[action]:
+            if self.forbidden is not None and self.forbidden[self._actions.encode(action)]:
                 return False
-            self.step(np.asarray(action))
+            self.step(action.copy())
         if state["is_over"]:
             return self.is_over
         if self.is_over:

@@ -4,14 +4,13 @@ import copy
 import signal
 import time
 import tomllib
-from collections.abc import Generator
 from contextlib import closing, suppress
 
+from mex_torch.agents.naming import method_name, task_name
+from mex_torch.agents.policy import Policy
 from mex_torch.envs.normalisers import Statistics
 from mex_torch.errors import Diverged, MexError
 from mex_torch.measure.evaluation import Evaluation
-from mex_torch.naming import method_name, printable, task_name
-from mex_torch.policy import Policy
 from mex_torch.run import event_log
 from mex_torch.run.board import Board
 from mex_torch.run.callbacks import Callback, Event
@@ -20,10 +19,11 @@ from mex_torch.run.evaluator import Evaluator
 from mex_torch.run.folder import RunFolder, Score
 from mex_torch.run.goal import Goal
 from mex_torch.run.interrupts import DeferredSignals, Interrupted, Signalled
-from mex_torch.run.loop import Loop, Pause, Step
+from mex_torch.run.loop import Loop, Step
 from mex_torch.run.progress import ProgressDisplay
 from mex_torch.run.summary import Summary, final_evaluation, has_same_evaluation, is_final, summarise
 from mex_torch.settings import EVALUATION, check_same_run, resolve
+from mex_torch.settings.text import printable
 from mex_torch.storage import State
 
 _STEPS_BETWEEN_MEMORY_CHECKS = 100
@@ -52,23 +52,30 @@ class Runner:
         self._saved_logs: State = {}
         self._saved_normalisers: Statistics = []
         self._unlogged_rewards: list[float] = []
-        self._saved_step = self._logged_step = 0
+        self._saved_step = self._logged_step = self._saved_evaluations = 0
         self._evaluation: Evaluation | None = None  # of the current step, if it has had one
         self._stop_requested = self._is_concluding = False
         self.summary: Summary = {}
         self.policy: Policy  # the final one, once `run` has ended
 
-    def run(self, quiet: bool) -> Generator[Pause, None, None]:
+    def run(self, quiet: bool) -> None:
         """Train up to `settings.steps` or the goal, and fill in `summary` and `policy`."""
         loop, folder, settings = self.loop, self.folder, self._settings
+        summary = folder.read_summary()
+        if summary and summary["steps"] != loop.steps:
+            summary = None
+        is_evaluated_again = (
+            summary and not has_same_evaluation(summary, settings) and settings.steps == loop.steps
+        )
+        concluded = None if is_evaluated_again else summary
         if loop.steps:
-            self._rewind_logs()
-        if (summary := folder.read_summary()) and summary["steps"] == loop.steps:
-            if is_final(summary, settings):
-                self.summary, self.policy = summary, loop.agent.policy()
-                self.policy.normalisers = self._saved_normalisers
-                return
-            self._keep_conclusion(summary)
+            self._rewind_logs(concluded)
+        if summary and is_final(summary, settings):
+            self.summary, self.policy = summary, loop.agent.policy()
+            self.policy.normalisers = self._saved_normalisers
+            return
+        if concluded:
+            self._keep_conclusion(concluded)
         loop.retrace(may_replay=not self._envs.is_instance)
         try:
             with self._signals:
@@ -77,7 +84,7 @@ class Runner:
                     closing(Board(folder.path, settings, loop.steps, self._unlogged_rewards)) as self._board,
                     closing(ProgressDisplay(loop.steps, settings.steps, quiet)) as progress,
                 ):
-                    yield from self._train_or_save(self._board, progress)
+                    self._train_or_save(self._board, progress)
         except (Signalled, KeyboardInterrupt):
             number = self._signals.received or signal.SIGINT
             raise Interrupted(folder.path, loop.steps, self._saved_step, number) from None
@@ -86,14 +93,17 @@ class Runner:
         """The run finished at its checkpoint, so what the same file logged after that is to stay."""
         if has_same_evaluation(summary, self._settings):
             self._evaluation = final_evaluation(summary)
-        elif self._settings.steps == self.loop.steps:
-            return  # it is only being evaluated again
         sizes = event_log.file_sizes(self.folder.path)
         self._event_sizes = {name: size for name, size in sizes.items() if name in self._event_sizes}
         self._evaluator.waiting.clear()
 
-    def _rewind_logs(self) -> None:
-        self.folder.rewind_logs(self.loop.episodes, self._settings.measure == "regret", self._saved_logs)
+    def _rewind_logs(self, concluded: Summary | None) -> None:
+        folder, steps = self.folder, self.loop.steps
+        folder.rewind_logs(self.loop.episodes, self._settings.measure == "regret", self._saved_logs)
+        folder.rewind_evaluations(self._saved_evaluations, self._saved_logs, steps if concluded else -1)
+        final = concluded and final_evaluation(concluded)
+        if final and steps not in folder.evaluations.read(["step"], at_least=0):
+            folder.evaluations.append(steps, final.mean, final.cut_short)
         self._saved_logs = {}
 
     def _rewind_folder(self) -> None:
@@ -101,12 +111,12 @@ class Runner:
         event_log.cut_back(self.folder.path, self._event_sizes)
         if self.loop.steps == 0:
             self._save()
-            self._rewind_logs()
+            self._rewind_logs(None)
 
-    def _train_or_save(self, board: Board, progress: ProgressDisplay) -> Generator[Pause, None, None]:
+    def _train_or_save(self, board: Board, progress: ProgressDisplay) -> None:
         """Whatever stops the run between two steps, all that it has learned is saved first."""
         try:
-            yield from self._train(board, progress)
+            self._train(board, progress)
             self.summary = self._conclude(board)
         except Diverged:
             raise
@@ -125,14 +135,11 @@ class Runner:
             raise
         self._signals.check()
 
-    def _train(self, board: Board, progress: ProgressDisplay) -> Generator[Pause, None, None]:
+    def _train(self, board: Board, progress: ProgressDisplay) -> None:
         loop = self.loop
         self._announce(progress)
         self._evaluate_if_due(board, progress)  # a checkpoint comes before its step's evaluation
         for step in loop.run(loop.steps if self._is_solved else self._settings.steps):
-            if isinstance(step, Pause):
-                yield step
-                continue
             self._follow(step, board, progress)
             self._signals.check()
             if self._is_solved:
@@ -157,15 +164,15 @@ class Runner:
     def _follow(self, step: Step, board: Board, progress: ProgressDisplay) -> None:
         self._evaluation = None
         if episode := step.episode:
-            self.folder.append_episode(episode.number, step.number, episode.total_reward, episode.length)
+            self.folder.episodes.append(step.number, episode.total_reward, episode.length)
             if episode.measured:
-                self.folder.append_regret(episode.number, step.number, episode.measured)
+                self.folder.regret.append(step.number, *episode.measured)
             self._goal.end_episode(step.info)
         board.record(step)
         self._logged_step = step.number
         progress.record(step)
         if step.number % _STEPS_BETWEEN_MEMORY_CHECKS == 0:
-            self.loop.agent.experience.check_memory()
+            self.loop.agent.learner.experience.check_memory()
         if self._is_due(self._settings.checkpoint_every):
             self._save()
         evaluation = self._evaluate_if_due(board, progress)
@@ -212,6 +219,7 @@ class Runner:
         return evaluation
 
     def _record(self, step: int, evaluation: Evaluation, board: Board) -> None:
+        self.folder.evaluations.append(step, evaluation.mean, evaluation.cut_short)
         board.record_evaluation(step, evaluation)
         if step == self.loop.steps:
             self._evaluation = evaluation
@@ -248,7 +256,7 @@ class Runner:
             self._save()
 
     def _save(self) -> None:
-        self.loop.agent.updater.check_health()
+        self.loop.agent.learner.check_health()
         if self._board:
             self._board.events.sync()
         policy = self._evaluator.policy_file(self._evaluator.snapshot())
@@ -263,6 +271,7 @@ class Runner:
             "seconds": time.monotonic() - self._clock_zero,
             "bad_episodes": self._goal.bad_episodes,
             "logs": self.folder.saved_logs(),
+            "evaluations": self.folder.evaluations.rows,
             "event_sizes": event_log.file_sizes(self.folder.path),
             "unlogged_rewards": self._board.unlogged_rewards if self._board else [],
             "evaluation": self._evaluation._asdict() if self._evaluation else None,
@@ -282,6 +291,7 @@ class Runner:
         self._clock_zero = time.monotonic() - state["seconds"]
         self._goal.bad_episodes = state["bad_episodes"]
         self._saved_logs, self._saved_normalisers = copy.deepcopy((state["logs"], state["normalisers"]))
+        self._saved_evaluations = state["evaluations"]
         self._event_sizes = dict(state["event_sizes"])
         self._unlogged_rewards = list(state["unlogged_rewards"])
         if state["evaluation"] and all(

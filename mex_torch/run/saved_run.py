@@ -1,28 +1,37 @@
-"""Evaluating the policy in a run folder."""
+"""Loading and evaluating the policy in a run folder."""
 
 from contextlib import closing
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from mex_torch import storage
+from mex_torch.agents.policy import Policy, from_state_dict
+from mex_torch.agents.table import declarations
+from mex_torch.agents.unused import unused_by_evaluation, warn_of_unused
 from mex_torch.envs.actions import actions_of
 from mex_torch.envs.identity import TaskFiles, check_same_task, env_identity
+from mex_torch.envs.known import time_limit
 from mex_torch.envs.make import make_env
 from mex_torch.envs.observations import Observations
 from mex_torch.errors import MexError
 from mex_torch.measure.evaluation import Evaluation, evaluate, make_plan
 from mex_torch.measure.gif import GifRecorder
-from mex_torch.policy import POLICY_FILE
 from mex_torch.run import trust as trusting
 from mex_torch.run.evaluator import Snapshot
-from mex_torch.run.folder import BEST_POLICY_FILE, CONFIG_FILE, RunFolder
-from mex_torch.run.seeds import split_seed
-from mex_torch.run.unused import warn_of_unused
+from mex_torch.run.folder import BEST_POLICY_FILE, CONFIG_FILE, POLICY_FILE, RunFolder, reading_policy
 from mex_torch.settings import Settings, resolve
+from mex_torch.settings.seeds import split_seed
 
 _TASK = {"env", "env_kwargs", "horizon", "wrappers"}
+
+
+def load(run_dir: str | PathLike[str]) -> Policy:
+    """The policy of a run, from its folder or a policy file. Builds no env and runs no stored code."""
+    path = Path(run_dir)
+    with reading_policy(path / POLICY_FILE if path.is_dir() else path) as state:
+        return from_state_dict(state)
 
 
 def evaluate_run(
@@ -34,20 +43,23 @@ def evaluate_run(
     if not trust:
         trusting.check(settings, _TASK - changes.keys(), run_dir / CONFIG_FILE, is_run=True)
     torch.set_num_threads(settings.threads)
-    with storage.reading(run_dir / (BEST_POLICY_FILE if best else POLICY_FILE), "policy") as state:
+    with reading_policy(run_dir / (BEST_POLICY_FILE if best else POLICY_FILE)) as state:
         (policy, training), task = Snapshot.from_state_dict(state), state["task"]
     is_own_task, files = _TASK.isdisjoint(changes), TaskFiles(settings).digests
     # Built from the run's own seed, so that another --seed gives new episodes of the same task.
     construction = split_seed(stored.seed).construction
-    with closing(make_env(settings.env, settings, construction, task if is_own_task else None)) as env:
+    shows_step = not declarations(settings).plans_by_step
+    with closing(
+        make_env(settings.env, settings, construction, task if is_own_task else None, shows_step)
+    ) as env:
         trained_on = policy.state_dict()
-        layouts = Observations.of(env.observation_space).layout, actions_of(env.action_space).layout
-        if layouts != (trained_on["observations"], trained_on["actions"]):
+        layouts = Observations.of(env.observation_space).layout["parts"], actions_of(env.action_space).layout
+        if layouts != (trained_on["observations"]["parts"], trained_on["actions"]):
             raise MexError("The env's spaces differ from those this policy was trained on. Use the same env.")
         if is_own_task:
             fix = "Put it back as it was, or name it with --env to try the policy on it as it is."
             check_same_task(task, env_identity(env, from_python=False) | files, fix)
-        warn_of_unused(settings, changes, env)
+        warn_of_unused(settings, changes, unused_by_evaluation(settings, time_limit(env)))
         plan, seed = make_plan(settings, env, training), split_seed(settings.seed).evaluation
         if gif is None:
             return evaluate(policy, env, settings, plan, seed, lambda episode: None)

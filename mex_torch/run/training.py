@@ -1,21 +1,22 @@
 """`mex_torch.train`: from what the user asked for to a finished run."""
 
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+import math
+import warnings
+from collections.abc import Collection, Iterable
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from mex_torch.agents.table import build_agent
+from mex_torch.agents.agent import Agent, spaces_of, torch_threads
+from mex_torch.agents.policy import Policy
+from mex_torch.agents.unused import unused_by_agent, unused_by_evaluation, warn_of_unused
 from mex_torch.envs.known import time_limit
 from mex_torch.envs.make import EnvSource
+from mex_torch.envs.observations import Observations
 from mex_torch.envs.randomness import seeded_globals
 from mex_torch.errors import MexError
-from mex_torch.parsing import read_toml
-from mex_torch.policy import Policy
 from mex_torch.run import trust as trusting
 from mex_torch.run.callbacks import Callback, callback_list
 from mex_torch.run.envs import Envs
@@ -25,15 +26,17 @@ from mex_torch.run.interrupts import DeferredSignals
 from mex_torch.run.loop import Loop
 from mex_torch.run.player import Player
 from mex_torch.run.runner import Runner
-from mex_torch.run.seeds import split_seed
-from mex_torch.run.unused import warn_of_unused
 from mex_torch.settings import PYTHON_OBJECT, Settings, resolve
+from mex_torch.settings.parsing import read_toml
+from mex_torch.settings.seeds import split_seed
 
 AnyPath = str | PathLike[str]
 
 
 @dataclass(frozen=True)
 class Run:
+    """What `train` returns."""
+
     run_dir: Path
     policy: Policy
     summary: dict[str, Any]  # as in summary.json
@@ -79,18 +82,16 @@ def train(
     source = resolved.env if env is None else env
     place = resumed or (None if run_dir is None else Path(run_dir))
     with torch_threads(resolved.threads), ExitStack() as resources:
-        runner = open_run(source, resolved, place, callbacks, DeferredSignals(), resources, given)
-        for _ in resources.enter_context(closing(runner.run(quiet))):
-            pass
+        runner = _open_run(source, resolved, place, callbacks, resources, given)
+        runner.run(quiet)
         return Run(runner.folder.path, runner.policy, runner.summary)
 
 
-def open_run(
+def _open_run(
     source: EnvSource,
     settings: Settings,
     place: RunFolder | Path | None,
     callbacks: list[Callback],
-    signals: DeferredSignals,
     resources: ExitStack,
     given: Collection[str],
 ) -> Runner:
@@ -105,33 +106,34 @@ def open_run(
         resources.enter_context(place.locked())
         if (checkpoint := place.read_checkpoint()) is not None:
             with place.blaming_checkpoint():
-                stored_task = dict(checkpoint["task"])
+                stored_task, stored_layout = (
+                    dict(checkpoint["task"]),
+                    dict(checkpoint["loop"]["agent"]["observations"]),
+                )
     seeds, envs = split_seed(settings.seed), Envs(source, settings, stored_task, resources)
     env = envs.training
-    learner = build_agent(env.observation_space, env.action_space, settings, seeds.agent, time_limit(env))
-    resources.callback(learner.close)
-    warn_of_unused(settings, given, env)
+    spaces = spaces_of(env.observation_space, env.action_space, settings)._replace(time_limit=time_limit(env))
+    if checkpoint is not None:  # it goes on with categories as it began, one-hot or as indices
+        limit = 0 if stored_layout.get("indexed") else math.inf
+        spaces = spaces._replace(observations=Observations.of(env.observation_space, limit))
+    agent = Agent.from_settings(settings, spaces)
+    warn_of_unused(
+        settings, given, unused_by_agent(agent.learner) | unused_by_evaluation(settings, spaces.time_limit)
+    )
+    limits = (settings.env_kwargs.get(name, settings.horizon) for name in ("horizon", "max_episode_steps"))
+    if "horizon" in given and settings.horizon != "auto" and any(each != settings.horizon for each in limits):
+        warnings.warn("--horizon takes the place of the limit in --env-kwargs.", stacklevel=3)
     envs.make_copy_if_needed()
     resources.enter_context(seeded_globals(seeds.env))
-    player = Player(envs, learner.observations, learner.actions, learner.settings)
-    loop = Loop(learner, resources.enter_context(closing(player)), seeds.env)
+    player = Player(envs, spaces.observations, spaces.actions, agent.settings)
+    loop = Loop(agent, resources.enter_context(closing(player)), seeds.env)
 
     folder = place if isinstance(place, RunFolder) else RunFolder.create(place, settings)
     if folder is not place:
         resources.enter_context(folder.locked())
         folder.require_unused()
-    runner = Runner(loop, envs, folder, callbacks, signals)
+    runner = Runner(loop, envs, folder, callbacks, DeferredSignals())
     if checkpoint is not None:
         with folder.blaming_checkpoint():
             runner.load_state_dict(checkpoint)
     return runner
-
-
-@contextmanager
-def torch_threads(count: int) -> Iterator[None]:
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)

@@ -13,9 +13,9 @@ import gymnasium
 from mex_torch.envs.importing import find_wrapper, package_paths
 from mex_torch.envs.registry import MODEL_FILES
 from mex_torch.errors import MexError
-from mex_torch.naming import printable
 from mex_torch.run.folder import CONFIG_FILE, RunFolder
 from mex_torch.settings import Settings
+from mex_torch.settings.text import printable
 
 
 class Untrusted(MexError):

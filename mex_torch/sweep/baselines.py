@@ -9,23 +9,22 @@ from typing import Any, cast
 
 import gymnasium
 
+from mex_torch.agents.agent import torch_threads
+from mex_torch.agents.policy import Policy
 from mex_torch.envs import normalisers, randomness
 from mex_torch.envs.identity import check_same_task
 from mex_torch.errors import MexError
 from mex_torch.measure.evaluation import Evaluation, Training, evaluate, make_plan, seems_endless
-from mex_torch.policy import Policy
 from mex_torch.run import event_log
 from mex_torch.run.board import evaluation_scalars
 from mex_torch.run.envs import CopyFailed, Envs
 from mex_torch.run.folder import RunFolder, make_folder
 from mex_torch.run.goal import Goal
-from mex_torch.run.seeds import split_seed
 from mex_torch.run.summary import Summary, summarise
-from mex_torch.run.training import torch_threads
 from mex_torch.settings import Settings, resolve
+from mex_torch.settings.seeds import split_seed
 
 _SMALLEST_IMAGE = 36  # that SB3's convolutions take
-_STEPS_BETWEEN_REPORTS = 50
 
 
 def train_baseline(path: Path, given: dict[str, Any], on_step: Callable[[int], None]) -> None:
@@ -137,8 +136,7 @@ class _Watcher:
             self._evaluation = None
         if variables["dones"][0]:
             self._end_episode(step, variables["infos"][0])
-        if step % _STEPS_BETWEEN_REPORTS == 0:
-            self._on_step(step)
+        self._on_step(step)
         if (
             settings.eval_episodes
             and settings.eval_every
@@ -156,7 +154,7 @@ class _Watcher:
         self._goal.end_episode(info)
         total, length = info["episode"]["r"], info["episode"]["l"]
         self._longest, self._last_end = max(self._longest, length), step
-        self._folder.append_episode(self._episodes, step, total, length)
+        self._folder.episodes.append(step, total, length)
         self._events.add_scalars(step, {"train/return": total, "train/length": length})
 
     def _request(self) -> None:
@@ -180,6 +178,7 @@ class _Watcher:
             except CopyFailed:
                 continue
             del self._waiting[0]
+            self._folder.evaluations.append(training.steps, evaluation.mean, evaluation.cut_short)
             self._events.add_scalars(training.steps, evaluation_scalars(evaluation))
             is_reached = self._goal.is_reached_by(evaluation)
             if training.steps == self._model.num_timesteps:

@@ -9,10 +9,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from mex_torch import machine
 from mex_torch.errors import MexError
 from mex_torch.run.folder import RunFolder, make_folder
-from mex_torch.settings import resolve
+from mex_torch.settings import machine, resolve
 from mex_torch.sweep import transfer
 from mex_torch.sweep.plan import Given
 from mex_torch.sweep.process import LocalWorker, News, Status, Worker

@@ -5,11 +5,12 @@ from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mex_torch import naming
+from mex_torch.agents import naming
 from mex_torch.agents.table import check_agent_name
 from mex_torch.errors import MexError
 from mex_torch.run import trust as trusting
 from mex_torch.settings import BASELINES, RUNNING, Settings, resolve
+from mex_torch.settings.text import as_text, file_name
 from mex_torch.sweep.suite import Cell, Grid, cells
 
 Given = dict[str, Any]  # the settings of one run, less most defaults
@@ -115,8 +116,8 @@ def _folders(combinations: list[Settings]) -> list[Path]:
         task, method = names = _names(settings)
         for name in _CHANGEABLE:
             if len({getattr(other, name) for other in namesakes[names]}) > 1:
-                method += f" {name}={naming.text(getattr(settings, name))}"
-        folder = Path(naming.file_name(task), naming.file_name(method))
+                method += f" {name}={as_text(getattr(settings, name))}"
+        folder = Path(file_name(task), file_name(method))
         if folders.setdefault(folder, settings) is not settings:
             raise MexError(f"Two kinds of run would share {folder}. Sweep them into different folders.")
     return list(folders)

@@ -12,8 +12,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Protocol
 
-from mex_torch import machine, storage
-from mex_torch.settings import resolve
+from mex_torch import storage
+from mex_torch.settings import machine, resolve
 from mex_torch.sweep.plan import Given
 
 LOG_FILE = "output.log"
@@ -69,7 +69,7 @@ class LocalWorker:
                 stdout=subprocess.PIPE,
                 stderr=log,
                 cwd=directory,
-                env=os.environ | threads | {machine.SHARING_VARIABLE: str(workers * len(runs))},
+                env=os.environ | threads | {machine.SHARING_VARIABLE: str(workers)},
                 start_new_session=True,  # Ctrl-C is for the sweep, which then stops its workers
             )
         texts = {str(folder): resolve(given).to_toml(exclude_unset=True) for folder, given in runs.items()}

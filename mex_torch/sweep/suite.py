@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, get_origin
 
 from mex_torch.errors import MexError, unknown_name
-from mex_torch.parsing import read_toml, with_underscores
 from mex_torch.settings import Settings
+from mex_torch.settings.parsing import read_toml, with_underscores
 
 Grid = dict[str, list[Any]]  # the values of each setting
 Table = dict[str, Any]

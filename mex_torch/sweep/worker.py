@@ -1,4 +1,4 @@
-"""The process that trains one run of a sweep, or a stack of them. `process.py` starts it.
+"""The process that trains some runs of a sweep, one after another. `process.py` starts it.
 
 It reads its runs from its input. It stops, saving them, when the sweep deletes its permit file or dies.
 It answers in lines of JSON, and prints everything else to its log.
@@ -14,7 +14,6 @@ import tomllib
 import traceback
 import warnings
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +23,7 @@ from mex_torch.errors import MexError
 from mex_torch.settings import BASELINES
 
 _SECONDS_BETWEEN_POLLS = 0.1
+_STEPS_BETWEEN_REPORTS = 50
 _WARNINGS_SENT = 10  # the rest stay in the log, since an env may word a new one at every step
 
 
@@ -36,7 +36,9 @@ def main() -> None:
         target=_stop_with_sweep, args=[Path(request["permit"]), request["parent"]], daemon=True
     ).start()
 
-    from mex_torch.run.lockstep import Ending, train_together
+    from mex_torch.run.folder import RunFolder
+    from mex_torch.run.interrupts import Interrupted
+    from mex_torch.run.training import train
     from mex_torch.sweep.baselines import train_baseline
 
     def answer(folder: Path, **news: Any) -> None:
@@ -49,30 +51,31 @@ def main() -> None:
             warned.append(str(message))
             answer(next(iter(runs)), warnings=warned)
 
-    def on_step(folder: Path, step: int) -> None:
-        answer(folder, step=step)
+    def run(folder: Path, given: dict[str, Any]) -> None:
+        def on_step(step: int) -> None:
+            if step % _STEPS_BETWEEN_REPORTS == 0:
+                answer(folder, step=step)
 
-    def on_end(folder: Path, ending: Ending) -> None:
-        if ending is None:
-            answer(folder, finished=True)
-        elif isinstance(ending, MexError):
-            print(f"{folder.name}: {ending}", file=sys.stderr)
-            answer(folder, error=str(ending))
-        elif isinstance(ending, Exception):
-            traceback.print_exception(ending)
-            answer(folder, error=f"{type(ending).__name__}: {ending}")
+        if given.get("agent") in BASELINES:
+            train_baseline(folder, given, on_step)
+        else:
+            place: dict[str, Any] = {"resume" if RunFolder(folder).is_started else "run_dir": folder}
+            train(quiet=True, callbacks=lambda event: on_step(event.step), **place | given)
 
     warned: list[str] = []
     warnings.showwarning = on_warning
-    if next(iter(runs.values())).get("agent") not in BASELINES:
-        train_together(runs, on_step, on_end)
-        return
     for folder, given in runs.items():
         try:
-            train_baseline(folder, given, partial(on_step, folder))
-            on_end(folder, None)
+            run(folder, given)
+            answer(folder, finished=True)
+        except Interrupted:
+            return
+        except MexError as error:
+            print(f"{folder.name}: {error}", file=sys.stderr)
+            answer(folder, error=str(error))
         except Exception as error:
-            on_end(folder, error)
+            traceback.print_exception(error)
+            answer(folder, error=f"{type(error).__name__}: {error}")
 
 
 def _stop_with_sweep(permit: Path, parent: int) -> None:

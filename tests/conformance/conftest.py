@@ -8,8 +8,8 @@ from functools import cache
 import pytest
 from gymnasium import spaces
 
-from mex_torch.agents.table import CLASSES, build_agent
-from mex_torch.settings import Settings
+from mex_torch import Agent
+from mex_torch.agents.table import CLASSES
 
 
 @pytest.fixture(params=[f"mex-{name}" for name in CLASSES])
@@ -19,7 +19,7 @@ def agent(request):
 
 @cache
 def declares_finite_spaces(agent):
-    return build_agent(*[spaces.Discrete(2)] * 2, Settings(agent=agent), 0).hypothesis.needs_finite_spaces
+    return Agent(agent, *[spaces.Discrete(2)] * 2, replay_size=1).learner.hypothesis.needs_finite_spaces
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ _LEEWAY = 1.1
 
 
 class Process(NamedTuple):
-    """Probability that the operators leave out ends the episode. Their discount is already applied."""
+    """What is planned in. Probability that the operators leave out ends the episode, or is the discount."""
 
     starts: Tensor  # [members, symbols, size]: the state after each first observation
     start_chances: Tensor  # [symbols]
@@ -25,6 +25,8 @@ class Process(NamedTuple):
 
 
 class Points(NamedTuple):
+    """The beliefs that one step is planned at."""
+
     states: Tensor  # [members, points, size]
     symbols: Tensor  # [members, points]: the latest observation, which decides what is allowed
 

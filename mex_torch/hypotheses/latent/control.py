@@ -1,48 +1,47 @@
 """From a learned latent-state model to behaviour: planning in it, and playing the plan."""
 
 import math
-from collections import deque
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from mex_torch.controller import AT_START, MIDWAY, UNKNOWN, Controller, normalised
-from mex_torch.data.alphabet import HOPED, Alphabet
 from mex_torch.data.replay import Transition
 from mex_torch.hypotheses.latent import belief_planning
+from mex_torch.hypotheses.latent.alphabet import UNSEEN_REWARD, Alphabet
 from mex_torch.hypotheses.latent.belief_planning import Plan, Process
+from mex_torch.hypotheses.latent.controller import AT_START, MIDWAY, UNKNOWN, Controller, normalised
 from mex_torch.hypotheses.latent.operators import Kernel, operators_of
+from mex_torch.settings import Settings
 from mex_torch.storage import State
 
-_MAX_DEPTH = 128  # a longer task is planned this far ahead, afresh at each step
-_MAX_LAYERS = 32  # with more steps, all share one set of points
 _BRANCHES_AT_FULL_POINTS = 128  # with more pairs of an action and a symbol, there are fewer points
 _FEWEST_POINTS = 4
-_ENOUGH_STARTS = 4
 
 
 class Planner(NamedTuple):
+    """Turns a model into a planning problem, a plan and a controller."""
+
     alphabet: Alphabet
     horizon: int
-    discount: float
+    config: Settings
 
     @property
     def depth(self) -> int:
-        return min(self.horizon, _MAX_DEPTH)
+        return min(self.horizon, self.config.latent_depth)
 
     @property
     def _recedes(self) -> bool:
-        return self.horizon > _MAX_DEPTH
+        return self.horizon > self.config.latent_depth
 
-    def process(self, kernel: Kernel, hopes: bool) -> Process:
-        """Without `hopes`, only rewards that have been seen can be paid."""
+    def process(self, kernel: Kernel, allow_unseen_reward: bool) -> Process:
+        """Without `allow_unseen_reward`, only rewards that have been seen can be paid."""
         # With no discount, a plan whose horizon recedes could put a reward off for ever.
-        discount = min(self.discount, 1 - 2 / _MAX_DEPTH if self._recedes else 1)
+        discount = min(self.config.discount, 1 - 2 / self.config.latent_depth if self._recedes else 1)
         chances, counts = kernel.reward, self.alphabet.starts[1 : len(self.alphabet)]
-        if not hopes:
-            chances = chances.index_fill(-1, torch.tensor(HOPED), 0)
+        if not allow_unseen_reward:
+            chances = chances.index_fill(-1, torch.tensor(UNSEEN_REWARD), 0)
             chances = chances / chances.sum(dim=-1, keepdim=True)
         return Process(
             starts=kernel.starts[:, AT_START, 1:],
@@ -55,8 +54,10 @@ class Planner(NamedTuple):
     def plan(self, process: Process, points: int, generator: torch.Generator) -> Plan:
         affordable = points * _BRANCHES_AT_FULL_POINTS // process.allowed.numel()
         points = max(_FEWEST_POINTS, min(points, affordable))
-        layers = belief_planning.reachable_points(process, min(self.depth, _MAX_LAYERS), points, generator)
-        if self.depth > _MAX_LAYERS:
+        layers = belief_planning.reachable_points(
+            process, min(self.depth, self.config.latent_layers), points, generator
+        )
+        if self.depth > self.config.latent_layers:
             layers = [belief_planning.pooled(layers, generator)] * self.depth
         return belief_planning.plan(process, layers)
 
@@ -65,11 +66,11 @@ class Planner(NamedTuple):
         starts, operators = kernel.starts[member].clone(), operators_of(kernel.of(member))[0].clone()
         # Where an observation has seldom come first, its start is a guess. Take it as met midway.
         counts = self.alphabet.starts[: len(self.alphabet)]
-        if counts[1:].min() < _ENOUGH_STARTS:
+        if counts[1:].min() < self.config.latent_enough_starts:
             state, by_symbol = counts @ starts[AT_START], operators.mean(dim=0)
-            for _ in range(min(self.depth, _MAX_LAYERS) // 2):
+            for _ in range(min(self.depth, self.config.latent_layers) // 2):
                 state = normalised(state + state @ by_symbol[1:].sum(dim=0))
-            doubt = (1 - counts / _ENOUGH_STARTS).clamp(min=0)
+            doubt = (1 - counts / self.config.latent_enough_starts).clamp(min=0)
             starts[AT_START].lerp_(normalised(state @ by_symbol), doubt[:, None])
         # An observation that was never met says nothing. It takes the place of the end, which none follows.
         starts[:, UNKNOWN], operators[:, UNKNOWN] = starts[:, 1:].mean(dim=1), operators[:, 1:].sum(dim=1)
@@ -79,18 +80,13 @@ class Planner(NamedTuple):
         return Controller(dict(self.alphabet.symbol_of), starts, operators, torch.stack(padded))
 
 
-class Episodes:
-    """How long episodes are, and the latest steps of this one. Any controller can take over from those."""
+class EpisodeLengths:
+    """How long episodes are, which sets the horizon of a plan."""
 
-    def __init__(self, length: int, time_limit: int | None) -> None:
+    def __init__(self, time_limit: int | None) -> None:
         self._time_limit = time_limit
-        self.step = self._longest = self._longest_cut = 0
+        self._longest = self._longest_cut = 0
         self._shortest = math.inf
-        self._history: deque[tuple[int, int]] = deque(maxlen=length)
-
-    def restart(self) -> None:
-        self.step = 0
-        self._history.clear()
 
     @property
     def horizon(self) -> int:
@@ -98,31 +94,28 @@ class Episodes:
         is_limit = self._longest in (self._shortest, self._longest_cut)
         return self._time_limit or max(1, self._longest * (1 if is_limit else 2))
 
-    def add(self, symbol: int, transition: Transition) -> None:
-        self._history.append((symbol, int(transition.action)))
-        self.step += 1
-        self._longest = max(self._longest, self.step)
-        if transition.terminated or transition.truncated:
-            self._shortest = min(self._shortest, self.step)
+    def add(self, transition: Transition, steps: int) -> None:
+        """`steps` is the length of its episode so far."""
+        self._longest = max(self._longest, steps)
+        if transition.is_last:
+            self._shortest = min(self._shortest, steps)
         if transition.truncated:
-            self._longest_cut = max(self._longest_cut, self.step)
-
-    def action_values(self, controller: Controller, record: np.ndarray) -> Tensor:
-        """[actions], once `record` is observed."""
-        known = len(controller.symbol_of)
-        symbols = [symbol if symbol <= known else UNKNOWN for symbol, _ in self._history]
-        symbols.append(int(controller.symbols(record)))
-        state = controller.starts[AT_START if self.step == len(self._history) else MIDWAY, symbols[:1]]
-        for (_, action), symbol in zip(self._history, symbols[1:], strict=True):
-            state = controller.filter(state, action, symbol)
-        return controller.action_values(state, torch.tensor([self.step]))[0]
+            self._longest_cut = max(self._longest_cut, steps)
 
     def state_dict(self) -> State:
-        return {
-            "lengths": [self.step, self._longest, self._longest_cut, self._shortest],
-            "history": list(self._history),
-        }
+        return {"longest": self._longest, "longest_cut": self._longest_cut, "shortest": self._shortest}
 
     def load_state_dict(self, state: State) -> None:
-        self.step, self._longest, self._longest_cut, self._shortest = state["lengths"]
-        self._history = deque(state["history"], self._history.maxlen)
+        self._longest, self._longest_cut = state["longest"], state["longest_cut"]
+        self._shortest = state["shortest"]
+
+
+def action_values(controller: Controller, history: list[list[int]], record: np.ndarray, step: int) -> Tensor:
+    """[actions]. From `history`, the latest symbols and actions, any controller can take over."""
+    known = len(controller.symbol_of)
+    symbols = [symbol if symbol <= known else UNKNOWN for symbol, _ in history]
+    symbols.append(int(controller.symbols(record)))
+    state = controller.starts[AT_START if step == len(history) else MIDWAY, symbols[:1]]
+    for (_, action), symbol in zip(history, symbols[1:], strict=True):
+        state = controller.filter(state, action, symbol)
+    return controller.action_values(state, torch.tensor([step]))[0]

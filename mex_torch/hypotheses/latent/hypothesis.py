@@ -2,42 +2,39 @@
 
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from mex_torch.claims import Claims, Layer
-from mex_torch.controller import AT_START, MIDWAY, Controller
-from mex_torch.data.alphabet import END, Alphabet
-from mex_torch.data.experience import Batch
+from mex_torch.data.experience import Batch, Experience
 from mex_torch.data.replay import Transition
-from mex_torch.data.windows import Windows
+from mex_torch.data.sampler import Sequences
+from mex_torch.data.tensors import to_tensors
 from mex_torch.hypotheses.base import Choose, Hypothesis, Spaces, StartValues, View
+from mex_torch.hypotheses.latent.alphabet import END, Alphabet
 from mex_torch.hypotheses.latent.belief_planning import Plan, soft_value
-from mex_torch.hypotheses.latent.control import Episodes, Planner
+from mex_torch.hypotheses.latent.control import EpisodeLengths, Planner, action_values
+from mex_torch.hypotheses.latent.controller import AT_START, MIDWAY, Controller
 from mex_torch.hypotheses.latent.operators import (
     Kernel,
     LatentStates,
     Outline,
+    SignedOperators,
     Trajectories,
     negative_log_likelihood,
 )
-from mex_torch.hypotheses.latent.population import MEMBERS, OPTIMISTIC, PLAIN, Population
+from mex_torch.hypotheses.latent.population import Population
 from mex_torch.hypotheses.latent.sizes import sizes_of
+from mex_torch.hypotheses.likelihood import require_likelihood
 from mex_torch.objective import Terms
+from mex_torch.rules.predictions import Layer, Predictions
 from mex_torch.settings import Settings
+from mex_torch.settings.constants import LatentConfig
 from mex_torch.storage import State
 
-_VALUE_WEIGHT = 1.5
-_TEMPERATURE = 0.5
-_DOUBT = 0.05
-_POINTS, _SAVED_POINTS = 32, 256
-_PLAN_EVERY = 8  # updates, or more for a deep plan
-_CHOOSE_EVERY = 32  # steps, within an episode
-_JUDGE_EVERY = 32  # updates
-_JUDGED_STEPS, _JUDGED_ENTRIES = 2048, 2**21  # the second limits memory
+_JUDGED_ENTRIES = 2**21  # limits memory
 
 
 class _Plans(NamedTuple):
@@ -52,26 +49,24 @@ class _Plans(NamedTuple):
     data_size: int
 
 
-def _radius(data_size: int) -> float:
-    """β, in nats: `log(data / δ)`."""
-    return math.log(data_size / _DOUBT)
-
-
 class LatentModel(Hypothesis):
-    """It stays on the CPU."""
+    """A learned POMDP, planned in by point-based value iteration. CPU only."""
 
-    has_memory, needs_finite_spaces, bootstraps = True, True, False
+    defaults: ClassVar[dict[str, Any]] = {"updates_per_step": 0.25, "discount": 1.0, "sequence_length": 32}
+    own_settings = ("sequence_length", "latent_states", *LatentConfig.model_fields)
+    has_memory = needs_finite_spaces = plans_by_step = True
+    bootstraps = False
+    operators: ClassVar[type[LatentStates]] = LatentStates
 
-    def __init__(
-        self, spaces: Spaces, settings: Settings, generator: torch.Generator, form: type[LatentStates]
-    ) -> None:
+    def __init__(self, spaces: Spaces, settings: Settings, generator: torch.Generator) -> None:
+        require_likelihood(settings)
         observations, self._actions, size = sizes_of(spaces, settings)
-        self._discount = settings.discount
-        self._generator = generator
+        self._settings, self._generator = settings, generator
         self.alphabet = Alphabet(observations, self._actions)
-        self.population = Population(form(MEMBERS, size, self._actions, 1 + observations), generator)
-        self._episodes = Episodes(settings.sequence_length, spaces.time_limit)
-        self._updates = 0
+        models = self.operators(2 * settings.latent_members, size, self._actions, 1 + observations, settings)
+        self.population = Population(models, generator)
+        self._lengths = EpisodeLengths(spaces.time_limit)
+        self._updates, self._is_time_to_choose = 0, False
         self._plans: _Plans | None = None
         self._playing: Controller | None = None
 
@@ -84,7 +79,7 @@ class LatentModel(Hypothesis):
 
     @property
     def _planner(self) -> Planner:
-        return Planner(self.alphabet, self._episodes.horizon, self._discount)
+        return Planner(self.alphabet, self._lengths.horizon, self._settings)
 
     @property
     def _outline(self) -> Outline:
@@ -94,68 +89,85 @@ class LatentModel(Hypothesis):
         kernel: Kernel = model(self._outline.symbols, self._outline.rewards, members)
         return kernel
 
-    def terms(self, batch: Batch) -> Terms:
-        assert batch.windows is not None
+    def _radius(self, data_size: int) -> float:
+        """β, in nats: `log(data / δ)`."""
+        return math.log(data_size / self._settings.latent_delta)
+
+    def sample(self, experience: Experience) -> Batch:
+        """Models are compared, replaced and planned in here, every so often."""
+        config, batch = self._settings, experience.sample()
         if not self._updates:
             # Its guesses at the structure need the horizon and the symbols, which the warm-up has shown.
             self.population.start(self._outline)
-        if self._updates % _JUDGE_EVERY == 0:
-            self._judge(batch)
-        if self._plans is None or self._updates % max(_PLAN_EVERY, self._planner.depth // 4) == 0:
-            self._plans = self._plan(batch)
-        losses = self._mean_loss(self._kernel(self.model), batch.windows)
-        losses = losses + self.model.prior_loss() / batch.data_size
+        if self._updates % config.latent_judge_every == 0:
+            self._judge(experience)
+        if (
+            self._plans is None
+            or self._updates % max(config.latent_plan_every, self._planner.depth // 4) == 0
+        ):
+            self._plans = self._plan(int(batch.data_size), float(batch.unit), float(batch.bound))
         self._updates += 1
+        windows: Any = batch.windows
+        return batch._replace(extras=self._trajectories(experience, Sequences(windows.slot, windows.scored)))
+
+    def terms(self, batch: Batch) -> Terms:
+        assert self._plans is not None
+        optimistic, plain = self.population.optimistic, self.population.plain
+        losses = _mean_loss(self._kernel(self.model), *to_tensors(batch.extras, torch.device("cpu")))
+        losses = losses + self.model.prior_loss() / int(batch.data_size)
 
         # Between plans, V is followed along its latest gradient.
         moved = sum(
-            (gradient * (weights - weights.detach())[OPTIMISTIC]).flatten(1).sum(dim=1)
+            (gradient * (weights - weights.detach())[optimistic]).flatten(1).sum(dim=1)
             for weights, gradient in zip(self.model.weights, self._plans.gradients, strict=True)
         )
         value = self._plans.weight * (self._plans.values + moved)
-        return Terms(value, losses[OPTIMISTIC] + losses[PLAIN], batch.data_size)
+        return Terms(value, losses[optimistic] + losses[plain], int(batch.data_size))
 
-    def _mean_loss(self, kernel: Kernel, windows: Windows) -> Tensor:
-        symbol, action = self.alphabet.symbols(windows.records), windows.action[:, 1:].cpu()
+    def _trajectories(self, experience: Experience, windows: Sequences) -> tuple[Trajectories, Tensor]:
+        """And which of their steps are scored."""
+        replay, slots = experience.replay, windows.slots
+        rows, index = np.unique(experience.rows_of(slots), return_inverse=True)
+        symbol = self.alphabet.symbols(replay.observations.take(rows))[torch.from_numpy(index)]
+        action = torch.from_numpy(replay.action[slots])
         # An end at the horizon is no surprise, and to model it would take a state for each step. So it
         # counts only where it would likely have come anyway.
-        is_early = torch.from_numpy(windows.step + 1 < self._planner.horizon)
+        is_early = torch.from_numpy(replay.step[slots] + 1 < self._planner.horizon)
         is_own_end = is_early | self.alphabet.usually_ends(action, symbol[:, 1:])
-        symbol[:, 1:][torch.from_numpy(windows.terminated) & is_own_end] = END
-        place = torch.from_numpy(np.where(windows.step[:, 0] == 0, AT_START, MIDWAY))
-        reward = self.alphabet.reward_numbers(windows.reward, self._generator)
-        data = Trajectories(place, symbol.T, action.T, reward.T)
-        scored = windows.scored.T.cpu()
-        return (negative_log_likelihood(kernel, data) * scored).sum(dim=(1, 2)) / scored.sum()
+        symbol[:, 1:][torch.from_numpy(replay.terminated[slots]) & is_own_end] = END
+        place = torch.from_numpy(np.where(replay.step[slots[:, 0]] == 0, AT_START, MIDWAY))
+        reward = self.alphabet.reward_numbers(replay.reward[slots], self._generator)
+        return Trajectories(place, symbol.T, action.T, reward.T), torch.from_numpy(windows.scored).T
 
-    def _judge(self, batch: Batch) -> None:
-        assert batch.more_windows is not None
+    def _judge(self, experience: Experience) -> None:
         kernel = self._kernel(self.population.average)
-        windows = batch.more_windows(min(_JUDGED_STEPS, _JUDGED_ENTRIES // kernel.entries_per_step))
-        self.population.judge(self._mean_loss(kernel, windows), batch.data_size)
+        size = min(self._settings.latent_judged_steps, _JUDGED_ENTRIES // kernel.entries_per_step)
+        data = self._trajectories(experience, experience.sampler.windows(size, uniformly=True))
+        self.population.judge(_mean_loss(kernel, *data), len(experience.replay))
         self.population.replace_worst(self._updates, self._outline)
 
-    def _plan(self, batch: Batch) -> _Plans:
+    def _plan(self, data_size: int, unit: float, bound: float) -> _Plans:
+        config, optimistic = self._settings, self.population.optimistic
         planner, reward_size = self._planner, self.alphabet.reward_size
-        root_episodes = math.sqrt(batch.data_size / planner.depth)
-        return_size = min(batch.unit / reward_size, planner.depth)
-        kernel = self._kernel(self.model, OPTIMISTIC)
-        process = planner.process(kernel, hopes=True)
-        graph = planner.plan(process, _POINTS, self._generator)
-        value = soft_value(process, graph, _TEMPERATURE * return_size / root_episodes)
-        bound = batch.bound * batch.unit / reward_size
+        root_episodes = math.sqrt(data_size / planner.depth)
+        return_size = min(unit / reward_size, planner.depth)
+        kernel = self._kernel(self.model, optimistic)
+        process = planner.process(kernel, allow_unseen_reward=True)
+        graph = planner.plan(process, config.latent_points, self._generator)
+        value = soft_value(process, graph, config.latent_temperature * return_size / root_episodes)
+        bound = bound * unit / reward_size
         total = value.clamp(max=bound)[graph.is_possible].sum()
         gradients = torch.autograd.grad(total, self.model.weights, materialize_grads=True)
         self.model.retreat((~graph.is_possible).nonzero()[:, 0])
         return _Plans(
             values=graph.value.clamp(max=bound).where(graph.is_possible, -2 * planner.depth),
             # An impossible plan's values may have overflowed.
-            gradients=[gradient[OPTIMISTIC].nan_to_num(0, 0, 0) for gradient in gradients],
+            gradients=[gradient[optimistic].nan_to_num(0, 0, 0) for gradient in gradients],
             controllers=[planner.controller(kernel, graph, member) for member in range(len(value))],
-            plain_value=self._plain_plan(_POINTS, self._generator)[1].value.item(),
-            weight=_VALUE_WEIGHT * root_episodes / return_size,
+            plain_value=self._plain_plan(config.latent_points, self._generator)[1].value.item(),
+            weight=config.latent_value_weight * root_episodes / return_size,
             reward_size=reward_size,
-            data_size=batch.data_size,
+            data_size=data_size,
         )
 
     @torch.no_grad()
@@ -165,38 +177,43 @@ class LatentModel(Hypothesis):
         for rank, member in enumerate([*members, members[0]]):
             kernel = self._kernel(self.population.average, slice(member, member + 1))
             kernel = kernel if rank < len(members) else kernel._replace(signed=None)
-            graph = planner.plan(planner.process(kernel, hopes=False), points, generator)
+            graph = planner.plan(planner.process(kernel, allow_unseen_reward=False), points, generator)
             if graph.is_possible:
                 break
         return kernel, graph
 
     def excess(self, batch: Batch) -> float:
-        return self.population.excess() / _radius(batch.data_size)
+        return self.population.excess() / self._radius(int(batch.data_size))
 
     def upkeep(self, batch: Batch) -> None:
         self.population.grow_older()
 
-    def observe(self, transition: Transition, as_batch: Callable[[], Batch]) -> None:
-        symbol = self.alphabet.add(transition, begins_episode=self._episodes.step == 0)
-        self._episodes.add(symbol, transition)
-        if self._episodes.step < self._episodes.horizon:
+    def observe(self, transition: Transition, step: int, as_batch: Callable[[], Batch]) -> None:
+        self.alphabet.add(transition, begins_episode=step == 0)
+        self._is_time_to_choose = (step + 1) % self._settings.latent_choose_every == 0
+        self._lengths.add(transition, step + 1)
+        if step + 1 < self._lengths.horizon:
             self.alphabet.count_ending(transition)
 
+    def remember(self, view: View, action: np.ndarray) -> Tensor:
+        """[steps, 2]: the latest symbols and actions."""
+        latest = torch.tensor([[int(self.alphabet.symbols(view.record)), int(action)]])
+        history = latest if view.memory is None else torch.cat([view.memory.cpu(), latest])
+        return history[-self._settings.sequence_length :]
+
     def prepare(self, choose: Choose, new_episode: bool, new_round: bool) -> None:
-        if new_episode:
-            self._episodes.restart()
-        if (plans := self._plans) and self._episodes.step % _CHOOSE_EVERY == 0:
+        if (plans := self._plans) and (new_episode or self._is_time_to_choose):
             mean_losses = self.population.playing_losses() / plans.data_size
             standing = Terms(plans.weight * plans.values, mean_losses, plans.data_size)
-            self._playing = plans.controllers[choose(standing, _radius(plans.data_size))]
+            self._playing = plans.controllers[choose(standing, self._radius(plans.data_size))]
 
     def act(self, view: View) -> Tensor:
         q = self._action_values(view)
         return ((q == q.max()) + torch.rand(len(q), generator=self._generator) / 2).argmax()
 
     def _action_values(self, view: View) -> Tensor:
-        playing = self._playing
-        q = self._episodes.action_values(playing, view.record) if playing else torch.zeros(self._actions)
+        playing, history = self._playing, [] if view.memory is None else view.memory.tolist()
+        q = action_values(playing, history, view.record, view.step) if playing else torch.zeros(self._actions)
         return q if view.forbidden is None else q.masked_fill(view.forbidden[0].cpu(), -math.inf)
 
     def start_values(self, view: View) -> StartValues:
@@ -205,12 +222,12 @@ class LatentModel(Hypothesis):
         values = self._action_values(view).max().item(), self._plans.plain_value
         return StartValues(*(value * self._plans.reward_size / view.unit for value in values))
 
-    def claims(self, step: int, layer: Layer, view: View, carried: Any) -> tuple[Claims, Any]:
+    def predictions(self, step: int, layer: Layer, view: View, carried: Any) -> tuple[Predictions, Any]:
         controller = self._playing or Controller.blank(self._actions)
-        claims, carried = controller.claims(step, layer, view.record, carried)
+        predictions, carried = controller.predictions(step, layer, view.record, carried)
         unit = self._plans.reward_size if self._plans else 1.0
-        assert claims.reward is not None
-        return claims._replace(q=unit * claims.q, reward=unit * claims.reward), carried
+        assert predictions.reward is not None
+        return predictions._replace(q=unit * predictions.q, reward=unit * predictions.reward), carried
 
     def measurements(self) -> dict[str, float]:
         if not self._updates:
@@ -221,13 +238,15 @@ class LatentModel(Hypothesis):
     def policy_network(self) -> Controller:
         if not self._updates:
             return Controller.blank(self._actions)
-        return self._planner.controller(*self._plain_plan(_SAVED_POINTS, torch.Generator()), 0)
+        return self._planner.controller(
+            *self._plain_plan(self._settings.latent_saved_points, torch.Generator()), 0
+        )
 
     def state_dict(self) -> State:
         plans = self._plans._asdict() if self._plans else None
         return super().state_dict() | {
             "alphabet": self.alphabet.state_dict(),
-            "episodes": self._episodes.state_dict(),
+            "lengths": self._lengths.state_dict(),
             "updates": self._updates,
             "plans": plans and plans | {"controllers": [each.state_dict() for each in plans["controllers"]]},
             "playing": self._playing.state_dict() if self._playing else None,
@@ -236,7 +255,7 @@ class LatentModel(Hypothesis):
     def load_state_dict(self, state: State) -> None:
         super().load_state_dict(state)
         self.alphabet.load_state_dict(state["alphabet"])
-        self._episodes.load_state_dict(state["episodes"])
+        self._lengths.load_state_dict(state["lengths"])
         self._updates = state["updates"]
         if plans := state["plans"]:
             self._plans = _Plans(**plans)._replace(
@@ -245,3 +264,13 @@ class LatentModel(Hypothesis):
                 controllers=[Controller.from_state_dict(each) for each in plans["controllers"]],
             )
         self._playing = Controller.from_state_dict(state["playing"]) if state["playing"] else None
+
+
+class PredictiveStateModel(LatentModel):
+    """A learned PSR: the same, with operators that may be signed."""
+
+    operators = SignedOperators
+
+
+def _mean_loss(kernel: Kernel, data: Trajectories, scored: Tensor) -> Tensor:
+    return (negative_log_likelihood(kernel, data) * scored).sum(dim=(1, 2)) / scored.sum()

@@ -9,18 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import one_hot
 
-from mex_torch.controller import AT_START, normalised
-from mex_torch.data.alphabet import END, HOPED, MAX_REWARDS
+from mex_torch.hypotheses.latent.alphabet import END, MAX_REWARDS, UNSEEN_REWARD
+from mex_torch.hypotheses.latent.controller import AT_START, normalised
 from mex_torch.networks import Network
+from mex_torch.settings.constants import LatentConfig
 
-# Adam moves a weight by about the learning rate, which suits networks. These must move further.
-_GAIN, _SIGNED_GAIN = 40.0, 10.0
 _LEAST_CHANCE = 1e-6  # so that nothing is ever ruled out for good
-_HINT = 3.0  # in logits
-_UNSEEN = -3.0  # the first logit of the end, and of a reward that has never been seen
 _FLOOR = 1e-5
-_SIGNED_PRIOR = 5.0
-_HINT_CHANCES = torch.tensor([0.75, 0.75, 0.25])  # shown, lasting, clocked
 
 
 class Outline(NamedTuple):
@@ -32,6 +27,8 @@ class Outline(NamedTuple):
 
 
 class Trajectories(NamedTuple):
+    """Stretches of episodes, as numbers from the alphabet."""
+
     place: Tensor  # [batch]: `AT_START` or `MIDWAY`
     symbol: Tensor  # [steps + 1, batch]
     action: Tensor  # [steps, batch]
@@ -39,7 +36,7 @@ class Trajectories(NamedTuple):
 
 
 class Kernel(NamedTuple):
-    """Each field has a leading axis of members."""
+    """The probabilities of stacked models. Each field has a leading axis of members."""
 
     starts: Tensor  # [2, symbols, size]
     reward: Tensor  # [actions, size, rewards]
@@ -62,8 +59,9 @@ class LatentStates(Network):
 
     sizes: Tensor  # [members]: how many of its states each uses
 
-    def __init__(self, members: int, size: int, actions: int, symbols: int) -> None:
+    def __init__(self, members: int, size: int, actions: int, symbols: int, config: LatentConfig) -> None:
         super().__init__()
+        self.config = config
         self.start = nn.Parameter(torch.zeros(members, 2, symbols, size))
         self.reward = nn.Parameter(torch.zeros(members, actions, size, 1 + MAX_REWARDS))
         self.transition = nn.Parameter(torch.zeros(members, actions, size, size))
@@ -79,29 +77,36 @@ class LatentStates(Network):
         """With `size` states, and random guesses at their structure: that each shows one observation, that
         some part of them lasts, and that they follow a clock."""
         horizon, symbols, rewards = outline
-        self.sizes[member] = size
+        config, self.sizes[member] = self.config, size
+        hint = config.latent_hint
         for weights in self.weights:
             weights[member] = 0
         start, transition, emission = self.start[member], self.transition[member], self.emission[member, 0]
         for logits in (start, transition, emission):
             logits.normal_(0, 1, generator=generator)
         reward = self.reward[member]
-        reward[..., HOPED] = emission[:, END] = _UNSEEN
-        is_shown, is_lasting, is_clocked = torch.rand(3, generator=generator) < _HINT_CHANCES
+        reward[..., UNSEEN_REWARD] = emission[:, END] = config.latent_unseen_logit
+        chances = torch.tensor(
+            [config.latent_hint_chance, config.latent_hint_chance, config.latent_clock_chance]
+        )
+        is_shown, is_lasting, is_clocked = torch.rand(3, generator=generator) < chances
         state = torch.arange(self.size)
         if is_shown:
-            emission[state, 1 + state % (symbols - 1)] += _HINT
-            start[:, 1 + state % (symbols - 1), state] += _HINT
+            emission[state, 1 + state % (symbols - 1)] += hint
+            start[:, 1 + state % (symbols - 1), state] += hint
         if is_clocked and 2 * horizon <= size:
             stage = state * horizon // size
-            start[AT_START] += 2 * _HINT * (stage == 0)
-            transition += 2 * _HINT * ((stage[:, None] + 1) % horizon == stage)
+            start[AT_START] += 2 * hint * (stage == 0)
+            transition += 2 * hint * ((stage[:, None] + 1) % horizon == stage)
         elif is_lasting:
             layer = state // (symbols - 1) if size >= 2 * (symbols - 1) else state
-            transition += _HINT * (layer[:, None] == layer)
+            transition += hint * (layer[:, None] == layer)
         for logits, columns in [(start, size), (transition, size), (emission, symbols), (reward, rewards)]:
-            logits[..., columns:] = _UNSEEN
-            logits.copy_(((logits - logits[..., :columns].logsumexp(dim=-1, keepdim=True)) / 2).exp() / _GAIN)
+            logits[..., columns:] = config.latent_unseen_logit
+            logits.copy_(
+                ((logits - logits[..., :columns].logsumexp(dim=-1, keepdim=True)) / 2).exp()
+                / config.latent_gain
+            )
 
     def prior_loss(self) -> Tensor:
         """[members], in nats."""
@@ -115,20 +120,19 @@ class LatentStates(Network):
         emission = self.emission[members, ..., :symbols] + self.action_emission[members, ..., :symbols]
         in_use = torch.arange(self.size) < self.sizes[members, None, None, None]
         return Kernel(
-            starts=_chances(self.start[members, :, :symbols], in_use),
-            reward=_chances(self.reward[members, ..., :rewards]),
-            transition=_chances(self.transition[members], in_use),
-            emission=_chances(emission),
+            starts=self._chances(self.start[members, :, :symbols], in_use),
+            reward=self._chances(self.reward[members, ..., :rewards]),
+            transition=self._chances(self.transition[members], in_use),
+            emission=self._chances(emission),
             signed=None,
         )
 
-
-def _chances(roots: Tensor, in_use: Tensor | None = None) -> Tensor:
-    """Weights are the square roots of chances, in which the Fisher metric is the same everywhere. A logit
-    would take hundreds of updates to rule something out, and as many to take that back."""
-    squares = roots.square() + _LEAST_CHANCE / _GAIN**2
-    squares = squares if in_use is None else squares * in_use
-    return squares / squares.sum(dim=-1, keepdim=True)
+    def _chances(self, roots: Tensor, in_use: Tensor | None = None) -> Tensor:
+        """Weights are the square roots of chances, in which the Fisher metric is the same everywhere. A logit
+        would take hundreds of updates to rule something out, and as many to take that back."""
+        squares = roots.square() + _LEAST_CHANCE / self.config.latent_gain**2
+        squares = squares if in_use is None else squares * in_use
+        return squares / squares.sum(dim=-1, keepdim=True)
 
 
 class SignedOperators(LatentStates):
@@ -138,14 +142,18 @@ class SignedOperators(LatentStates):
     positive, every set of operators with that property has such a form, signed ones included.
     """
 
-    def __init__(self, members: int, size: int, actions: int, symbols: int) -> None:
-        super().__init__(members, size, actions, symbols)
+    def __init__(self, members: int, size: int, actions: int, symbols: int, config: LatentConfig) -> None:
+        super().__init__(members, size, actions, symbols, config)
         self.deviation = nn.Parameter(torch.zeros(members, actions, symbols, size, size))
         self.weights = list(self.parameters())
 
     def prior_loss(self) -> Tensor:
         """Gaussian, so that S stays at zero unless the data ask for it. Free, it fits their noise."""
-        return _SIGNED_PRIOR * _SIGNED_GAIN**2 * self.deviation.square().flatten(1).sum(dim=1)
+        return (
+            self.config.latent_signed_prior
+            * self.config.latent_signed_gain**2
+            * self.deviation.square().flatten(1).sum(dim=1)
+        )
 
     @torch.no_grad()
     def retreat(self, members: Tensor) -> None:
@@ -155,10 +163,8 @@ class SignedOperators(LatentStates):
         kernel = super().forward(symbols, rewards, members)
         positive = operators_of(kernel)
         shifted = positive * self.deviation[members, :, :symbols]
-        mean = shifted.sum(dim=(2, 4), keepdim=True)
-        return kernel._replace(
-            signed=torch.add(positive * (1 - _SIGNED_GAIN * mean), shifted, alpha=_SIGNED_GAIN)
-        )
+        mean, gain = shifted.sum(dim=(2, 4), keepdim=True), self.config.latent_signed_gain
+        return kernel._replace(signed=torch.add(positive * (1 - gain * mean), shifted, alpha=gain))
 
 
 def operators_of(kernel: Kernel) -> Tensor:

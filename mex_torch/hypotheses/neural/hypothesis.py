@@ -1,0 +1,239 @@
+"""The model-based hypothesis for continuous states: an ensemble, and a Q-function that plans inside it.
+
+docs/model-based.md derives its V.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from itertools import chain
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from mex_torch.data.experience import Batch, Experience
+from mex_torch.data.leverage import action_bins
+from mex_torch.data.replay import Transition
+from mex_torch.envs.actions import DiscreteActions
+from mex_torch.hypotheses.base import Choose, Hypothesis, Spaces, StartValues, View
+from mex_torch.hypotheses.bellman import HEADS, OPTIMISTIC, PLAIN
+from mex_torch.hypotheses.likelihood import HeldOutScore, confidence_radius, require_likelihood
+from mex_torch.hypotheses.model_free import q_function
+from mex_torch.hypotheses.neural.ensemble import Ensemble
+from mex_torch.hypotheses.neural.forecast import Draws, Forecast
+from mex_torch.hypotheses.q_function import QFunction
+from mex_torch.networks import MLP
+from mex_torch.networks.optimiser import Adam
+from mex_torch.objective import Terms
+from mex_torch.rules.predictions import Layer, Predictions
+from mex_torch.settings import Settings
+from mex_torch.settings.constants import ModelConfig
+
+_HELD_OUT_EVERY = 5  # scoring one transition costs a tenth of an update
+_LEAST_SCORE = -20.0  # for each feature. One feature's first change would otherwise swamp the curve
+
+
+class RolloutNoise(NamedTuple):
+    """The draws for one imagined step that the planner learns from."""
+
+    actions: Any  # [batch, actions]: uniform in [0, 1)
+    chances: Any  # [2, batch, 1]: the same, for whether to act at random and whether to go on
+    model: Draws
+    planner: Any
+
+
+class Noise(NamedTuple):
+    """The draws for one update."""
+
+    probes: Any  # [every second state, actions]: uniform in [0, 1)
+    value: tuple[Draws, ...]  # for each imagined step in V
+    planner: Any  # for the real step
+    rollout: tuple[RolloutNoise, ...]
+
+
+class NeuralModel(Hypothesis):
+    """An ensemble of dynamics networks, with a Q-function that is trained on its rollouts as the planner."""
+
+    own_settings = (
+        "planning_steps",
+        *ModelConfig.model_fields,
+        *(name for name in QFunction.own_settings if name != "return_steps"),
+    )
+
+    def __init__(self, spaces: Spaces, settings: Settings, generator: torch.Generator) -> None:
+        require_likelihood(settings)
+        self._actions, self._features = spaces.actions, spaces.features
+        self._settings = settings
+        self._generator = generator
+        self.planner = q_function(spaces, settings, generator)
+        self.model = Ensemble(spaces, settings, generator).to(settings.device)
+        self._pixels, self.decoder = spaces.observations.pixels, None
+        if self._pixels:
+            self.decoder = MLP([spaces.features, self._pixels], 1, generator, settings).to(settings.device)
+        self.planner_optimiser = Adam(self.planner.parameters(), settings.learning_rate, settings)
+        self.held_out = HeldOutScore(_HELD_OUT_EVERY)
+        self._radius = 1.0  # ucb's β for the latest batch
+
+    def parameters(self) -> Iterator[nn.Parameter]:
+        return chain(self.model.parameters(), self.decoder.parameters() if self.decoder else ())
+
+    def sample(self, experience: Experience) -> Batch:
+        config, batch, stored = self._settings, experience.sample(), len(experience.replay)
+        self._radius = confidence_radius(experience.leverage.pairs, stored, config)
+        size, actions, planner = len(batch.action), self._actions.size, self.planner
+        probes = (size + 1) // 2
+        rows = (
+            [config.remembered_starts] * config.model_literal_steps
+            if config.value_term == "literal"
+            else [probes]
+        )
+        rollout = (
+            RolloutNoise(
+                self._uniform(size, actions),
+                self._uniform(2, size, 1),
+                self._draws(size),
+                planner.draw_noise(size),
+            )
+            for _ in range(self._planning_steps(stored))
+        )
+        value = tuple(map(self._draws, rows))
+        return batch._replace(
+            extras=Noise(self._uniform(probes, actions), value, planner.draw_noise(size), tuple(rollout))
+        )
+
+    def _planning_steps(self, data_size: int) -> int:
+        """While data are scarce each transition changes the model much, and the planner must catch up."""
+        config = self._settings
+        if config.planning_steps != "auto":
+            return config.planning_steps
+        # A model that takes over late is scheduled as if it had started after the warm-up.
+        learned = min(data_size, config.warm_up_steps + int(self.model.calibrations))
+        return max(1, int(config.model_most_planning * min(1, config.model_scarce_data / learned)))
+
+    def _uniform(self, *shape: int) -> Tensor:
+        return torch.rand(shape, generator=self._generator)
+
+    def _draws(self, rows: int) -> Draws:
+        member = torch.randint(self._settings.model_members, (rows,), generator=self._generator)
+        return Draws(member, torch.randn(rows, 1, self._features, generator=self._generator))
+
+    def calibrate(self, batch: Batch) -> None:
+        """Before the loss, so that a feature's first change cannot make that look like divergence."""
+        self.model.calibrate(batch)
+
+    def terms(self, batch: Batch) -> Terms:
+        loss = self.model(batch).negative_log_likelihood().mean(dim=(0, 1)).sum()
+        if self.decoder and batch.unencoded is not None:
+            loss = loss + _unexplained_share(
+                self.decoder(batch.observation)[0], batch.unencoded[:, -self._pixels :]
+            )
+
+        # One uniform action at every second state stands in for the sum over all actions.
+        probes = self._ask(
+            batch.observation[::2].detach(), self._as_actions(batch.extras.probes, None), batch
+        )
+        loss = loss + self._settings.model_prior * probes.kl_to_plain()
+        if self._settings.value_term == "literal":
+            assert batch.start_observation is not None
+            first = self._ask_greedy(batch.start_observation.detach(), batch.start_forbidden, batch)
+            value = self._imagined_return(first, batch.extras.value).mean()
+        else:
+            value = self._leverage_value(probes, batch.leverage[::2])
+        return Terms(value[None], loss[None], batch.data_size)
+
+    @torch.no_grad()
+    def excess(self, batch: Batch) -> float:
+        """The divergence is what the difference of the heads' losses estimates, without its noise."""
+        return float(batch.data_size * self.model(batch).kl_to_plain()) / self._radius
+
+    def _leverage_value(self, probes: Forecast, leverage: Tensor) -> Tensor:
+        """`1/8 · Σ_data Σ_a u(s,a)·min(Q_f(s,a), bound)`, estimated from `probes`."""
+        batch, config = probes.batch, self._settings
+        actions = (
+            self._actions.size
+            if isinstance(self._actions, DiscreteActions)
+            else config.model_continuous_actions
+        )
+        leverage = leverage.gather(1, action_bins(batch.action, config.centre_bin)[:, None])[:, 0]
+        q = self._imagined_return(probes, batch.extras.value)
+        return config.model_value_weight * actions * batch.data_size * (leverage * q).mean()
+
+    def _imagined_return(self, first: Forecast, draws: tuple[Draws, ...]) -> Tensor:
+        """[batch]: Q_f(s, a), from an optimistic step for each draw, and then the planner's value."""
+        step = first.imagine(draws[0])
+        following = step.next_observation[:, OPTIMISTIC]
+        if len(draws) == 1:
+            rest = self.planner.values(following, step.next_forbidden)[:, OPTIMISTIC].clamp(max=step.bound)
+        else:
+            rest = self._imagined_return(self._ask_greedy(following, step.next_forbidden, step), draws[1:])
+        return (step.reward[:, OPTIMISTIC] + step.discount[:, OPTIMISTIC] * rest).clamp(max=step.bound)
+
+    def _ask(self, observation: Tensor, action: Tensor, like: Batch) -> Forecast:
+        forecast: Forecast = self.model(like._replace(observation=observation, action=action, unencoded=None))
+        return forecast
+
+    def _ask_greedy(self, observation: Tensor, forbidden: Tensor | None, like: Batch) -> Forecast:
+        return self._ask(observation, self.planner.greedy(observation, forbidden)[:, OPTIMISTIC], like)
+
+    def upkeep(self, batch: Batch) -> None:
+        for step in self._rollouts(batch):
+            self.planner_optimiser.ascend(-self.planner.bellman_loss(self.planner.errors(step), step).sum())
+            self.planner.upkeep(step)
+
+    @torch.no_grad()
+    def _rollouts(self, batch: Batch) -> Iterator[Batch]:
+        """The real step, then imagined ones from its states. Each row follows one head, and may restart."""
+        yield self.model(batch).relabel()._replace(extras=batch.extras.planner)
+        config, observation, forbidden = self._settings, batch.observation, batch.forbidden
+        rows = torch.arange(len(observation), device=observation.device)
+        own_head = rows, rows % HEADS
+        for noise in batch.extras.rollout:
+            greedy = self.planner.greedy(observation, forbidden)[own_head]
+            is_random = noise.chances[0].view(-1, *[1] * (greedy.ndim - 1)) < config.model_random_actions
+            action = torch.where(is_random, self._as_actions(noise.actions, forbidden), greedy)
+            step = self._ask(observation, action, batch._replace(forbidden=forbidden)).imagine(noise.model)
+            yield step._replace(extras=noise.planner)
+            goes_on = noise.chances[1] < (1 - 1 / config.model_rollout) * step.discount[own_head][:, None]
+            observation = torch.where(goes_on, step.next_observation[own_head], batch.observation)
+            if step.next_forbidden is not None and batch.forbidden is not None:
+                forbidden = torch.where(goes_on, step.next_forbidden, batch.forbidden)
+
+    def _as_actions(self, uniform: Tensor, forbidden: Tensor | None) -> Tensor:
+        if not isinstance(self._actions, DiscreteActions):
+            return 2 * uniform - 1
+        return (uniform if forbidden is None else uniform.masked_fill(forbidden, -1)).argmax(dim=1)
+
+    def prepare(self, choose: Choose, new_episode: bool, new_round: bool) -> None:
+        self.planner.prepare(choose, new_episode, new_round)
+
+    def predictions(self, step: int, layer: Layer, view: View, carried: Any) -> tuple[Predictions, Any]:
+        """Its densities give no chance to any one state, so it is judged as its planner's Q-function."""
+        return self.planner.predictions(step, layer, view, carried)
+
+    def act(self, view: View) -> Tensor:
+        """The greedy action of the rollouts, with no search beyond it."""
+        return self.planner.greedy(view.features, view.forbidden)[0, OPTIMISTIC]
+
+    def start_values(self, view: View) -> StartValues:
+        return self.planner.start_values(view)
+
+    def policy_network(self) -> MLP:
+        return self.planner.policy_network()
+
+    def observe(self, transition: Transition, step: int, as_batch: Callable[[], Batch]) -> None:
+        def log_likelihood() -> float:
+            batch = as_batch()
+            by_member = -self.model(batch).negative_log_likelihood()[:, 0, PLAIN]
+            score = float(by_member.logsumexp(dim=0)) - math.log(len(by_member))
+            return max(score, _LEAST_SCORE * batch.observation.shape[1])
+
+        if self.model.calibrations:  # until its first update, the model has no units
+            self.held_out.offer(log_likelihood)
+
+    def measurements(self) -> dict[str, float]:
+        return self.held_out.measurements()
+
+
+def _unexplained_share(decoded: Tensor, pixels: Tensor) -> Tensor:
+    """Makes the latent state keep what is in the image, even before any reward has shown what matters."""
+    return (decoded - pixels).square().mean() / pixels.square().mean().clamp(min=1e-4)

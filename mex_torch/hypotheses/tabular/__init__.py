@@ -1,0 +1,1 @@
+"""The class of mex-mb where states are few: a categorical model. docs/model-based.md explains it."""

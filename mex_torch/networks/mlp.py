@@ -1,0 +1,104 @@
+"""Networks with a leading member axis: several independent networks for little more than the cost of one."""
+
+import copy
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any, Generic, Self, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from mex_torch.settings.constants import NetworkConfig
+
+_DEFAULTS = NetworkConfig()
+
+
+def uniform_parameter(shape: tuple[int, ...], limit: float, generator: torch.Generator) -> nn.Parameter:
+    return nn.Parameter(torch.empty(shape).uniform_(-limit, limit, generator=generator))
+
+
+class Network(nn.Module):
+    """A module that can be copied and averaged quickly."""
+
+    # The parameters as a plain list: walking a module for them costs as much as a small layer does.
+    weights: list[nn.Parameter]
+
+    def frozen_copy(self) -> Self:
+        return copy.deepcopy(self).requires_grad_(False)
+
+    @torch.no_grad()
+    def move_towards(self, other: Self, rate: float | Tensor) -> None:
+        """One step of Polyak averaging."""
+        rates: Any = (rate,) * len(self.weights) if isinstance(rate, Tensor) else rate
+        torch._foreach_lerp_(tuple(self.weights), tuple(other.weights), rates)
+
+
+class MLP(Network):
+    """`members` stacked perceptrons, with layer norm and ReLU after each hidden layer."""
+
+    def __init__(
+        self,
+        sizes: Sequence[int],
+        members: int,
+        generator: torch.Generator,
+        config: NetworkConfig = _DEFAULTS,
+    ) -> None:
+        super().__init__()
+        self.members = members
+        self.layers: list[tuple[nn.Parameter, nn.Parameter]] = []
+        for index, (fan_in, fan_out) in enumerate(pairwise(sizes)):
+            limit = fan_in**-0.5 * (config.output_init if index == len(sizes) - 2 else 1.0)
+            weight = uniform_parameter(
+                (members, fan_in, fan_out), limit * (1.0 if index else config.input_init), generator
+            )
+            bias = uniform_parameter((members, 1, fan_out), limit, generator)
+            self.register_parameter(f"weight{index}", weight)
+            self.register_parameter(f"bias{index}", bias)
+            self.layers.append((weight, bias))
+        self.weights = list(self.parameters())
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        """[batch, inputs] or [members, batch, inputs] → [members, batch, outputs]."""
+        hidden = inputs.expand(self.members, -1, -1)
+        for weight, bias in self.layers[:-1]:
+            hidden = torch.baddbmm(bias, hidden, weight)
+            hidden = torch.layer_norm(hidden, hidden.shape[-1:]).relu()
+        weight, bias = self.layers[-1]
+        return torch.baddbmm(bias, hidden, weight)
+
+    def select_head(self, head: int, width: int) -> "MLP":
+        """A frozen copy of the first member, which computes only the `head`-th group of `width` outputs."""
+        weights = {name: each.detach()[:1] for name, each in self.named_parameters()}
+        last = len(self.layers) - 1
+        for name in (f"weight{last}", f"bias{last}"):
+            weights[name] = weights[name][..., head * width : (head + 1) * width]
+        return MLP.from_state_dict(weights)
+
+    @staticmethod
+    def from_state_dict(weights: dict[str, Tensor]) -> "MLP":
+        """A frozen network on the CPU, shaped after its weights."""
+        shapes = [weights[f"weight{index}"].shape for index in range(len(weights) // 2)]
+        network = MLP([shapes[0][1], *(shape[2] for shape in shapes)], shapes[0][0], torch.Generator())
+        network.load_state_dict(weights)
+        return network.requires_grad_(False)
+
+
+_N = TypeVar("_N", bound=Network)
+
+
+class Average(nn.Module, Generic[_N]):
+    """A network's weights, averaged over its latest updates. It is steadier than any one of them."""
+
+    updates: Tensor
+
+    def __init__(self, network: _N, config: NetworkConfig) -> None:
+        super().__init__()
+        self.network = network.frozen_copy()
+        self._longest, self._share = config.averaged_updates, config.averaged_share
+        device = network.weights[0].device if network.weights else None
+        self.register_buffer("updates", torch.zeros((), device=device))
+
+    def update(self, network: _N) -> None:
+        # A short run gets a short window, or its average would lag far behind.
+        window = (self.updates.add_(1) * self._share + 1).clamp(max=self._longest)
+        self.network.move_towards(network, window.reciprocal())

@@ -1,0 +1,25 @@
+"""The settings of a run, as people type them and as they are stored. Nothing here imports torch."""
+
+from mex_torch.settings.fields import (
+    BASELINES,
+    EVALUATION,
+    IMAGE_DEFAULTS,
+    PYTHON_OBJECT,
+    RUNNING,
+    SECTIONS,
+    Settings,
+    check_same_run,
+    resolve,
+)
+
+__all__ = [
+    "BASELINES",
+    "EVALUATION",
+    "IMAGE_DEFAULTS",
+    "PYTHON_OBJECT",
+    "RUNNING",
+    "SECTIONS",
+    "Settings",
+    "check_same_run",
+    "resolve",
+]

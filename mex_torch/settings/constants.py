@@ -1,0 +1,201 @@
+"""The constants that affect learning, in a config for each part of the learner. Every run saves them.
+
+docs/objective.md, model-based.md, memory.md and rules.md say where each enters.
+"""
+
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+from mex_torch.settings.parsing import parse_count
+
+Count = Annotated[int, BeforeValidator(parse_count)]
+PositiveCount = Annotated[int, Field(ge=1), BeforeValidator(parse_count)]
+Natural = Annotated[int, Field(ge=0), BeforeValidator(parse_count)]
+Positive = Annotated[float, Field(gt=0)]
+Weight = Annotated[float, Field(ge=0)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Decay = Annotated[float, Field(ge=0, lt=1)]
+
+
+def _is(default: float, description: str) -> Any:
+    return Field(default, description=description)
+
+
+class Section(BaseModel):
+    """Settings that `--help` lists together, under the subclass's docstring."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+
+class DataConfig(Section):
+    """constants of the replay, scales and leverage"""
+
+    warm_up_steps: PositiveCount = _is(200, "uniform actions and no updates, until the scales mean something")
+    recent_steps: PositiveCount = _is(1_000, "how far back a recent transition is")
+    recent_share: Annotated[float, Field(ge=0, le=0.5)] = _is(0.25, "of a batch")
+    rare_share: Annotated[float, Field(ge=0, le=0.5)] = _is(0.25, "of a batch, at the most")
+    rare_candidates: PositiveCount = _is(8, "a rare transition is the least visited of this many")
+    fewest_windows: PositiveCount = _is(4, "in a batch of sequences")
+    remembered_starts: PositiveCount = _is(16, "first states that the literal value term averages over")
+    feature_range: Positive = _is(
+        4.0, "features are scaled to it, which gives an even spread a deviation near 1"
+    )
+    value_headroom: Weight = _is(
+        2.0, "value units above the best return seen. It must outweigh a unit of costs"
+    )
+    exact_ridge: Positive = _is(0.008, "leverage's lambda where states are counted exactly")
+    pooled_ridge: Positive = _is(0.15, "and where a cell pools states, so that nearby cells say much of it")
+    cell_directions: PositiveCount = _is(
+        8, "enough random projections that distant states seldom share a cell"
+    )
+    cell_budget: PositiveCount = _is(256, "cells allowed however few the data")
+    cell_visits: PositiveCount = _is(16, "the fewest on average, or V would reward memorising single states")
+    cell_widening: Annotated[float, Field(gt=1)] = _is(
+        1.25, "the factor by which cells grow until they are few"
+    )
+    resolution_power: Weight = _is(3.0, "how fast leverage falls as cells widen")
+    centre_bin: Share = _is(1 / 3, "a continuous action with no larger component is in the central bin")
+
+
+class NetworkConfig(Section):
+    """constants of the networks"""
+
+    adam_beta1: Decay = _is(0.9, "the decay of Adam's mean gradient")
+    adam_beta2: Decay = _is(0.99, "and of its square: short, since a discovery changes gradients abruptly")
+    input_init: Positive = _is(0.3, "the first layer's scale. Under layer norm, a small one adapts sooner")
+    output_init: Weight = _is(
+        0.1, "the last layer's scale. It is small, so that any optimism is the objective's"
+    )
+    averaged_updates: PositiveCount = _is(1_000, "the most that a saved policy's weights are averaged over")
+    averaged_share: Share = _is(0.1, "the share of all updates that they are averaged over, until then")
+    first_channels: PositiveCount = _is(16, "of an image's first convolution")
+    later_channels: PositiveCount = _is(32, "of its others")
+    one_hot_limit: Natural = _is(1_024, "with more categories than this, observations are embedded by index")
+    mask_fit_every: PositiveCount = _is(4, "updates between steps of the classifier that predicts masks")
+    mask_learning_rate: Positive = _is(3e-3, "that classifier's")
+
+
+class QConfig(Section):
+    """constants of Q-networks: mf, rnn and the planner of mb"""
+
+    leverage_weight: Weight = _is(0.25, "of the default value term. It makes the default eta 1")
+    authors_weight: Weight = _is(0.005, "of the authors' value term")
+    return_steps: PositiveCount = _is(
+        1, "for mf: the real rewards in a target, with no off-policy correction"
+    )
+    target_rate: Share = _is(0.1, "the Polyak rate of target networks")
+    gap_widening: Decay = _is(0.3, "advantage learning (Baird 1995), for gaps that outlast fitting error")
+    actor_delay: PositiveCount = _is(2, "updates for each step of the actor")
+    target_noise: Weight = _is(0.2, "the deviation of noise on the target's action, as in TD3")
+    target_noise_limit: Weight = _is(0.5, "where that noise is clipped")
+    saturation_penalty: Weight = _is(5e-4, "keeps the actor's tanh where it can still follow the critics")
+    candidate_actions: Natural = _is(4, "uniform actions that compete with the actor's")
+    prior_waves: PositiveCount = _is(32, "for ps: random cosines in a prior function")
+    prior_frequency: Positive = _is(2.0, "theirs. Two one-hot inputs then have all but independent priors")
+    prior_deviation: Weight = _is(2.0, "in value units. A draw must be able to outweigh a unit of costs")
+
+
+class RuleConfig(Section):
+    """constants of ucb"""
+
+    ucb_radius: Positive = _is(0.02, "beta, in nats for each state and action and each log of the data")
+    ucb_smoothing: Share = _is(0.1, "of the excess loss, since one batch says little about all the data")
+    ucb_rate: Weight = _is(0.01, "the most that the multiplier's logarithm moves at a time")
+    ucb_every: PositiveCount = _is(2, "updates between those moves")
+    ucb_limit: Annotated[float, Field(ge=1)] = _is(30.0, "bounds the multiplier and its inverse")
+
+
+class TableConfig(Section):
+    """constants of mb's table"""
+
+    table_pairs: PositiveCount = _is(2**15, "the most states times actions. Past it, networks plan faster")
+    table_outcomes: PositiveCount = _is(2**16, "the most distinct transitions")
+    table_distinct_share: Share = _is(2 / 3, "the most steps that may meet a new state")
+    table_temperature: Positive = _is(0.01, "of soft value iteration, times the horizon")
+    table_sweeps: PositiveCount = _is(8, "of value iteration at each update, going on from the last")
+    table_tolerance: Weight = _is(1e-3, "at which they stop, times the horizon")
+    table_value_weight: Weight = _is(0.05, "V's weight on a deterministic task")
+    table_noise_weight: Weight = _is(0.3, "what is added to that on a wholly random one")
+    table_gain: Positive = _is(30.0, "scales the weights, so that Adam keeps up with each visit")
+    table_unseen_gain: Positive = _is(100.0, "the same, for the chance of an unseen next state")
+    table_max_logit: Positive = _is(10.0, "the furthest that a logit moves, in standard errors")
+    table_spread: Weight = _is(0.25, "for ps: of a draw, in standard errors")
+    table_prior: Weight = _is(
+        8.0, "for ps: the value units that stand for one of those, for an untried action"
+    )
+    table_redraw_every: PositiveCount = _is(1_000, "for ps: the most steps between draws")
+    table_radius_share: Positive = _is(0.15, "for ucb: of networks' beta, which must allow for their noise")
+
+
+class ModelConfig(Section):
+    """constants of mb's networks"""
+
+    model_members: PositiveCount = _is(4, "networks in the ensemble of dynamics")
+    model_value_weight: Weight = _is(0.125, "gives rewards the optimism that the model-free term gives Q")
+    model_continuous_actions: Positive = _is(3.0, "how many actions a continuous space counts as, in V")
+    model_prior: Weight = _is(
+        0.1, "weights the KL from the plain head, or V would raise untried actions freely"
+    )
+    model_literal_steps: PositiveCount = _is(8, "imagined steps in the literal value term")
+    model_most_planning: PositiveCount = _is(15, "imagined steps in an update, while data are scarce")
+    model_scarce_data: PositiveCount = _is(500, "transitions, after which those steps get fewer")
+    model_rollout: Annotated[float, Field(ge=1)] = _is(8.0, "the mean length of an imagined rollout")
+    model_random_actions: Share = _is(
+        0.5, "in rollouts, so that the planner learns of actions it would not take"
+    )
+    model_lowest_log_deviation: float = _is(
+        -3.0, "in typical changes. Without it, easy features drown the rest"
+    )
+    model_log_deviation_range: Positive = _is(5.0, "above that")
+    model_calibration: PositiveCount = _is(100, "updates over which a feature's typical change is averaged")
+    model_logit_gain: Positive = _is(
+        4.0, "a chance of ending must near zero quickly, or it cuts horizons short"
+    )
+    model_end_weight: Weight = _is(0.01, "the Fisher information of the ending's logit, in the KL")
+    model_state_limit: Positive = _is(6.0, "where imagined features are clipped")
+
+
+class LatentConfig(Section):
+    """constants of pomdp and psr"""
+
+    latent_members: PositiveCount = _is(8, "optimistic models in the population, with as many plain ones")
+    latent_value_weight: Weight = _is(1.5, "V's weight, over the root of the episodes so far")
+    latent_temperature: Positive = _is(0.5, "of the soft plan whose gradient is followed")
+    latent_delta: Annotated[float, Field(gt=0, lt=1)] = _is(0.05, "the delta of beta = log(data / delta)")
+    latent_points: PositiveCount = _is(32, "beliefs at each step of a plan")
+    latent_saved_points: PositiveCount = _is(256, "the same, for the saved policy")
+    latent_depth: Annotated[int, Field(ge=3)] = _is(
+        128, "a longer task is planned this far ahead at each step"
+    )
+    latent_layers: PositiveCount = _is(32, "with more steps than this, all share one set of beliefs")
+    latent_plan_every: PositiveCount = _is(8, "updates, or more for a deep plan")
+    latent_choose_every: PositiveCount = _is(32, "steps within an episode between choices of a model")
+    latent_judge_every: PositiveCount = _is(32, "updates between comparisons of the models")
+    latent_judged_steps: PositiveCount = _is(2_048, "the data that they are compared on")
+    latent_judgement_rate: Share = _is(0.3, "smooths those comparisons")
+    latent_penalty: Weight = _is(5.0, "nats for each state and action, or the largest model would fit noise")
+    latent_light_penalty: Weight = _is(1.0, "used half the time, since small models cannot be optimistic")
+    latent_size_range: Annotated[float, Field(ge=1)] = _is(8.0, "the largest first model over the smallest")
+    latent_youth: PositiveCount = _is(256, "the fewest updates before a model may be replaced")
+    latent_youth_share: Share = _is(0.1, "or this share of all updates so far")
+    latent_young: PositiveCount = _is(4, "models of a group that are that young at a time")
+    latent_copy_chance: Share = _is(0.5, "that a replacement is the other group's best")
+    latent_full_size_chance: Share = _is(0.4, "that it has all states, since a lock pays off only when whole")
+    latent_shrinking: Weight = _is(1.2, "otherwise, the most octaves that it is smaller than the best")
+    latent_growth: Weight = _is(1.5, "or larger")
+    latent_averaged_share: Share = _is(0.2, "of a model's life, over which its weights are averaged")
+    latent_gain: Positive = _is(40.0, "scales the weights, which must move further than a network's")
+    latent_signed_gain: Positive = _is(10.0, "the same, for a PSR's signed part")
+    latent_signed_prior: Weight = _is(5.0, "keeps that part at zero unless the data ask for it")
+    latent_hint: Weight = _is(3.0, "in logits: the strength of a new model's guesses at the structure")
+    latent_hint_chance: Share = _is(0.75, "of guessing that states show an observation, and that they last")
+    latent_clock_chance: Share = _is(0.25, "of guessing that they follow a clock")
+    latent_unseen_logit: float = _is(-3.0, "at first, of the end and of a reward that has not been seen")
+    latent_enough_starts: PositiveCount = _is(
+        4, "episodes begun with an observation, before its start is trusted"
+    )
+
+
+CONFIGS = (DataConfig, NetworkConfig, QConfig, RuleConfig, TableConfig, ModelConfig, LatentConfig)
+CONSTANTS = frozenset(name for config in CONFIGS for name in config.model_fields)

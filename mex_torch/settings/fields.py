@@ -1,0 +1,268 @@
+"""Every setting of a run. Flags, config files and `mex_torch.train` all fill in this one model."""
+
+import json
+import re
+import tomllib
+from contextlib import suppress
+from typing import Annotated, Any, Literal
+
+import tomli_w
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
+
+from mex_torch.errors import MexError, unknown_name
+from mex_torch.settings import constants
+from mex_torch.settings.constants import Count, Natural, PositiveCount, Section
+from mex_torch.settings.parsing import MAX_NESTING, is_too_deep, parse_kwargs
+
+Exploration = Literal["q-type", "v-type", "psr"]
+
+_LONGEST_QUOTE = 200
+
+
+def _check_depth(value: dict[str, Any]) -> dict[str, Any]:
+    if is_too_deep(value):
+        raise ValueError(f"it nests more than {MAX_NESTING} deep")
+    return value
+
+
+def _check_import_path(value: str) -> str:
+    if value.partition("(")[0].count(":") != 1:
+        raise ValueError("expected MODULE:NAME, or MODULE:NAME(ARGUMENTS)")
+    return value
+
+
+# A convolution costs many times what the other layers do.
+IMAGE_DEFAULTS = {"batch_size": 32}
+
+# Stands in config.toml for an env that was passed from Python, and so has no id to rebuild it from.
+PYTHON_OBJECT = "<python object>"
+
+# Other libraries' agents, which a sweep can run beside ours.
+BASELINES = ("sb3-dqn", "sb3-sac")
+
+
+class _Task(Section):
+    """what to train"""
+
+    agent: str = Field(
+        "mex-mf",
+        description="RULE-CLASS. The rule is mex, ps (posterior sampling) or ucb (a confidence set). The "
+        "class is mf (a Q-network) or mb (a model to plan in); or, for tasks that need memory, rnn (a "
+        "recurrent Q-network), pomdp (a latent-state model) or psr. A sweep also takes sb3-dqn and sb3-sac",
+    )
+    env: str = Field(
+        "CartPole-v1", description="a Gymnasium id, module:Id-v0 to import its module first, or a .POMDP file"
+    )
+    horizon: PositiveCount | Literal["auto"] = Field(
+        "auto", description="the time limit of an episode, in place of the env's own. auto keeps that"
+    )
+    env_kwargs: Annotated[dict[str, Any], BeforeValidator(parse_kwargs), AfterValidator(_check_depth)] = (
+        Field({}, description="""passed to gymnasium.make, such as '{"size": 20}'""")
+    )
+    wrappers: tuple[Annotated[str, AfterValidator(_check_import_path)], ...] = Field(
+        (), description="classes or functions to wrap the env in, such as minigrid.wrappers:ImgObsWrapper"
+    )
+    action_mask: Literal["honour", "ignore"] = Field(
+        "honour", description="whether to keep to the env's action mask, where it gives one"
+    )
+    steps: Count = Field(50_000, ge=1, description="environment steps in all, such as 100000, 100k or 1e5")
+    seed: Count = Field(0, ge=0, description="the one seed behind everything random")
+
+
+class _Exploration(Section):
+    """exploration"""
+
+    eta: float = Field(
+        1.0,
+        gt=0,
+        allow_inf_nan=True,
+        description="the eta of V - eta*L: larger is less optimistic, and inf turns optimism off",
+    )
+    value_term: Literal["leverage", "literal", "authors"] = Field(
+        "leverage",
+        description="the V that is ascended: leverage raises rarely tried actions, and explores; literal is "
+        "the value of the first state; authors is the form in the MEX authors' model-free code",
+    )
+    dither: float = Field(
+        0.0,
+        ge=0,
+        le=1,
+        description="ordinary random exploration: the chance of a random discrete action, or the deviation "
+        "of noise on a continuous one as a share of half its range",
+    )
+
+
+class _Framework(Section):
+    """the other rules, losses and measurements of the theory"""
+
+    value_weight: float = Field(
+        1.0, ge=0, description="for ps: the w of exp(w*V - eta*L). --eta inf makes it 0"
+    )
+    members: Count = Field(8, ge=1, le=256, description="for ps: the Q-networks that it draws among")
+    prior_scale: float = Field(1.0, ge=0, description="for ps: how far its draws spread where data are few")
+    radius: float = Field(
+        1.0, ge=0, description="for ucb: the beta of L - min L <= beta, as a multiple of the class's own"
+    )
+    bellman_loss: Literal["minimax", "average"] = Field(
+        "minimax",
+        description="for mf and rnn: average squares the mean error of each step over a round of episodes",
+    )
+    batch_episodes: Count = Field(
+        8, ge=1, le=2**12, description="for --bellman-loss average: N_batch, the episodes in a round"
+    )
+    exploration: Exploration = Field(
+        "q-type",
+        description="q-type follows the policy; v-type acts uniformly at one step of each episode; psr does "
+        "so from that step on",
+    )
+    measure: Literal["off", "regret"] = Field(
+        "off",
+        description="regret logs each episode's exact regret and the run's GEC, where the env's model is "
+        "known. The agent then sees the step, has discount 1, and learns only between episodes",
+    )
+
+
+class _Learning(Section):
+    """learning"""
+
+    hidden: tuple[PositiveCount, ...] = Field(
+        (64, 64), min_length=1, description="widths of the hidden layers"
+    )
+    batch_size: Count = Field(
+        128, ge=1, le=2**20, description="transitions in each update. rnn takes 256, and images 32"
+    )
+    updates_per_step: float = Field(
+        1.0, gt=0, description="gradient updates for each environment step. Agents with memory make 0.25"
+    )
+    planning_steps: PositiveCount | Literal["auto"] = Field(
+        "auto",
+        description="for mex-mb's networks: the imagined steps that the planner learns from at each update. "
+        "auto is 15 at first, and falls to 1",
+    )
+    sequence_length: Count = Field(
+        64,
+        ge=2,
+        le=2**12,
+        description="for agents with memory: the steps in a replayed stretch of an episode. They can learn "
+        "to remember for at least half as long. pomdp and psr take 32",
+    )
+    latent_states: Annotated[int, Field(ge=1, le=256)] | Literal["auto"] = Field(
+        "auto",
+        description="for mex-pomdp and mex-psr: the most states in a model. auto is 24 on most tasks",
+    )
+    learning_rate: float = Field(1e-3, gt=0, description="Adam's step size")
+    discount: float = Field(
+        0.99, ge=0, le=1, description="gamma: the weight of the next step's value. pomdp and psr take 1"
+    )
+    replay_size: Count = Field(1_000_000, ge=1, description="how many of the latest transitions are kept")
+
+
+class _Running(Section):
+    """stopping, evaluation, saving and hardware"""
+
+    goal: float | Literal["none", "bsuite", "bsuite-noisy"] = Field(
+        "none",
+        description="stop once the task is solved: when an evaluation's mean return reaches this number, or "
+        "by bsuite's rule for DeepSea, which is bsuite or bsuite-noisy",
+    )
+    eval_every: Count = Field(
+        10_000, ge=0, description="steps between evaluations; 0 leaves only the final one"
+    )
+    eval_episodes: Natural | Literal["auto"] = Field(
+        "auto",
+        description="episodes in each evaluation; 0 turns evaluation off. auto is 20, or fewer where those "
+        "would be out of proportion to the run",
+    )
+    eval_max_steps: PositiveCount | Literal["auto"] = Field(
+        "auto",
+        description="where an evaluation episode is cut, if the env declares no time limit. auto is 10,000, "
+        "or more if training episodes are long",
+    )
+    checkpoint_every: Count = Field(
+        10_000, ge=0, description="steps between checkpoints; 0 saves only at the start and the end"
+    )
+    device: str = Field("cpu", description="torch's device, such as cuda")
+    threads: Count = Field(1, ge=1, description="torch's threads; small networks are fastest on one")
+    compile: bool = Field(
+        False,
+        description="for the mf class: compile the update, which needs a C++ compiler. "
+        "On a GPU, capture it as a CUDA graph",
+    )
+
+
+class Settings(
+    constants.LatentConfig,
+    constants.ModelConfig,
+    constants.TableConfig,
+    constants.RuleConfig,
+    constants.QConfig,
+    constants.NetworkConfig,
+    constants.DataConfig,
+    _Running,
+    _Learning,
+    _Framework,
+    _Exploration,
+    _Task,
+):
+    """The resolved settings of a run."""
+
+    def with_defaults(self, defaults: dict[str, Any]) -> "Settings":
+        """These settings, with `defaults` wherever none was given."""
+        unset = {name: value for name, value in defaults.items() if name not in self.model_fields_set}
+        return self.model_copy(update=unset)
+
+    def to_toml(self, exclude_unset: bool = False) -> str:
+        # TOML has no null, and neither it nor JSON has tuples or integer keys. An env must get back
+        # exactly what it was given, so take the plainest form that reads back the same.
+        for form in (dict, json.dumps, repr):
+            with suppress(TypeError, ValueError):
+                text = tomli_w.dumps(
+                    self.model_dump(exclude_unset=exclude_unset) | {"env_kwargs": form(self.env_kwargs)}
+                )
+                if parse_kwargs(tomllib.loads(text)["env_kwargs"]) == self.env_kwargs:
+                    return text
+        raise MexError("env_kwargs can be saved only if they are plain data. Pass the env as a factory.")
+
+
+SECTIONS = (_Task, _Exploration, _Learning, _Running, _Framework)
+RUNNING = tuple(_Running.model_fields)
+EVALUATION = ("eval_episodes", "eval_max_steps")  # these decide what an evaluation gives
+
+# A resumed run may change these: none of them alters what has been learned so far, or how.
+# The replay refuses a size that would have.
+_FREE_ON_RESUME = frozenset({"steps", "replay_size", *RUNNING})
+
+
+def resolve(values: dict[str, Any]) -> Settings:
+    """Check `values` and fill in the defaults."""
+    for name in values:
+        if name not in Settings.model_fields:
+            raise unknown_name("setting", name, Settings.model_fields)
+    try:
+        return Settings(**values)
+    except ValidationError as error:
+        first = error.errors()[0]
+        # A setting that takes a number or a word has an error for each.
+        messages = [each["msg"] for each in error.errors() if each["loc"][0] == first["loc"][0]]
+        reasons = dict.fromkeys(
+            each.removeprefix("Value error, ").partition(", unable")[0] for each in messages
+        )
+        reason = (
+            ", or ".join(reasons).replace("or Input should be", "or").replace("Input should", "it should")
+        )
+        is_list = isinstance(first["input"], str) and re.fullmatch(r"[\w.+-]+(,[\w.+-]*)+", first["input"])
+        hint = (
+            " Write decimals with a point, and separate values with spaces."
+            if is_list and "ambiguous" not in reason
+            else ""
+        )
+        quoted = "" if is_too_deep(first["input"]) else f" {first['input']!r}"[:_LONGEST_QUOTE]
+        raise MexError(f"Bad value{quoted} for {first['loc'][0]}: {reason}.{hint}") from None
+
+
+def check_same_run(stored: Settings, settings: Settings, fix: str) -> None:
+    for name, value in settings:
+        if name not in _FREE_ON_RESUME and value != getattr(stored, name):
+            raise MexError(
+                f"A resumed run cannot change {name} from {getattr(stored, name)!r} to {value!r}. {fix}"
+            )
