@@ -53,6 +53,8 @@ _LARGEST_FOR_NUMPY = 2**15  # from here torch shares the work between threads
 
 
 class _Call(NamedTuple):
+    """One kernel, as it was recorded."""
+
     op: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -61,6 +63,8 @@ class _Call(NamedTuple):
 
 
 class _Recording(NamedTuple):
+    """A function for one shape of its arguments."""
+
     run: Kernel
     inputs: list[Any]  # where each argument goes: an array on the CPU, and otherwise a tensor
     result: Any
@@ -157,6 +161,8 @@ def _undone(written: list[Tensor]) -> Iterator[None]:
 
 
 class _Recorder(TorchDispatchMode):
+    """Notes each kernel that runs, and what it overwrites."""
+
     def __init__(self) -> None:
         super().__init__()
         self.calls: list[_Call] = []

@@ -37,6 +37,8 @@ class Holder(NamedTuple):
 
 
 class _IsLive(Exception):
+    """Raised on meeting a file, socket or lock."""
+
     pass
 
 

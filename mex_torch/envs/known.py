@@ -25,6 +25,8 @@ _HARMLESS = (
 
 
 class KnownModel(NamedTuple):
+    """An env's exact model, for measuring and never for learning."""
+
     model: Model
     horizon: int
     shown: Callable[[int], Any]  # from an observation's number to what the env gives

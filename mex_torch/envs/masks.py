@@ -37,6 +37,8 @@ class MaskReader:
 
 
 class _MaskIntoInfo(gymnasium.Wrapper):
+    """Copies the mask in a Dict observation into `info`."""
+
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, Any]:
         observation, info = self.env.reset(seed=seed, options=options)
         return observation, {MASK_KEYS[0]: _under_key(observation)} | (info or {})

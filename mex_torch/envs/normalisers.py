@@ -60,6 +60,8 @@ def for_evaluation(env: gymnasium.Env, stored: Statistics) -> Iterator[gymnasium
 
 
 class _RewardTally(gymnasium.Wrapper):
+    """Adds up the rewards as they are before a normaliser."""
+
     total = 0.0
 
     def step(self, action: Any) -> Any:
@@ -69,6 +71,8 @@ class _RewardTally(gymnasium.Wrapper):
 
 
 class _TalliedRewards(gymnasium.Wrapper):
+    """Gives the tallied rewards in place of the normalised ones."""
+
     def __init__(self, env: gymnasium.Env, tally: _RewardTally) -> None:
         super().__init__(env)
         self._tally = tally

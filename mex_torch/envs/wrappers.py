@@ -135,6 +135,8 @@ class ShowHistory(gymnasium.Wrapper, RecordConstructorArgs):
 
 
 class _ShowState(gymnasium.Wrapper, RecordConstructorArgs):
+    """Observes the env's true state."""
+
     def __init__(self, env: gymnasium.Env) -> None:
         RecordConstructorArgs.__init__(self)
         super().__init__(env)

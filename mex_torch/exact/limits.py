@@ -10,6 +10,8 @@ class TooLarge(MexError):
 
 
 class Budget:
+    """A limit on work, which refuses once it is spent."""
+
     def __init__(self, task: str, limit: int, unit: str) -> None:
         self._left = limit
         self._refusal = f"{task} needs over {limit:,} {unit}, which is the limit."

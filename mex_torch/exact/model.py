@@ -19,6 +19,8 @@ IMPOSSIBLE = 1e-13
 
 
 class Model(ABC):
+    """An MDP, POMDP or PSR in float64, as linear operators on a state."""
+
     actions: int
     observations: int  # not counting the null one
     steps: int | None  # how many it defines, or None if it is stationary

@@ -17,6 +17,8 @@ _MAX_HISTORIES = 2**19
 
 
 class Solution(NamedTuple):
+    """An optimal value, and a policy that earns it."""
+
     value: float
     policy: Callable[[History], int]
 

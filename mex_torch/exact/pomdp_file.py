@@ -42,6 +42,8 @@ def read_pomdp(path: str | PathLike[str]) -> POMDP:
 
 
 class _Reader:
+    """Fills in a POMDP's tables, a statement at a time."""
+
     def __init__(self) -> None:
         self._declared: dict[str, Statement] = {}
         self._sizes: dict[str, int] = {}

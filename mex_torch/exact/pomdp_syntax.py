@@ -24,6 +24,8 @@ _QUOTED_LENGTH = 70
 
 
 class Statement(NamedTuple):
+    """One entry of a .POMDP file."""
+
     line: int
     keyword: str
     fields: list[str]  # the indices of a T, O or R statement

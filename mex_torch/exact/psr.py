@@ -131,6 +131,8 @@ def psr_rank(model: Model, rewards: bool) -> int:
 
 
 class _Basis(NamedTuple):
+    """Tests whose vectors are linearly independent."""
+
     tests: list[CoreTest]
     vectors: np.ndarray  # [tests, size]: times a state, their predictions
 

@@ -27,6 +27,8 @@ _SETTINGS = ("seed", "eta", "value_weight", "radius", "bellman_loss", "batch_epi
 
 @dataclass(frozen=True)
 class Result:
+    """What happened in each episode of `learn`."""
+
     chosen: np.ndarray  # [episodes]: the index of the hypothesis that played
     returns: np.ndarray  # [episodes]
     measured: dict[str, np.ndarray]  # the columns of regret.csv, each [episodes]
@@ -91,6 +93,8 @@ def _loss(members: FiniteClass, settings: Settings) -> Loss:
 
 
 class _Player:
+    """Plays episodes in the true model."""
+
     def __init__(
         self,
         env: gymnasium.Env,

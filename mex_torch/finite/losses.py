@@ -25,6 +25,8 @@ class Sample(NamedTuple):
 
 
 class Loss(ABC):
+    """L of every hypothesis in a finite class, kept up as data arrive."""
+
     def __init__(self, members: FiniteClass) -> None:
         self._members = members
 

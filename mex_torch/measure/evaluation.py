@@ -65,6 +65,8 @@ def make_plan(
 
 
 class Evaluation(NamedTuple):
+    """The returns of a policy's episodes."""
+
     returns: list[float]
     cut_short: int  # episodes that were stopped before they ended
     cut_at: int | None = None  # the step at which they were, or would have been

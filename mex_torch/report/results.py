@@ -20,12 +20,16 @@ from mex_torch.settings.text import as_text, printable, sort_key
 
 
 class Cost(NamedTuple):
+    """What a run took to reach its goal."""
+
     episodes: float
     steps: float
     seconds: float
 
 
 class Result(NamedTuple):
+    """What the report knows of one finished run."""
+
     folder: Path
     task: str
     settings: Settings

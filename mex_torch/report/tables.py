@@ -18,6 +18,8 @@ Cell = str | int | float
 
 
 class Table(NamedTuple):
+    """A table of the report, to be written as Markdown and as CSV."""
+
     columns: list[str]
     rows: list[list[Cell]]
 

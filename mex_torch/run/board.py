@@ -33,6 +33,8 @@ def evaluation_scalars(evaluation: Evaluation) -> dict[str, float]:
 
 
 class Board:
+    """Turns steps and evaluations into TensorBoard's scalars."""
+
     def __init__(
         self, path: Path, settings: Settings, first_step: int, unlogged_rewards: list[float]
     ) -> None:

@@ -17,6 +17,8 @@ from mex_torch.storage import State
 
 
 class Snapshot(NamedTuple):
+    """A policy, and how much training was behind it."""
+
     policy: Policy
     training: Training
 

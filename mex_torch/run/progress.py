@@ -19,6 +19,8 @@ _LONGEST_ESTIMATE = 999 * 86_400  # a run that a callback is to stop may be give
 
 
 class _Console(Console):
+    """A console that outlives a closed pipe."""
+
     def on_broken_pipe(self) -> None:
         """By default rich would exit."""
         self.quiet = True

@@ -6,6 +6,8 @@ import numpy as np
 
 
 class Seeds(NamedTuple):
+    """One for each source of randomness."""
+
     agent: int
     env: int
     evaluation: int

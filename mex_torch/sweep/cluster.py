@@ -19,6 +19,8 @@ from mex_torch.sweep.transfer import Files
 
 
 class RayPool:
+    """Starts workers on a Ray cluster."""
+
     def __init__(self, address: str) -> None:
         if address.lower() in ("", "local"):
             raise MexError("--ray takes the address of a running cluster. Without it, runs are local.")
@@ -58,6 +60,8 @@ def _warn_if_no_node_has(ray: Any, cpus: int, gpus: int) -> None:
 
 
 class _RayWorker:
+    """The sweep's handle on one Ray actor."""
+
     def __init__(self, ray: Any, runs: dict[Path, Given], workers: int) -> None:
         self._ray, self._folders = ray, list(runs)
         self._status = Status(dict.fromkeys(runs, News()))

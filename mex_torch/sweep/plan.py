@@ -30,6 +30,8 @@ class Combination(NamedTuple):
 
 
 class _Draft(NamedTuple):
+    """A combination of settings, before it has a folder."""
+
     settings: Settings
     runs: dict[int, Given]  # by seed
     after: list[str]  # identities

@@ -23,6 +23,8 @@ _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS
 
 @dataclass(frozen=True)
 class News:
+    """What a worker has said of one run."""
+
     step: int = 0
     finished: bool = False
     error: str | None = None
@@ -38,6 +40,8 @@ class Status:
 
 
 class Worker(Protocol):
+    """A process that trains some runs, here or on a cluster."""
+
     def status(self) -> Status: ...
 
     def stop(self) -> None:
@@ -105,6 +109,8 @@ class LocalWorker:
 
 
 class LocalPool:
+    """Starts workers on this machine."""
+
     def slots(self, threads: int) -> int:
         return max(1, machine.cores() // threads)
 

@@ -26,12 +26,16 @@ _SECONDS_BETWEEN_POLLS = 0.1
 
 
 class Failure(NamedTuple):
+    """A run that could not be finished, and why."""
+
     reason: str
     log: Path | None
 
 
 @dataclass
 class Outcome:
+    """How a sweep ended."""
+
     skipped: int = 0  # they had finished before
     finished: int = 0
     withheld: int = 0  # their method failed an easier task
@@ -81,6 +85,8 @@ def _final_summary(folder: Path, given: Given) -> Summary | None:
 
 
 class _Scheduler:
+    """Keeps a pool's workers busy, and resumes the runs of those that die."""
+
     def __init__(
         self, queue: Queue, pool: LocalPool | RayPool, workers: int | None, outcome: Outcome, out: Path
     ) -> None:
