@@ -1,160 +1,176 @@
-"""Speed beside Stable-Baselines3, on one thread: `python benchmarks/speed.py`. It needs a quiet machine.
+"""Speed beside SBX, Stable-Baselines3 and an earlier checkout: `python benchmarks/speed.py`.
 
-The two take turns, so that a slow spell of the machine falls on both. Both log to TensorBoard.
+It needs a quiet machine, and the extras benchmarks and mujoco. Each timing is a process of its own, on one
+core. The rivals take turns, so that a slow spell of the machine falls on all. All log to TensorBoard.
 """
 
 import argparse
+import json
 import math
+import os
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
-from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
-import gymnasium
-import torch
-from stable_baselines3 import DQN, TD3
-from stable_baselines3.common.evaluation import evaluate_policy
-from stable_baselines3.common.monitor import Monitor
+ROOT = Path(__file__).parent.parent
+WARM_UP = 200
 
-import mex_torch
 
-WARM_UP, UNTIMED = 200, 400  # steps. Recording and compiling fall between the two
-GOAL, EVALUATE_EVERY, MOST_STEPS = 475, 1_000, 50_000
+class Timing(NamedTuple):
+    """What one process trains."""
 
-# RL Baselines3 Zoo's settings for CartPole-v1.
-ZOO = {
-    "learning_rate": 2.3e-3,
-    "batch_size": 64,
-    "buffer_size": 100_000,
-    "learning_starts": 1_000,
-    "target_update_interval": 10,
-    "train_freq": 256,
-    "gradient_steps": 128,
-    "exploration_fraction": 0.16,
-    "exploration_final_eps": 0.04,
-    "policy_kwargs": {"net_arch": [256, 256]},
+    library: str  # ours, earlier, sbx or sb3
+    settings: dict[str, Any]
+    untimed: int  # steps, in which compiling and short bursts fall
+    timed: int
+
+
+def sized(env: str, width: int) -> dict[str, Any]:
+    return {"env": env, "hidden": [width] * 2, "batch_size": width}
+
+
+def beside_sbx(env: str, algorithm: str) -> dict[str, Timing]:
+    task = sized(env, 64)
+    theirs = {
+        f"SBX, bursts of {burst}": Timing(
+            "sbx", task | {"algorithm": algorithm, "burst": burst}, 1_024, 10_240
+        )
+        for burst in (16, 64)
+    }
+    ours = {"--eta inf": {"eta": math.inf}, "default": {}, "--no-compile": {"compile": False}}
+    return theirs | {name: Timing("ours", task | each, 4_000, 10_000) for name, each in ours.items()}
+
+
+def beside_earlier(settings: dict[str, Any], untimed: int, timed: int) -> dict[str, Timing]:
+    return {
+        "earlier": Timing("earlier", settings, untimed, timed),
+        "default": Timing("ours", settings, untimed, timed),
+    }
+
+
+MINIGRID = {"env": "minigrid:MiniGrid-DoorKey-8x8-v0", "wrappers": ["minigrid.wrappers:ImgObsWrapper"]}
+CHEETAH = sized("HalfCheetah-v5", 256)
+NO_COMPILER = {"compile": False}
+
+# In each, the fastest rival is the unit of the ratios.
+PARTS = {
+    "cartpole": beside_sbx("CartPole-v1", "DQN"),
+    "pendulum": beside_sbx("Pendulum-v1", "TD3"),
+    "cheetah": {
+        "Stable-Baselines3": Timing("sb3", CHEETAH | {"algorithm": "TD3", "burst": 1}, 400, 1_000),
+        "--eta inf": Timing("ours", CHEETAH | {"eta": math.inf}, 1_000, 1_000),
+        "default": Timing("ours", CHEETAH, 1_000, 1_000),
+    },
+    "model": beside_earlier({"env": "Acrobot-v1", "agent": "mex-mb", "planning_steps": 2}, 1_000, 1_000),
+    "recurrent": beside_earlier({"env": "CartPole-v1", "agent": "mex-rnn"}, 4_000, 4_000),
+    "images": beside_earlier(MINIGRID, 2_000, 2_000),
+    "ps": beside_earlier({"agent": "ps-mf"}, 2_000, 2_000),
+    "ucb": beside_earlier({"agent": "ucb-mf"}, 2_000, 2_000),
+    "cartpole-uncompiled": beside_earlier(NO_COMPILER, 2_000, 4_000),
+    "pendulum-uncompiled": beside_earlier(NO_COMPILER | {"env": "Pendulum-v1"}, 2_000, 2_000),
 }
 
 
-class Work(NamedTuple):
-    rival: type[DQN] | type[TD3]
-    width: int  # of two layers, and of the batch
-    steps: int  # that are timed
-    forms: tuple[tuple[int, bool], ...]  # ours: the seeds in the process, and whether it is compiled
+def their_speed(timing: Timing, seed: int, device: str, folder: str) -> float:
+    import torch
 
-
-WORK = {
-    "CartPole-v1": Work(DQN, 64, 2_500, ((1, False), (1, True))),
-    "Pendulum-v1": Work(TD3, 64, 1_500, ((1, False), (1, True))),
-    "HalfCheetah-v5": Work(TD3, 256, 400, ((1, False), (1, True))),
-}
-
-
-def their_speed(env: str, work: Work, seed: int, device: str, folder: str) -> float:
-    model = work.rival(
+    torch.set_num_threads(1)
+    library, settings = __import__("sbx" if timing.library == "sbx" else "stable_baselines3"), timing.settings
+    model = getattr(library, settings["algorithm"])(
         "MlpPolicy",
-        env,
+        settings["env"],
         learning_starts=WARM_UP,
-        batch_size=work.width,
-        train_freq=1,
-        gradient_steps=1,
-        policy_kwargs={"net_arch": [work.width] * 2},
+        batch_size=settings["batch_size"],
+        train_freq=settings["burst"],
+        gradient_steps=settings["burst"],
+        policy_kwargs={"net_arch": settings["hidden"]},
         tensorboard_log=folder,
         seed=seed,
         device=device,
     )
-    model.learn(UNTIMED)
+    model.learn(timing.untimed)
     start = time.perf_counter()
-    model.learn(work.steps, reset_num_timesteps=False)
-    return work.steps / (time.perf_counter() - start)
+    model.learn(timing.timed, reset_num_timesteps=False)
+    return timing.timed / (time.perf_counter() - start)
 
 
-def our_speed(env: str, work: Work, seeds: range, compiled: bool, device: str, folder: str) -> float:
-    """In all seeds' steps a second."""
-    times: dict[int, float] = {}
+def our_speed(timing: Timing, seed: int, device: str, folder: str) -> float:
+    import mex_torch
 
-    settings = {"env": env, "steps": UNTIMED + work.steps, "eval_episodes": 1, "compile": compiled}
-    settings |= {"hidden": [work.width] * 2, "batch_size": work.width, "device": device}
-    for seed in seeds:
-        mex_torch.train(
-            seed=seed,
-            run_dir=tempfile.mkdtemp(dir=folder),
-            quiet=True,
-            callbacks=lambda event: times.setdefault(event.step, time.perf_counter()),
-            **settings,
-        )
-    return len(seeds) * work.steps / (times[UNTIMED + work.steps] - times[UNTIMED])
-
-
-def compare_speeds(env: str, seeds: list[int], device: str, folder: str) -> None:
-    work, speeds = WORK[env], []
-    for seed in seeds:
-        theirs = their_speed(env, work, seed, device, folder)
-        ours = (
-            our_speed(env, work, range(seed, seed + count), form, device, folder)
-            for count, form in work.forms
-        )
-        speeds.append([theirs, *ours])
-    rival, *columns = zip(*speeds, strict=True)
-    for (count, compiled), ours in zip(work.forms, columns, strict=True):
-        ratios = [mine / theirs for mine, theirs in zip(ours, rival, strict=True)]
-        medians = (f"{statistics.median(each):,.0f}" for each in (rival, ours))
-        print("|", " | ".join([env, str(count), str(compiled), *medians, each_of(ratios)]), "|", flush=True)
-
-
-class Stopwatch:
-    """Training time, without the evaluations, until one reaches the goal."""
-
-    def __init__(self, seed: int) -> None:
-        self._env = Monitor(gymnasium.make("CartPole-v1"))
-        self._env.reset(seed=seed)
-        self._zero, self.seconds = time.perf_counter(), math.inf
-
-    def is_done(self, step: int, policy: Callable[[], Any]) -> bool:
-        if step % EVALUATE_EVERY == 0:
-            paused = time.perf_counter()
-            if evaluate_policy(policy(), self._env, n_eval_episodes=10)[0] >= GOAL:
-                self.seconds = paused - self._zero
-            self._zero += time.perf_counter() - paused
-        return self.seconds < math.inf
-
-
-def seconds_to_goal(seed: int, folder: str) -> tuple[float, float]:
-    """Theirs and ours, each infinite if it is not reached."""
-    theirs = Stopwatch(seed)
-    model = DQN("MlpPolicy", "CartPole-v1", tensorboard_log=folder, seed=seed, device="cpu", **ZOO)
-    model.learn(MOST_STEPS, lambda *_: not theirs.is_done(model.num_timesteps, lambda: model))
-    ours = Stopwatch(seed)
+    steps, times = timing.untimed + timing.timed, []
     mex_torch.train(
-        steps=MOST_STEPS,
+        **timing.settings,
+        steps=steps,
         seed=seed,
+        device=device,
         eval_every=0,
-        run_dir=tempfile.mkdtemp(dir=folder),
+        eval_episodes=1,
+        run_dir=folder,
         quiet=True,
-        callbacks=lambda event: ours.is_done(event.step, event.policy) and event.stop(),
+        callbacks=lambda event: event.step in (timing.untimed, steps) and times.append(time.perf_counter()),
     )
-    return theirs.seconds, ours.seconds
+    return timing.timed / (times[1] - times[0])
 
 
-def each_of(values: Any) -> str:
-    return f"**{statistics.median(values):.3g}** ({', '.join(f'{value:.3g}' for value in values)})"
+def run(checkout: Path, *arguments: Any) -> str:
+    """Python, with `checkout`'s package."""
+    with tempfile.TemporaryDirectory() as folder:
+        variables = os.environ | {"PYTHONPATH": str(checkout), "OMP_NUM_THREADS": "1"}
+        return subprocess.check_output([sys.executable, *arguments], cwd=folder, env=variables, text=True)
+
+
+def compare(part: str, earlier: Path, seeds: list[int], device: str) -> None:
+    speeds: dict[str, list[float]] = {name: [] for name in PARTS[part]}
+    for seed in seeds:
+        for name, timing in PARTS[part].items():
+            checkout = earlier if timing.library == "earlier" else ROOT
+            speeds[name].append(float(run(checkout, __file__, "--time", json.dumps([timing, seed, device]))))
+    rivals = [speeds[name] for name, timing in PARTS[part].items() if timing.library != "ours"]
+    for name, each in speeds.items():
+        ratios = [mine / max(theirs) for mine, *theirs in zip(each, *rivals, strict=True)]
+        print(f"| {part} | {name} | {statistics.median(each):,.0f} | {spread(ratios)} |", flush=True)
+
+
+def whole_command(earlier: Path, seeds: list[int]) -> None:
+    def seconds(checkout: Path, seed: int) -> float:
+        start = time.perf_counter()
+        run(checkout, checkout / "train.py", "--seed", str(seed))
+        return time.perf_counter() - start
+
+    seconds(ROOT, 0)  # fills the cache
+    before, now = zip(*((seconds(earlier, seed), seconds(ROOT, seed)) for seed in seeds), strict=True)
+    print(f"\nSeconds for python train.py. Earlier: {spread(before)}. Now: {spread(now)}.")
+
+
+def spread(values: Any) -> str:
+    return f"**{statistics.median(values):.3g}** ({min(values):.3g} to {max(values):.3g})"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=[*WORK, "goal"], default=[*WORK, "goal"])
-    parser.add_argument("--seeds", nargs="+", type=int, default=[101, 102, 103, 104, 105])
-    parser.add_argument("--device", default="cpu", help="of both agents. The goal is always timed on the CPU")
+    parser.add_argument("--parts", nargs="+", choices=[*PARTS, "command"], default=[*PARTS, "command"])
+    parser.add_argument("--earlier", type=Path, help="another checkout. Without it, its parts are skipped")
+    parser.add_argument("--seeds", nargs="+", type=int, default=[101, 102, 103])
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--time", type=json.loads, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    torch.set_num_threads(1)
-    print("| Env | Seeds | Compiled | Their steps a second | Ours | Ratio |\n" + "|---" * 6 + "|")
-    with tempfile.TemporaryDirectory() as folder:
-        for env in filter(WORK.get, arguments.parts):
-            compare_speeds(env, arguments.seeds, arguments.device, folder)
-        if "goal" in arguments.parts:
-            theirs, ours = zip(*(seconds_to_goal(seed, folder) for seed in arguments.seeds), strict=True)
-            print(f"\nSeconds to {GOAL} on CartPole. DQN: {each_of(theirs)}. mex-mf: {each_of(ours)}.")
+    if arguments.time:
+        timing = Timing(*arguments.time[0])
+        speed = their_speed if timing.library in ("sbx", "sb3") else our_speed
+        return print(speed(timing, *arguments.time[1:], "run"))
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
+    earlier = arguments.earlier and arguments.earlier.resolve()
+    print("| Part | Agent | Steps a second | Ratio |\n|---|---|---|---|")
+    for part in filter(PARTS.get, arguments.parts):
+        if earlier or "earlier" not in PARTS[part]:
+            compare(part, earlier, arguments.seeds, arguments.device)
+    if earlier and "command" in arguments.parts:
+        whole_command(earlier, arguments.seeds)
 
 
 if __name__ == "__main__":

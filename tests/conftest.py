@@ -1,4 +1,5 @@
 import itertools
+import os
 
 import gymnasium
 import pytest
@@ -8,6 +9,11 @@ import mex_torch
 from mex_torch.settings import Settings
 
 torch.set_num_threads(1)
+
+
+def pytest_configure(config):
+    """Compiled updates are kept with pytest's own cache, and not in the user's."""
+    os.environ["XDG_CACHE_HOME"] = str(config.rootpath / ".pytest_cache" / "xdg")
 
 
 def pytest_addoption(parser):

@@ -20,6 +20,20 @@ ACCELERATED = [
     ("Taxi-v4", {"agent": "ps-mf", "members": 3, "replay_size": 220}),
     ("Pendulum-v1", {"agent": "ps-mf", "members": 2, "value_term": "authors", "dither": 0.1}),
     ("CartPole-v1", {"agent": "ucb-mf", "value_term": "literal"}),
+    ("Pendulum-v1", {"agent": "ucb-mb", "planning_steps": 2}),
+    (
+        "tasks:Rooms-v0",
+        {
+            "agent": "ps-mb",
+            "planning_steps": 1,
+            "members": 2,
+            "value_term": "literal",
+            "model_literal_steps": 2,
+        },
+    ),
+    ("CartPole-v1", {"agent": "mex-rnn", "sequence_length": 6}),
+    ("tasks:Walk-v0", {}),
+    ("tasks:Walk-v0", {"agent": "ucb-rnn", "sequence_length": 4}),
 ]
 
 

@@ -74,6 +74,21 @@ class Cue(gymnasium.Env):
         return 1.0 if miss < 0.2 else float(0.2 - miss)
 
 
+class Rooms(gymnasium.Env):
+    """The next of two rooms is random, and room i forbids action i."""
+
+    observation_space, action_space = spaces.Box(-1, 2, (1,)), spaces.Discrete(3)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.step(2)[::4]
+
+    def step(self, action):
+        room = self.np_random.integers(2)
+        seen = np.float32([room + self.np_random.uniform(-0.1, 0.1)])
+        return seen, 0.0, False, False, {"action_mask": np.arange(3) != room}
+
+
 class Doors(gymnasium.Env):
     """Two rooms in a row, with four doors each. Door k pays k, but only two are open in a room.
 
@@ -181,3 +196,4 @@ def signal_at(env, step, number=signal.SIGINT):
 
 
 gymnasium.register("Walk-v0", entry_point=Walk)
+gymnasium.register("Rooms-v0", Rooms, max_episode_steps=10)

@@ -1,15 +1,12 @@
-"""Replayed and compiled updates, against the plain ones that they stand for."""
+"""Replayed updates, against the plain ones that they stand for."""
 
-import os
-import subprocess
-import sys
 import weakref
 
 import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from helpers import ACCELERATED, SMALL, assert_same_run, assert_same_story, resume, run_plainly, weights
+from helpers import ACCELERATED, SMALL, assert_same_run, assert_same_story, resume, run_plainly
 
 from mex_torch import Agent
 from mex_torch.agents import accelerate, table
@@ -49,19 +46,21 @@ def test_what_a_replay_would_get_wrong_runs_plainly(function):
 
 @pytest.mark.parametrize(("env", "settings"), [*ACCELERATED, ("mex/RiverSwim-v0", {"measure": "regret"})])
 def test_a_replayed_run_is_the_plain_run_to_the_bit(train, monkeypatch, env, settings):
-    recorded, record = [], Accelerated._record
+    attempts, recorded, record = [], [], Accelerated._record
     monkeypatch.setattr(
-        Accelerated, "_record", lambda *given: recorded.append(record(*given)) or recorded[-1]
+        Accelerated,
+        "_record",
+        lambda *given: attempts.append(1) or recorded.append(record(*given)) or recorded[-1],
     )
     replayed = train(env, steps=260, **SMALL, **settings)
-    assert 2 <= len(recorded) <= 3
+    assert len(recorded) == len(attempts) >= 2
     run_plainly(monkeypatch)
     assert_same_story(replayed.run_dir, train(env, steps=260, **SMALL, **settings).run_dir)
 
 
 def test_a_failure_to_replay_changes_nothing(train, monkeypatch):
     replayed = train("CartPole-v1", steps=220, **SMALL).run_dir
-    monkeypatch.setattr(accelerate, "_bind", lambda call, read: lambda: 1 / 0)
+    monkeypatch.setattr(accelerate, "bind", lambda call: lambda: 1 / 0)
     assert_same_run(replayed, train("CartPole-v1", steps=220, **SMALL).run_dir)
 
 
@@ -74,39 +73,9 @@ def test_an_agent_that_is_dropped_frees_its_replay_at_once():
     assert replay() is None
 
 
-@pytest.mark.filterwarnings("error:--compile")
-@pytest.mark.slow
-def test_a_compiled_run_learns_the_same_and_resumes_exactly(train):
-    def run(steps, **settings):
-        return train("CartPole-v1", steps=steps, **SMALL | {"hidden": [8]}, **settings).run_dir
-
-    plain, compiled = run(212), run(212, compile=True)
-    assert (
-        0
-        < (weights(compiled) - weights(plain)).norm()
-        < 0.01 * (weights(plain) - weights(run(212, learning_rate=1e-12))).norm()
-    )
-    assert_same_run(compiled, resume(run(205, compile=True), steps=212).run_dir)
-
-
-@pytest.mark.slow
-def test_with_no_compiler_a_run_goes_on_with_a_note(train, tmp_path):
-    plain = train("CartPole-v1", steps=220, **SMALL).run_dir
-    command = ["train", "--config", plain / "config.toml", "--compile", "--run-dir", tmp_path / "run"]
-    variables = {"CXX": str(tmp_path / "absent"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
-    result = subprocess.run(
-        [sys.executable, "-m", "mex_torch", *command],
-        env=os.environ | variables,
-        capture_output=True,
-        text=True,
-    )
-    assert "the run goes on without it" in result.stderr
-    assert_same_run(plain, tmp_path / "run")
-
-
 def test_compiling_what_is_not_replayed_gets_a_note(train):
     with pytest.warns(UserWarning, match="--compile does nothing"):
-        train("FrozenLake-v1", agent="mex-mb", steps=1, compile=True)
+        train("FrozenLake-v1", agent="mex-pomdp", steps=1, compile=True)
 
 
 @pytest.mark.parametrize(

@@ -158,3 +158,13 @@ def test_a_large_discrete_observation_is_an_index_and_is_learned():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 100_000  # a one-hot observation alone would take four times that
+
+
+def test_bursts_start_at_one_step_and_grow_to_their_limit():
+    agent, updates = new_agent(Cue(), burst_growth=40, burst_steps=4), [0]
+    for _ in range(300):
+        agent.observe(0, 0, 0.0, 0, True, False)
+        updates.append(agent.learner.updates)
+    bursts = np.diff(updates)[np.diff(updates) > 0]
+    assert (bursts[0], bursts[-1], bursts.max()) == (1, 4, 4) and (np.diff(bursts) >= 0).all()
+    assert updates[-1] > 300 - 30 - 4

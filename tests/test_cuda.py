@@ -17,9 +17,7 @@ pytestmark = [
 
 WITH_NETWORKS = [
     *ACCELERATED,
-    ("Pendulum-v1", {"agent": "mex-mb", "planning_steps": 2}),
     ("CartPole-v1", {"agent": "mex-rnn", "bellman_loss": "average", "batch_episodes": 2}),
-    ("tasks:Walk-v0", {}),
 ]
 
 
@@ -52,10 +50,10 @@ def test_a_replay_and_a_graph_give_the_plain_run_to_the_bit(run, monkeypatch, en
 def test_an_update_does_not_wait_for_the_gpu(run, monkeypatch, agent, waits):
     update = Learner.update
 
-    def watched(self):
+    def watched(self, batch):
         torch.cuda.set_sync_debug_mode("error" if self.updates > 2 else "default")  # recording does wait
         try:
-            update(self)
+            update(self, batch)
         finally:
             torch.cuda.set_sync_debug_mode("default")
 

@@ -36,6 +36,8 @@ def experience_of(observations, actions, **settings):
     )
     for observation, action in zip(observations, actions, strict=True):
         experience.add(transition(observation, action))
+        if experience.replay.added % 5 == 0:
+            experience.catch_up()
     return experience
 
 
@@ -128,6 +130,7 @@ def interleaved(replay_size, **settings):
         terminated, truncated = rng.random(2) < 0.07
         added = transition([episode, step], 0, number, [episode, step + 1])
         experience.add(added._replace(terminated=terminated, truncated=truncated), stream)
+        experience.catch_up()
         played[number] = episode, step, terminated, truncated
         places[stream] = (episode + 3, 0) if terminated or truncated else (episode, step + 1)
     restored = Experience(vectors(2), actions_of(TWO_ACTIONS), settings, rng, experience._in_windows)
@@ -140,7 +143,7 @@ def interleaved(replay_size, **settings):
 def test_a_return_follows_its_own_stream_and_stops_with_its_episode(replay_size, steps):
     played, *experiences = interleaved(replay_size, batch_size=3000)
     for experience in experiences:
-        batch, replay = experience.sample(steps), experience.replay
+        batch, replay = next(experience.batches(1, steps)), experience.replay
         assert set(replay.reward[batch.slot]) == set(played)
         for row in np.unique(batch.slot, return_index=True)[1]:
             first = int(replay.reward[batch.slot[row]])
@@ -189,3 +192,22 @@ def test_cells_too_wide_to_be_neighbourhoods_count_for_little():
 
     assert resolution(1) == 1
     assert resolution(30) < 0.1
+
+
+def test_batches_that_are_drawn_together_are_whole_and_differ():
+    _, experience, _ = interleaved(1000, batch_size=8, recent_steps=5)
+    batches, replay = list(experience.batches(7)), experience.replay
+    assert len({batch.slot.tobytes() for batch in batches}) == 7
+    for batch in batches:
+        assert (batch.slot[:2] >= 195).all()
+        np.testing.assert_allclose(batch.reward * batch.unit, replay.reward[batch.slot], rtol=1e-6)
+        records = replay.observations.take(replay.state[batch.slot])
+        assert np.array_equal(batch.observation, experience.observation_scale.normalise(records))
+
+
+def test_padded_windows_have_few_shapes_and_favour_no_transition():
+    _, experience, _ = interleaved(1000, batch_size=32, sequence_length=8, recent_share=0)
+    batches = list(experience.batches(1500, padded=True))
+    assert len({(batch.windows.slot.shape, batch.slot.shape) for batch in batches}) == 1
+    counts = np.bincount(np.concatenate([batch.slot for batch in batches]))
+    assert len(counts) == 200 and 0.65 < counts.min() / counts.mean() < counts.max() / counts.mean() < 1.4

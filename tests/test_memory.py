@@ -159,7 +159,8 @@ def test_windows_score_each_transition_once_with_its_own_episodes_past(replay_si
         agent.observe([number], number % 7, number, [number + 1], not following, False)
 
     experience = agent.learner.experience
-    batch, rewards, scored_in = experience.sample(), experience.replay.reward, {}
+    experience.catch_up()
+    batch, rewards, scored_in = next(experience.batches(1)), experience.replay.reward, {}
     windows = batch.windows
     assert np.array_equal(batch.action, windows.action[:, 1:][windows.scored])
     oldest = max(0, len(steps) - replay_size)

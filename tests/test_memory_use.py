@@ -26,6 +26,8 @@ def fill(experience, space, actions, steps, length):
         here = there if step % length else adapter.encode(space.sample())  # noqa: F821
         there, ends = adapter.encode(space.sample()), (step + 1) % length == 0
         experience.add(Transition(here, np.array(rng.integers(actions)), 0.0, there, ends, False))
+        if step % 5 == 4:
+            experience.catch_up()
         if step % 100 == 99:
             experience.check_memory()
         if step == 99:

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from tasks import Rooms
 
 from mex_torch import Agent
 from mex_torch.agents.update import update
@@ -57,7 +58,7 @@ class Drift(gymnasium.Env):
 
 def agent_with_data(env, steps, **settings):
     """An agent that has seen `steps` uniformly random steps, and has made no update."""
-    given = {"replay_size": steps, "updates_per_step": 1e-9} | settings
+    given = {"replay_size": steps, "updates_per_step": 1e-9, "burst_steps": 1, "compile": False} | settings
     agent, (observation, info) = (
         Agent("mex-mb", env.observation_space, env.action_space, **given),
         env.reset(seed=0),
@@ -75,7 +76,7 @@ def agent_with_data(env, steps, **settings):
 
 
 def sample(agent):
-    return to_tensors(agent.learner.hypothesis.sample(agent.learner.experience), CPU)
+    return to_tensors(next(agent.learner.hypothesis.sample(agent.learner.experience, 1)), CPU)
 
 
 def latest(agent):
@@ -84,9 +85,12 @@ def latest(agent):
 
 def ascend(agent, updates, eta=1.0, learning_rate=1e-3):
     f = agent.learner.hypothesis
+    agent.learner.experience.catch_up()
     state = agent.learner._state._replace(optimiser=Adam(f.parameters(), learning_rate, agent.settings))
     for _ in range(updates):
-        update(state, sample(agent), eta)
+        batch = update(state, sample(agent), eta)[1]
+        for noise in f.planning_noise(agent.learner.experience):
+            f.plan(batch, to_tensors(noise, CPU))
 
 
 def in_float64(hypothesis, batch):
@@ -236,26 +240,13 @@ def test_with_ample_data_networks_match_the_true_kernel_and_their_optimism_has_f
     assert abs(optimism(network_forecast(100, eta=math.inf)[0])) < 0.025
 
 
-class Rooms(gymnasium.Env):
-    """The next of two rooms is random, and room i forbids action i."""
-
-    observation_space, action_space = spaces.Box(-1, 2, (1,)), spaces.Discrete(3)
-
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        return self.step(2)[::4]
-
-    def step(self, action):
-        room = self.np_random.integers(2)
-        seen = np.float32([room + self.np_random.uniform(-0.1, 0.1)])
-        return seen, 0.0, False, False, {"action_mask": np.arange(3) != room}
-
-
 def test_an_imagined_mask_is_that_of_the_imagined_state():
     agent = agent_with_data(Rooms(), 300, hidden=(16,), planning_steps=1)
     ascend(agent, 60, math.inf, learning_rate=1e-2)
-    batch = sample(agent)
-    step = agent.learner.hypothesis.model(batch).imagine(batch.extras.rollout[0].model)
+    f = agent.learner.hypothesis
+    step = f.model(sample(agent)).imagine(
+        to_tensors(next(f.planning_noise(agent.learner.experience)).model, CPU)
+    )
     place = step.next_observation[:, PLAIN, 0]
     assert step.next_forbidden[place < -1, 0].float().mean() > 0.9
     assert step.next_forbidden[place > 1, 1].float().mean() > 0.9

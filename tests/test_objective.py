@@ -10,6 +10,7 @@ from helpers import leaves
 
 from mex_torch import Agent
 from mex_torch.data.experience import Batch
+from mex_torch.data.tensors import to_tensors
 from mex_torch.hypotheses import bellman
 from mex_torch.hypotheses.discrete_q import DiscreteQ
 from mex_torch.networks.optimiser import Adam
@@ -132,7 +133,8 @@ def test_terms_have_no_side_effects(name, observations):
     for step in range(30):
         agent.observe(step % 3, step % 2, step, (step + 1) % 3, step % 6 == 5, False)
     learner = agent.learner
-    batch = learner._encoded(learner.hypothesis.sample(learner.experience))
+    sample = next(learner.hypothesis.sample(learner.experience, 1))
+    batch = learner._perception.encode(to_tensors(sample, torch.device("cpu")))
     before = copy.deepcopy(agent.state_dict())
     first, second = learner.hypothesis.terms(batch), learner.hypothesis.terms(batch)
     assert torch.equal(objective(first, 1), objective(second, 1))

@@ -64,7 +64,7 @@ def test_the_reference_measures_bias_and_not_variance():
         for _ in range(500):
             group = torch.randint(2, (256,), generator=generator)
             errors = bias * group + torch.randn(256, generator=generator)
-            estimates.append(reference(torch.eye(2)[group], errors))
+            estimates.append(reference(torch.eye(2)[group], errors).item())
         return np.mean(estimates[200:])
 
     assert loss(0.0) == pytest.approx(0, abs=0.01)
@@ -130,10 +130,11 @@ def test_a_group_is_one_step_of_all_of_a_rounds_episodes(agent):
         for step in range(length):
             seen = driven.spaces.observations.encode_one(np.array([episode, step]))
             experience.add(Transition(seen, np.array(0), 0.0, seen, step == length - 1, False))
+            experience.catch_up()
             played.append((episode, step))
     kept, met = played[-60:], set()
     for _ in range(100):
-        batch = experience.sample()
+        batch = next(experience.batches(1))
         rows = experience.replay.observations.take(experience.replay.state[batch.slot])["features"].astype(
             int
         )

@@ -2,7 +2,7 @@
 
 import tomllib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
@@ -12,6 +12,7 @@ import torch
 from gymnasium import Space
 
 from mex_torch import storage
+from mex_torch.agents.accelerate import can_compile
 from mex_torch.agents.learner import Learner
 from mex_torch.agents.policy import Policy
 from mex_torch.agents.table import agent_defaults, check_agent_name
@@ -26,6 +27,8 @@ from mex_torch.hypotheses.base import Spaces
 from mex_torch.settings import Settings, resolve
 from mex_torch.settings.seeds import split_seed
 from mex_torch.storage import State
+
+_UNCHANGED = nullcontext()
 
 # The rest of the settings are the agent's own.
 _OF_A_RUN = (
@@ -64,6 +67,8 @@ class Agent:
     def _set_up(self, settings: Settings, spaces: Spaces) -> None:
         check_agent_name(settings.agent)
         _check_device(settings.device)
+        if settings.compile == "auto" and not can_compile(torch.device(settings.device)):
+            settings = settings.model_copy(update={"compile": False})  # saved, so that resuming stays exact
         self.settings = settings.with_defaults(agent_defaults(settings, bool(spaces.observations.images)))
         self.spaces = spaces
         with fitting_in_memory():
@@ -174,15 +179,19 @@ def spaces_of(observation_space: Space, action_space: Space, settings: Settings)
     )
 
 
+def torch_threads(count: int) -> AbstractContextManager[None]:
+    """It is entered twice a step, so it does nothing where it can."""
+    return _UNCHANGED if torch.get_num_threads() == count else _changing_threads(count)
+
+
 @contextmanager
-def torch_threads(count: int) -> Iterator[None]:
-    if (before := torch.get_num_threads()) != count:
-        torch.set_num_threads(count)
+def _changing_threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
     try:
         yield
     finally:
-        if before != count:
-            torch.set_num_threads(before)
+        torch.set_num_threads(before)
 
 
 def _check_device(device: str) -> None:

@@ -3,21 +3,20 @@
 import copy
 import math
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from mex_torch.agents.accelerate import Accelerated
+from mex_torch.agents.functions import Functions
 from mex_torch.agents.mask_model import MaskModel
 from mex_torch.agents.perception import Perception
 from mex_torch.agents.policy import Policy
 from mex_torch.agents.rounds import Rounds
 from mex_torch.agents.table import CLASSES
-from mex_torch.agents.update import Trained, update
+from mex_torch.agents.update import Trained
 from mex_torch.data.experience import Batch, Experience
 from mex_torch.data.memory import fitting_in_memory
 from mex_torch.data.observation_scale import ObservationScale
@@ -38,15 +37,6 @@ _UPDATES_BETWEEN_CHECKS = 100  # a check makes the CPU wait for the device
 _LATE_HANDOVER = 1_000  # steps
 
 
-@torch.no_grad()
-def _choose_action(
-    state: Trained, inputs: Tensor, forbidden: Tensor | None, noise: Any, *, view: View
-) -> Tensor:
-    return state.f.act(
-        view._replace(features=state.perception.encoder(inputs), forbidden=forbidden, noise=noise)
-    )
-
-
 class Learner:
     """It is built from spaces, never from an env, so it has no route to the true model."""
 
@@ -57,9 +47,9 @@ class Learner:
         self._generator = torch.Generator().manual_seed(seed)
         self._perception = Perception(spaces.observations, settings, self._generator)
         self._new_rule = partial(RULES[rule], settings, self._generator)
-        in_effect = (
-            settings if RULES[rule].draws else settings.model_copy(update={"members": 1, "prior_scale": 0.0})
-        )
+        unused: dict[str, float] = {} if RULES[rule].draws else {"members": 1, "prior_scale": 0.0}
+        in_effect = settings.model_copy(update=unused | ({} if RULES[rule].constrains else {"radius": 0.0}))
+        self._compiles = settings.compile is True
         self._adopt(
             CLASSES[hypothesis_class](
                 spaces._replace(features=self._perception.encoder.size), in_effect, self._generator
@@ -71,13 +61,11 @@ class Learner:
         self.rounds = Rounds(settings)
         self.updates = self._handovers = 0
         self.terms: Terms | None = None  # of the latest update
-        self._memory: Tensor | None = None  # the hypothesis's recurrent state, in the episode in progress
+        self._memory: np.ndarray | None = None  # the hypothesis's recurrent state, in the episode in progress
         self._mask_model: MaskModel | None = None
         # A policy that is held reads observations as it did when its round began.
         self._held_scale: ObservationScale | None = None
         self._hold_scale()
-        if settings.compile and not self._is_pure:
-            warnings.warn("--compile does nothing for this agent and these settings.", stacklevel=2)
 
     def _adopt(self, hypothesis: Hypothesis) -> None:
         settings = self.settings
@@ -88,12 +76,22 @@ class Learner:
         )
         # A subclass must say so itself, or Python state that it adds would silently be frozen.
         is_pure = vars(type(hypothesis)).get("is_pure", False)
-        # Groups come in varying numbers. With an encoder, there would be little to gain.
-        self._is_pure = is_pure and settings.bellman_loss != "average" and not self._perception.encodes
-        self._update, self._choose_action = (
-            Accelerated(partial(function, self._state), self._device, self._is_pure, settings.compile)
-            for function in (update, _choose_action)
+        # Groups come in varying numbers, and so do the rows of an embedding that an update touches.
+        self.is_pure = (
+            is_pure and settings.bellman_loss != "average" and not self._spaces.observations.indices
         )
+        self._accelerate()
+
+    def _accelerate(self) -> None:
+        self._functions = Functions(self._state, self._device, self.is_pure, self._compiles)
+        self._fit_masks: Callable[..., None] | None = None
+
+    def _compile_if_due(self) -> None:
+        """It goes by the updates so far and not by the budget, so a run that is extended stays exact."""
+        is_due = self.settings.compile == "auto" and self.updates >= self.hypothesis.updates_before_compiling
+        if is_due and not self._compiles:
+            self._compiles = True
+            self._accelerate()
 
     def _hold_scale(self) -> None:
         if self.rounds.holds_policy:
@@ -108,12 +106,12 @@ class Learner:
         )
 
     def act(self, observation: np.ndarray, forbidden: np.ndarray | None) -> np.ndarray:
-        actions, view = self._spaces.actions, self._host_view(observation, forbidden)
-        if self._is_warming_up or self.rounds.acts_uniformly(view.step):
+        actions, step = self._spaces.actions, self.experience.replay.steps_before(observation)
+        if self._is_warming_up or self.rounds.acts_uniformly(step):
             return actions.sample(self._rng, forbidden)
-        chosen = self._choose_action(view.features, view.forbidden, self.hypothesis.action_noise(), view=view)
-        action = chosen.cpu().numpy().copy()
-        if action.ndim and not math.isfinite(action.sum()):
+        view, noise = self._host_view(observation, forbidden, step), self.hypothesis.action_noise(self._rng)
+        action = self._functions.act.as_array(view.features, view.forbidden, view.memory, noise, view=view)
+        if action.ndim and not math.isfinite(sum(action.tolist())):
             raise self._diverged()
         dither = self.settings.dither
         return actions.dither(action, dither, self._rng, forbidden) if dither else action
@@ -123,12 +121,14 @@ class Learner:
         step = self.experience.replay.steps_before(transition.observation)
         if not step:
             self.abandon_episode()
-        view = self._view(transition.observation, None) if self.hypothesis.has_memory else None
+        f = self.hypothesis
+        view = self._host_view(transition.observation, None, step) if f.has_memory else None
         self.experience.add(transition)
-        with torch.no_grad():
-            self.hypothesis.observe(transition, step, lambda: self._encoded(self.experience.latest()))
-            if view and not transition.is_last:
-                self._memory = self.hypothesis.remember(view, transition.action)
+        f.observe(transition, step, self._latest)
+        if view and not transition.is_last:
+            self._memory = self._functions.remember.as_array(
+                view.features, view.memory, transition.action, view=view
+            )
         self.rounds.check_length(step + 1)
         self._learn(ends_episode=transition.is_last)
 
@@ -141,28 +141,46 @@ class Learner:
     def _learn(self, ends_episode: bool) -> None:
         replay, settings = self.experience.replay, self.settings
         ends_round = ends_episode and self.rounds.end_episode(replay.episodes_ended, replay.longest_episode)
-        if ends_round or not self.rounds.holds_policy:
+        longest = min(settings.burst_steps, replay.capacity) if self.hypothesis.learns_in_bursts else 1
+        ends_burst = replay.added - self.experience.counted >= min(
+            longest, 1 + replay.added // settings.burst_growth
+        )
+        learns = ends_round if self.rounds.holds_policy else ends_burst
+        if ends_burst or learns:
+            self.experience.catch_up()
+        if learns:
             # Choose between a table and networks only after the warm-up.
             if replay.added >= settings.warm_up_steps and not self.hypothesis.suits_data():
                 self._hand_over()
-            while self.updates < int((replay.added - settings.warm_up_steps) * settings.updates_per_step):
-                self.update()
+            due = int((replay.added - settings.warm_up_steps) * settings.updates_per_step)
+            if due > self.updates:
+                for batch in self.hypothesis.sample(self.experience, due - self.updates):
+                    self.update(batch)
+                self._compile_if_due()
             self._hold_scale()
         self.hypothesis.prepare(self.rule.choose, ends_episode, ends_round)
 
-    def update(self) -> None:
-        sample, experience = self.hypothesis.sample(self.experience), self.experience
-        self.rule.adapt(lambda: self.hypothesis.excess(self._encoded(sample)))
-        self.terms, batch = self._update(sample, np.float64(self.rule.eta))
+    def update(self, sample: Batch) -> None:
+        functions, replay = self._functions, self.experience.replay
+        self.rule.adapt(lambda: float(functions.excess(sample)))
+        self.terms, batch = functions.update(sample, np.float64(self.rule.eta))
+        for noise in self.hypothesis.planning_noise(self.experience):
+            functions.plan(
+                sample._replace(
+                    observation=batch.observation, next_observation=batch.observation, extras=None
+                ),
+                noise,
+            )
         self.updates += 1
-        if experience.replay.masked and self.updates % self.settings.mask_fit_every == 0:
-            self._masks().fit(batch)
+        if replay.masked and self.updates % self.settings.mask_fit_every == 0:
+            self._fit_masks = self._fit_masks or functions.accelerated(self._masks().fit)
+            self._fit_masks(batch.observation, batch.forbidden)
         if self.updates % _UPDATES_BETWEEN_CHECKS == 0:
             self.check_health()
 
     @torch.no_grad()
-    def _encoded(self, sample: Batch) -> Batch:
-        return self._perception.encode(to_tensors(sample, self._device))
+    def _latest(self) -> Batch:
+        return self._perception.encode(to_tensors(self.experience.latest(), self._device))
 
     def _masks(self) -> MaskModel:
         sizes = self._perception.encoder.size, self._spaces.actions.size
@@ -191,25 +209,24 @@ class Learner:
             "that. Start again with a lower --learning-rate, or a higher --eta."
         )
 
-    def _host_view(self, records: np.ndarray, forbidden: np.ndarray | None, step: int | None = None) -> View:
+    def _host_view(self, records: np.ndarray, forbidden: np.ndarray | None, step: int = 0) -> View:
         """With arrays in place of tensors, and before the encoder."""
         scale, values = self._held_scale or self.experience.observation_scale, self.experience.value_scale
-        step = self.experience.replay.steps_before(records) if step is None else step
+        memory: Any = self._memory if step else None
         arrays: Any = scale.normalise(records), None if forbidden is None else forbidden[None]
-        return View(
-            records, arrays[0], arrays[1], values.unit, values.horizon, step, self._memory if step else None
-        )
+        return View(records, arrays[0], arrays[1], values.unit, values.horizon, step, memory)
 
     @torch.no_grad()
-    def _view(self, records: np.ndarray, forbidden: np.ndarray | None, step: int | None = None) -> View:
-        view = self._host_view(records, forbidden, step)
+    def _view(self, records: np.ndarray, forbidden: np.ndarray | None) -> View:
+        """Of an episode's first observation."""
+        view = self._host_view(records, forbidden)
         inputs, mask = to_tensors((view.features, view.forbidden), self._device)
         return view._replace(features=self._perception.encoder(inputs), forbidden=mask)
 
     @torch.no_grad()
     def start_values(self, observation: np.ndarray, forbidden: np.ndarray | None) -> StartValues:
         """The discounted return predicted from an episode's first observation, in the env's reward units."""
-        values = self.hypothesis.start_values(self._view(observation, forbidden, step=0))
+        values = self.hypothesis.start_values(self._view(observation, forbidden))
         return StartValues(*(value * self.experience.value_scale.unit for value in values))
 
     @torch.no_grad()
@@ -220,9 +237,7 @@ class Learner:
         """
         answers, carried = [], None
         for step, (layer, records) in enumerate(layers):
-            answer, carried = self.hypothesis.predictions(
-                step, layer, self._view(records, None, step=0), carried
-            )
+            answer, carried = self.hypothesis.predictions(step, layer, self._view(records, None), carried)
             answers.append(answer.blank() if self._is_warming_up else answer)
         return answers
 
@@ -253,7 +268,7 @@ class Learner:
             "updates": self.updates,
             "terms": self.terms._asdict() if self.terms else None,
             "experience": self.experience.state_dict(),
-            "memory": self._memory,
+            "memory": None if self._memory is None else torch.from_numpy(self._memory),
             "exploration_step": self.rounds.h,
             "held_scale": self._held_scale.state_dict() if self._held_scale else None,
             "rng": self._rng.bit_generator.state,
@@ -273,7 +288,8 @@ class Learner:
             self._masks().load_state_dict(state["mask_model"])
         self.terms = Terms(**copy.deepcopy(state["terms"])) if state["terms"] else None
         self.experience.load_state_dict(state["experience"])
-        self._memory = None if state["memory"] is None else state["memory"].to(self._device, copy=True)
+        self._compile_if_due()
+        self._memory = None if state["memory"] is None else state["memory"].numpy().copy()
         if self._held_scale:
             self._held_scale.load_state_dict(state["held_scale"])
         self._rng.bit_generator.state = state["rng"]

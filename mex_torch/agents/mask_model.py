@@ -4,9 +4,9 @@ Forbidden actions are never tried, so their values mean nothing, and a policy mu
 """
 
 import torch
+from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from mex_torch.data.experience import Batch
 from mex_torch.networks import MLP
 from mex_torch.networks.optimiser import Adam
 from mex_torch.settings import Settings
@@ -20,10 +20,9 @@ class MaskModel:
         self.network = MLP([features, *settings.hidden, actions], 1, generator, settings).to(settings.device)
         self._optimiser = Adam(self.network.parameters(), settings.mask_learning_rate, settings)
 
-    def fit(self, batch: Batch) -> None:
-        assert batch.forbidden is not None
-        log_odds = self.network(batch.observation)[0]
-        self._optimiser.ascend(-binary_cross_entropy_with_logits(log_odds, batch.forbidden.float()))
+    def fit(self, observation: Tensor, forbidden: Tensor) -> None:
+        log_odds = self.network(observation)[0]
+        self._optimiser.ascend(-binary_cross_entropy_with_logits(log_odds, forbidden.float()))
 
     def state_dict(self) -> State:
         return {"network": self.network.state_dict(), "optimiser": self._optimiser.state_dict()}

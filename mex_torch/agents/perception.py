@@ -37,8 +37,8 @@ class Perception(nn.Module):
                 0, windows.observation.shape[:2]
             )
             return batch._replace(
-                observation=encoded[:, :-1][windows.scored],
-                next_observation=encoded.detach()[:, 1:][windows.scored],
+                observation=windows.pick(encoded[:, :-1]),
+                next_observation=windows.pick(encoded.detach()[:, 1:]),
                 windows=windows._replace(observation=encoded),
             )
         with torch.no_grad():

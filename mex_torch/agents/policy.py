@@ -42,7 +42,7 @@ class Policy:
         self._scale = scale
         self._encoder = encoder
         self._network = FeedForward(network) if isinstance(network, MLP) else network
-        self._mask_network = mask_network
+        self._mask_network = FeedForward(mask_network) if mask_network else None
         self._mask_key = mask_key  # of a Dict observation
         self._rng = np.random.default_rng()
         self.normalisers: normalisers.Statistics = []
@@ -63,42 +63,46 @@ class Policy:
         env's mask, or a batch of them. Without it, a mask in a Dict observation is used; failing that, a
         policy that was trained with masks avoids the actions that it expects to be forbidden.
         """
-        is_batch = self._observations.is_batch(observation)
-        records = self._observations.encode(observation)
-        features = self._encoder(torch.from_numpy(self._scale.normalise(records)))
+        observations, space = self._observations, self._actions
+        is_batch = observations.is_batch(observation)
+        records = observations.encode(observation) if is_batch else observations.encode_one(observation)
+        features = self._scale.normalise(records)
+        if observations.images or observations.indices:
+            features = self._encoder(torch.from_numpy(features)).numpy()
         outputs, memory = self._outputs(records, features, state, episode_start)
-        if isinstance(self._actions, DiscreteActions):
+        forbidden = None
+        if isinstance(space, DiscreteActions):
             if action_masks is None and self._mask_key:
                 action_masks = observation[self._mask_key]
-            masks = action_masks if is_batch or action_masks is None else [action_masks]
-            forbidden = self._forbidden(self._actions, features, masks)
-            chosen = np.where(forbidden, -np.inf, outputs).argmax(axis=1)
-        else:
-            forbidden, chosen = np.full(len(outputs), None), np.tanh(outputs)
-        if not deterministic:
-            pairs = zip(chosen, forbidden, strict=True)
-            chosen = [
-                self._actions.dither(action, _SAMPLING_NOISE, self._rng, each) for action, each in pairs
-            ]
-        actions = [self._actions.decode(action) for action in chosen]
-        if memory is not None:
-            state = torch.cat(
-                [memory, as_previous(torch.tensor(np.array(chosen)), self._actions.size)], dim=1
+            forbidden = self._forbidden(
+                space, features, action_masks if is_batch or action_masks is None else [action_masks]
             )
-        return (np.array(actions) if is_batch else actions[0]), None if memory is None else state.numpy()
+            chosen = (outputs if forbidden is None else np.where(forbidden, -np.inf, outputs)).argmax(axis=1)
+        else:
+            chosen = np.tanh(outputs)
+        if not deterministic:
+            pairs = zip(chosen, [None] * len(chosen) if forbidden is None else forbidden, strict=True)
+            chosen = np.array(
+                [space.dither(action, _SAMPLING_NOISE, self._rng, each) for action, each in pairs]
+            )
+        actions = np.array([space.decode(each) for each in chosen]) if is_batch else space.decode(chosen[0])
+        if memory is None:
+            return actions, None
+        return actions, torch.cat([memory, as_previous(torch.from_numpy(chosen), space.size)], dim=1).numpy()
 
     def freeze_normalisers(self, env: gymnasium.Env) -> None:
         """Gives `env`'s NormalizeObservation wrappers the statistics of training, and stops them updating."""
         normalisers.freeze(env, self.normalisers)
 
-    @torch.no_grad()
     def _outputs(
-        self, records: np.ndarray, features: torch.Tensor, state: Any, episode_start: Any
+        self, records: np.ndarray, features: np.ndarray, state: Any, episode_start: Any
     ) -> tuple[np.ndarray, torch.Tensor | None]:
         """A state is the network's memory and then the previous action, or zeros at an episode's start."""
         network = self._network
+        if isinstance(network, FeedForward):
+            return network.outputs(features), None
         if not network.memory_size:
-            return network.step(records, features, _NOTHING, _NOTHING)[0].numpy(), None
+            return network.step(records, torch.tensor(features), _NOTHING, _NOTHING)[0].numpy(), None
         sizes = [network.memory_size, self._actions.size + 1]
         shape = len(records), sum(sizes)
         if state is not None and getattr(state, "shape", None) != shape:
@@ -111,18 +115,18 @@ class Policy:
                 )
             rows *= np.ravel(episode_start)[:, None] == 0
         memory, previous = torch.from_numpy(rows).split(sizes, dim=1)
-        outputs, memory = network.step(records, features, previous, memory)
+        outputs, memory = network.step(records, torch.tensor(features), previous, memory)
         return outputs.numpy(), memory
 
-    def _forbidden(self, actions: DiscreteActions, features: torch.Tensor, masks: Any) -> np.ndarray:
-        """[batch, actions]."""
+    def _forbidden(self, actions: DiscreteActions, features: np.ndarray, masks: Any) -> np.ndarray | None:
+        """[batch, actions], or None if all are allowed."""
         if masks is not None:
             if len(masks) != len(features):
                 raise BadData(f"action_masks has {len(masks)} rows for {len(features)} observations")
             return np.array([actions.forbidden(mask) for mask in masks])
         if self._mask_network is None:
-            return np.zeros((len(features), actions.size), np.bool_)
-        log_odds = self._mask_network(features)[0].numpy()
+            return None
+        log_odds = self._mask_network.outputs(features)
         # The likeliest action to be allowed always is, so that there is one.
         return log_odds > log_odds.min(axis=1, keepdims=True).clip(min=0)
 

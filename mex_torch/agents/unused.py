@@ -30,6 +30,9 @@ def unused_by_agent(learner: Learner) -> Reasons:
     for name, rule in RULES.items():
         if not isinstance(learner.rule, rule):
             unused |= dict.fromkeys(rule.own_settings, f"it is for the rule {name}")
+    may_hand_over = type(f).successor is not Hypothesis.successor
+    if learner.settings.compile is True and not (learner.is_pure or may_hand_over):
+        unused["compile"] = "this agent's update cannot be recorded"
     if learner.settings.bellman_loss != "average":
         unused["batch_episodes"] = "it is for --bellman-loss average"
     return unused

@@ -165,7 +165,7 @@ def _add_setting(
     """Values stay text here; `Settings` converts and checks them. A swept setting gives a list of values."""
     kind = Settings.model_fields[name].annotation
     flag = f"--{name.replace('_', '-')}"
-    if kind is bool:
+    if bool in get_args(kind):
         for option, value, text in ((flag, True, help_text), (f"--no-{flag[2:]}", False, "turn that off")):
             parser.add_argument(
                 option, dest=name, action="append_const" if swept else "store_const", const=value, help=text

@@ -30,15 +30,34 @@ class Chains:
 
     def back(self, slots: np.ndarray, steps: np.ndarray | int) -> tuple[np.ndarray, np.ndarray]:
         """The slots up to `steps` before `slots`, and how many steps before they are."""
-        taken = np.zeros(len(slots), np.int64)
-        while (gaps := self._behind[slots] * (taken < steps)).any():
-            slots, taken = (slots - gaps) % self._capacity, taken + (gaps > 0)
-        return slots, taken
+        walked, is_real = self._follow(self._behind, -1, slots, steps + 1)
+        return walked[:, -1], is_real.sum(axis=1) - 1
 
-    def walk(self, slots: np.ndarray, lengths: np.ndarray | int) -> tuple[np.ndarray, np.ndarray]:
-        """[slots, steps]: up to `lengths` in a row from each, padded with its last; and which are real."""
-        columns = [slots]
-        while (gaps := self._ahead[columns[-1]] * (len(columns) < lengths)).any():
-            columns.append((columns[-1] + gaps) % self._capacity)
-        walked = np.stack(columns, axis=1)
-        return walked, np.diff(walked, prepend=-1) != 0
+    def walk(
+        self, slots: np.ndarray, lengths: np.ndarray | int, width: int = 0
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """[slots, steps]: up to `lengths` in a row from each, padded with its last; and which are real.
+
+        There are `width` steps, or as many as the longest has.
+        """
+        walked, is_real = self._follow(self._ahead, 1, slots, lengths, width)
+        steps = width or is_real.any(axis=0).sum()
+        return walked[:, :steps], is_real[:, :steps]
+
+    def _follow(
+        self, gaps: np.ndarray, direction: int, slots: np.ndarray, lengths: np.ndarray | int, width: int = 0
+    ) -> tuple[np.ndarray, np.ndarray]:
+        steps = np.arange(1, width or np.max(lengths))
+        goes_on = steps < np.reshape(lengths, (-1, 1))
+        # With one stream every gap is 1 or 0, so all steps can be taken at once.
+        moves = gaps.take(slots[:, None] + direction * (steps - 1), mode="wrap") * goes_on
+        if (moves > 1).any():
+            places = slots
+            for step in steps - 1:
+                moves[:, step] = gaps.take(places, mode="wrap") * goes_on[:, step]
+                places = places + direction * moves[:, step]
+        else:
+            moves = np.minimum.accumulate(moves, axis=1)
+        distances = np.column_stack([np.zeros_like(slots), moves.cumsum(axis=1)])
+        is_real = np.column_stack([np.ones(len(slots), np.bool_), moves > 0])
+        return (slots[:, None] + direction * distances) % self._capacity, is_real

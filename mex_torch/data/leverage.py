@@ -33,14 +33,6 @@ def action_bins(actions: Tensor, centre: float) -> Tensor:
     return (direction + 1) * (size > centre)
 
 
-def _bin_of(action: int | list[float], centre: float) -> int:
-    """The same for one action, for which torch would take ten times as long."""
-    if isinstance(action, int):
-        return action
-    signed = [*action, *(-each for each in action)]
-    return (signed.index(max(signed)) + 1) * (max(signed) > float(np.float32(centre)))
-
-
 class Leverage:
     """Visit counts of a replay's transitions, over a random grid of cells."""
 
@@ -74,20 +66,26 @@ class Leverage:
 
     def visits(self, slots: np.ndarray) -> np.ndarray:
         """n(s,a) of the transitions in `slots`."""
-        return self._counts[self._cell[slots], self._bin[slots]]
+        return self._counts.take(self._cell.take(slots) * self._counts.shape[1] + self._bin.take(slots))
 
-    def count(self, slot: int) -> None:
-        """Count the transition that has just been stored in `slot`."""
-        replay = self._replay
-        if replay.added > replay.capacity:
-            self._counts[self._cell[slot], self._bin[slot]] -= 1  # the transition that it replaced
-        position = self._project(replay.state[slot : slot + 1], self._projection) + self._offset
-        cell = self._cell_of.setdefault(_corner(position).tobytes(), self.cells)
-        if cell == len(self._counts):
-            self._counts = np.pad(self._counts, ((0, cell + 1), (0, 0)))
-        self._cell[slot] = cell
-        self._bin[slot] = action_bin = _bin_of(replay.action[slot].tolist(), self._config.centre_bin)
-        self._counts[cell, action_bin] += 1
+    def count(self, numbers: np.ndarray) -> None:
+        """Count the transitions with these `numbers`, which have just been stored."""
+        replay, slots = self._replay, numbers % self._replay.capacity
+        replaced = slots[numbers >= replay.capacity]
+        np.subtract.at(self._counts, (self._cell[replaced], self._bin[replaced]), 1)
+        corners = _corner(self._project(replay.state[slots], self._projection) + self._offset)
+        cells = [self._cell_of.setdefault(corner.tobytes(), len(self._cell_of)) for corner in corners]
+        if self.cells > len(self._counts):
+            self._counts = np.pad(self._counts, ((0, self.cells), (0, 0)))
+        self._cell[slots], self._bin[slots] = cells, self._bins(replay.action[slots])
+        np.add.at(self._counts, (self._cell[slots], self._bin[slots]), 1)
+
+    def _bins(self, actions: np.ndarray) -> np.ndarray:
+        return (
+            actions
+            if actions.ndim == 1
+            else action_bins(torch.from_numpy(actions), self._config.centre_bin).numpy()
+        )
 
     def redraw(self, scale: ObservationScale, rng: np.random.Generator) -> None:
         """Lay a new grid that suits the data so far, and count the whole replay on it."""
@@ -118,7 +116,7 @@ class Leverage:
         self._ridge = config.exact_ridge if recurring else config.pooled_ridge
         self._cell_of = {corner.tobytes(): cell for cell, corner in enumerate(corners)}
         self._cell[:size] = cell_index[row_index]
-        self._bin[:size] = action_bins(torch.from_numpy(replay.action[:size]), config.centre_bin).numpy()
+        self._bin[:size] = self._bins(replay.action[:size])
         self._counts = np.zeros((len(corners), self._counts.shape[1]), np.float32)
         np.add.at(self._counts, (self._cell[:size], self._bin[:size]), 1)
 

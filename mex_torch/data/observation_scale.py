@@ -23,16 +23,19 @@ class ObservationScale:
         self._images = [_ImageScale(shape) for shape in observations.images]
         self._image_starts = np.cumsum([math.prod(shape) for shape in observations.images])[:-1]
 
-    def update(self, observation: np.ndarray) -> None:
-        self._features.update(observation["features"][0, : self._size])
-        for image, pixels in self._split(observation):
-            image.update(pixels[0])
+    def update(self, observations: np.ndarray) -> None:
+        self._features.update(observations["features"][:, : self._size])
+        for image, pixels in self._split(observations):
+            image.update(pixels)
 
     def normalise(self, observations: np.ndarray) -> np.ndarray:
         """[batch] records → [batch, features + indices + pixels] in float32."""
-        features = self._features.normalise(observations["features"][:, : self._size])
+        features = observations["features"]
         if self._has_indices:
-            features = np.concatenate([features, observations["features"][:, self._size :]], axis=1)
+            scaled = self._features.normalise(features[:, : self._size])
+            features = np.concatenate([scaled, features[:, self._size :]], axis=1)
+        else:
+            features = self._features.normalise(features)
         features = features.astype(np.float32, copy=False)
         if not self._images:
             return features
@@ -81,43 +84,41 @@ class _FeatureScale:
         self._refresh()
 
     def update(self, features: np.ndarray) -> None:
-        self._count += 1
-        self._mean += (features - self._mean) / self._count
-        is_news = np.count_nonzero((features < self._low) | (features > self._high))
-        if self._any_binary:
-            is_news |= np.count_nonzero(no_longer_binary := self._binary & (features != 0) & (features != 1))
-            self._binary ^= no_longer_binary
-        if is_news:
-            np.minimum(self._low, features, out=self._low)
-            np.maximum(self._high, features, out=self._high)
-            self._refresh()
-        elif not self._all_binary:
-            self._recentre()
+        """[batch, size]."""
+        self._count += len(features)
+        self._mean += (features.mean(axis=0, dtype=np.float64) - self._mean) * (len(features) / self._count)
+        if self._binary.any():
+            self._binary &= ((features == 0) | (features == 1)).all(axis=0)
+        np.minimum(self._low, features.min(axis=0), out=self._low)
+        np.maximum(self._high, features.max(axis=0), out=self._high)
+        self._refresh()
 
     def normalise(self, features: np.ndarray) -> np.ndarray:
         if self._all_binary:
             return features
-        with np.errstate(over="ignore"):
-            inputs = (features - self._centre) * self._factor
-        np.minimum(inputs, INPUT_LIMIT, out=inputs)
-        return np.maximum(inputs, -INPUT_LIMIT, out=inputs)
+        # Clipped first, so that nothing overflows.
+        inputs = np.maximum(np.minimum(features, self._highest), self._lowest)
+        inputs -= self._centre
+        inputs *= self._factor
+        return inputs
 
     def affine(self) -> tuple[np.ndarray, np.ndarray]:
         if self._all_binary:
             return np.zeros_like(self._mean, self._precision), np.ones_like(self._mean, self._precision)
-        return self._centre, self._factor
+        return self._centre[0], self._factor[0]
 
     def _refresh(self) -> None:
-        self._all_binary, self._any_binary = bool(self._binary.all()), bool(self._binary.any())
+        self._all_binary = bool(self._binary.all())
         if not self._all_binary:
             extent = self._high - self._low
             extent[self._binary | (extent < _NEGLIGIBLE_RANGE)] = self._range
-            self._factor = (self._range / extent).astype(self._precision)
-            self._recentre()
-
-    def _recentre(self) -> None:
-        centre = np.where(self._binary, 0, self._mean) if self._any_binary else self._mean
-        self._centre = centre.astype(self._precision)
+            centre, factor = np.where(self._binary, 0, self._mean), self._range / extent
+            largest = np.finfo(self._precision).max
+            reach = np.minimum(INPUT_LIMIT * extent / self._range, largest / 2)
+            limits = (centre + np.array([[-1], [1]]) * reach).clip(-largest, largest)
+            # As rows, since NumPy is quickest on arrays of one shape.
+            rows = np.array([centre, factor, *limits], self._precision)[:, None]
+            self._centre, self._factor, self._lowest, self._highest = rows
 
     def _statistics(self) -> dict[str, np.ndarray]:
         return {"mean": self._mean, "low": self._low, "high": self._high, "binary": self._binary}
@@ -146,8 +147,8 @@ class _ImageScale:
         self._peaks = np.ones(shape[-1], np.uint8)
 
     def update(self, pixels: np.ndarray) -> None:
-        self._count += 1
-        self._mean += (pixels - self._mean) / self._count
+        self._count += len(pixels)
+        self._mean += (pixels.mean(axis=0) - self._mean) * (len(pixels) / self._count)
         np.maximum(self._peaks, pixels.reshape(-1, len(self._peaks)).max(axis=0), out=self._peaks)
 
     def normalise(self, pixels: np.ndarray) -> np.ndarray:

@@ -8,10 +8,11 @@ import torch
 from mex_torch.storage import State
 
 _GROWTH = 1.25
+_LONGEST_KEY = 32  # bytes. Up to this, an observation is its own key
 
 
-def _digest(raw: np.ndarray) -> bytes:
-    return blake2b(raw.data, digest_size=12).digest()
+def _digest(raw: bytes) -> bytes:
+    return raw if len(raw) <= _LONGEST_KEY else blake2b(raw, digest_size=12).digest()
 
 
 class ObservationTable:
@@ -37,25 +38,26 @@ class ObservationTable:
         return len(self._bytes)
 
     def take(self, rows: np.ndarray) -> np.ndarray:
-        return self._bytes.take(rows, axis=0).view(self._dtype)[:, 0]
+        return np.frombuffer(self._bytes.take(rows, axis=0), self._dtype)
 
     def holds(self, row: int, observation: np.ndarray) -> bool:
         return self._bytes[row].tobytes() == observation.tobytes()
 
-    def hold(self, observation: np.ndarray) -> int:
-        raw = observation.view(np.uint8)
-        key = _digest(raw)
-        row = self._row_of.get(key)
-        if row is None:
+    def hold(self, observation: np.ndarray, likely_row: int | None = None) -> int:
+        """`likely_row` must be in use. If it is right, it saves hashing the observation."""
+        raw = observation.tobytes()
+        if likely_row is not None and self._bytes[likely_row].tobytes() == raw:
+            row = likely_row
+        elif (row := self._row_of.get(key := _digest(raw), -1)) < 0:
             row = self._row_of[key] = self._free_rows.pop() if self._free_rows else self._append_row()
-            self._bytes[row] = raw
+            self._bytes[row].data[:] = raw
         self._references[row] += 1
         return row
 
     def release(self, row: int) -> None:
         self._references[row] -= 1
         if not self._references[row]:
-            del self._row_of[_digest(self._bytes[row])]
+            del self._row_of[_digest(self._bytes[row].tobytes())]
             self._free_rows.append(row)
 
     def _append_row(self) -> int:
@@ -85,4 +87,6 @@ class ObservationTable:
         self._bytes[: len(state["rows"])] = state["rows"].numpy()
         self._references = state["references"].tolist()
         self._free_rows = list(state["free_rows"])
-        self._row_of = {_digest(self._bytes[row]): row for row, held in enumerate(self._references) if held}
+        self._row_of = {
+            _digest(self._bytes[row].tobytes()): row for row, held in enumerate(self._references) if held
+        }

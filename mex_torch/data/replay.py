@@ -72,7 +72,7 @@ class Replay:
 
     @property
     def oldest(self) -> int:
-        return self.added - len(self)
+        return self.added - self.capacity if self.added > self.capacity else 0
 
     @property
     def episodes_ended(self) -> int:
@@ -90,7 +90,7 @@ class Replay:
         """Of the stream's episode. It is 0 if `observation` is not where that left off."""
         if (episode := self.in_progress.get(stream)) is None:
             return 0
-        row = self.next_state[episode.latest % self.capacity]
+        row = self.next_state.item(episode.latest % self.capacity)
         return (
             episode.steps if episode.latest < self.oldest or self.observations.holds(row, observation) else 0
         )
@@ -104,7 +104,9 @@ class Replay:
         if self.added >= self.capacity:
             self.observations.release(int(self.state[slot]))
             self.observations.release(int(self.next_state[slot]))
-        self.state[slot] = self.observations.hold(transition.observation)
+        goes_on = episode.steps and self.added - episode.latest < self.capacity
+        left_off = self.next_state.item(episode.latest % self.capacity) if goes_on else None
+        self.state[slot] = self.observations.hold(transition.observation, left_off)
         self.next_state[slot] = self.observations.hold(transition.next_observation)
         self.action[slot], self.reward[slot] = transition.action, transition.reward
         self.terminated[slot], self.truncated[slot] = transition.terminated, transition.truncated

@@ -75,21 +75,30 @@ class Sampler:
                     int(numbers[index])
                 )
 
-    def steps(self, size: int, length: int = 1) -> Sequences:
-        """About `size` transitions, each with those that follow it, up to `length` in all."""
-        slots = self._with_groups(self._choose(math.ceil(size / self._group_size)))
+    @property
+    def has_fixed_shapes(self) -> bool:
+        """Groups come in varying numbers."""
+        return self._groups is None
+
+    def steps(self, size: int, length: int = 1, batches: int = 1) -> Sequences:
+        """`size` transitions for each batch in turn, with those that follow, up to `length` in all."""
+        slots = self._with_groups(self._choose(math.ceil(size / self._group_size), batches).ravel())
         if length == 1:
             return Sequences(slots[:, None], np.ones((len(slots), 1), np.bool_))
         return Sequences(*self._replay.episodes.walk(slots, length))
 
-    def windows(self, size: int, uniformly: bool = False) -> Sequences:
-        """About `size` transitions are scored. If `uniformly`, none repeats and none is favoured."""
+    def windows(self, size: int, uniformly: bool = False, padded: bool = False) -> Sequences:
+        """About `size` transitions are scored. If `uniformly`, none repeats and none is favoured.
+
+        If `padded`, their number and length are round, so that the same shapes recur.
+        """
         starts, settings, replay = self._window_starts, self._settings, self._replay
         assert starts is not None
         per_transition = len(starts) / len(replay)
         count = max(
             settings.fewest_windows, round(size * per_transition / (1 if uniformly else self._group_size))
         )
+        count = round(2 ** (round(2 * math.log2(count)) / 2)) if padded else count
         if uniformly:
             chosen = self._rng.choice(len(starts), min(count, len(starts)), replace=False)
         else:
@@ -98,31 +107,34 @@ class Sampler:
                 len(starts), 1 + int(settings.recent_steps * per_transition)
             )
             chosen = len(starts) - 1 - self._rng.integers(among)
-        firsts = np.array([max(starts[index], replay.oldest) for index in chosen]) % replay.capacity
+        firsts = (
+            np.array([starts[index] for index in chosen.tolist()]).clip(min=replay.oldest) % replay.capacity
+        )
         firsts = firsts if uniformly else self._with_groups(firsts)
         steps = replay.step[firsts]
         begins, context = replay.episodes.back(firsts, np.minimum(steps, self._length - self._stride))
         to_score = np.where(
             steps < self._length, self._length - steps, self._stride - (steps - self._length) % self._stride
         )
-        slots, is_real = replay.episodes.walk(begins, context + to_score)
+        longest = replay.longest_episode
+        width = min(self._length, longest + -longest % 2 ** max(0, longest.bit_length() - 2)) if padded else 0
+        slots, is_real = replay.episodes.walk(begins, context + to_score, width)
         return Sequences(slots, is_real & (np.arange(slots.shape[1]) >= context[:, None]))
 
     def group_labels(self, slots: np.ndarray) -> np.ndarray | None:
         """For each, its group's index among those present."""
         return np.unique(self._group_keys(slots), return_inverse=True)[1] if self._groups else None
 
-    def _choose(self, size: int) -> np.ndarray:
-        """Some are recent and some rare, since uniform batches are slow to notice a discovery."""
-        settings, stored = self._settings, len(self._replay)
+    def _choose(self, size: int, batches: int) -> np.ndarray:
+        """[batches, size]. Some are recent or rare, since uniform batches are slow to notice a discovery."""
+        settings, stored, draw = self._settings, len(self._replay), self._rng.integers
         recent_count = int(size * settings.recent_share)
-        recent = self._replay.slots(self._rng.integers(min(stored, settings.recent_steps), size=recent_count))
+        recent = self._replay.slots(draw(min(stored, settings.recent_steps), size=(batches, recent_count)))
         rare_count = int(int(size * settings.rare_share) * self._leverage.resolution)
-        tried = rare_count * settings.rare_candidates
-        uniform = self._rng.integers(stored, size=tried + size - recent_count - rare_count)
-        candidates = uniform[:tried].reshape(rare_count, settings.rare_candidates)
-        rare = candidates[np.arange(rare_count), self._leverage.visits(candidates).argmin(axis=1)]
-        return np.concatenate([recent, rare, uniform[tried:]])
+        candidates = draw(stored, size=(batches * rare_count, settings.rare_candidates))
+        rare = candidates[np.arange(len(candidates)), self._leverage.visits(candidates).argmin(axis=1)]
+        uniform = draw(stored, size=(batches, size - recent_count - rare_count))
+        return np.concatenate([recent, rare.reshape(batches, rare_count), uniform], axis=1)
 
     def _starts_window(self, step: np.ndarray) -> np.ndarray:
         return (step == 0) | ((step >= self._length) & ((step - self._length) % self._stride == 0))

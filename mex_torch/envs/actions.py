@@ -34,10 +34,17 @@ class DiscreteActions:
         self._mask_entries = choices + counts.cumsum() - counts
 
     def decode(self, action: np.ndarray) -> Any:
-        return self._values[int(action)].copy()
+        value = self._values[int(action)]
+        return value.copy() if value.ndim else value
 
     def encode(self, action: Any) -> np.ndarray:
         counts, starts = self.layout["counts"], self.layout["starts"]
+        if (
+            isinstance(action, int | np.integer)
+            and len(counts) == 1
+            and 0 <= (offset := int(action) - starts[0]) < self.size
+        ):
+            return np.array(offset)  # the commonest kind, quickly
         index = 0
         for value, count, start in zip(
             _numbers(action, self.raw_dtype).tolist(), counts, starts, strict=True
@@ -95,14 +102,13 @@ class ContinuousActions:
 
     def encode(self, action: Any) -> np.ndarray:
         scaled = (_numbers(action, self.raw_dtype) - self._centre) / self._radius
-        if not abs(scaled).max() <= 1 + _ROUNDING:
+        if np.count_nonzero(abs(scaled) <= 1 + _ROUNDING) < self.size:
             raise BadData(f"action is {action}, outside its space")
         return scaled.astype(np.float32)
 
     def decode(self, action: np.ndarray) -> Any:
-        share = (action.astype(np.float64).reshape(self._low.shape) + 1) / 2
-        stretched = self._low + share * (self._high - self._low)
-        return np.asarray(stretched.clip(self._low, self._high), dtype=self.layout["dtype"])
+        stretched = (action * self._radius + self._centre).reshape(self._low.shape)
+        return np.asarray(np.minimum(np.maximum(stretched, self._low), self._high), self.raw_dtype.base)
 
     def sample(self, rng: np.random.Generator, forbidden: np.ndarray | None = None) -> np.ndarray:
         return rng.uniform(-1, 1, self.size).astype(np.float32)
@@ -119,6 +125,8 @@ Actions = DiscreteActions | ContinuousActions
 
 def _numbers(action: Any, dtype: np.dtype) -> np.ndarray:
     """Flat."""
+    if type(action) is np.ndarray and action.dtype == dtype.base and action.shape == dtype.shape:
+        return action.ravel()
     with suppress(TypeError, ValueError):
         values = as_array(action)
         if values.dtype.kind in "biuf" and (

@@ -78,7 +78,9 @@ def checked_reward(reward: Any) -> float:
 
 
 def checked_flag(name: str, value: Any) -> bool:
+    if type(value) is bool:
+        return value
     with suppress(TypeError, ValueError):
-        if (flag := value if type(value) is bool else as_array(value).item()) in (False, True):
+        if (flag := as_array(value).item()) in (False, True):
             return bool(flag)
     raise BadData(f"{name} is {value!r}, not true or false")

@@ -30,7 +30,7 @@ class MaskReader:
         """None if there is no mask. An env that has terminated is not asked, as it may have no answer."""
         if not self._is_on:
             return None
-        mask = _under_key(info)
+        mask = _under_key(info) if info else None
         if mask is None and self._method and not terminated:
             mask = self._method()
         return _under_key(observation) if mask is None and self._is_in_observation else mask

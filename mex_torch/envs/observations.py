@@ -118,10 +118,9 @@ class Observations:
         """Records of length 1. One that is encoded already is passed through."""
         if type(observation) is np.ndarray and observation.dtype is self.dtype:
             return observation
-        if type(observation) is np.ndarray and (observation.shape, observation.dtype) == self._as_is:
-            record = observation.astype(observation.dtype, order="C").reshape(-1)
-            if np.count_nonzero(np.isfinite(record)) == len(record):
-                return record.view(self.dtype)
+        is_plain = type(observation) is np.ndarray and (observation.shape, observation.dtype) == self._as_is
+        if is_plain and np.count_nonzero(np.isfinite(observation)) == observation.size:
+            return np.frombuffer(bytearray(observation.tobytes()), self.dtype)
         if self.is_batch(observation):
             first = self._parts[0]
             raise _wrong_shape(_pick(observation, first), first)

@@ -1,7 +1,7 @@
 """What a hypothesis class must provide."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -62,9 +62,11 @@ class Hypothesis(ABC):
     needs_finite_spaces = False  # if so, it may refuse any other space
     bootstraps = True  # whether its values run on past a time limit
     plans_by_step = False  # if so, it need not be shown the step when regret is measured
-    # Whether `calibrate`, `terms`, `upkeep` and `act` read and change only tensors, whose shapes repeat. They
-    # then run faster. It counts only in the class that sets it, and not in a subclass.
+    learns_in_bursts = True  # otherwise each step's updates come before the next action
+    # Whether `calibrate`, `terms`, `upkeep`, `plan`, `excess`, `act` and `remember` read and change only
+    # tensors, whose shapes recur. They then run faster. A subclass does not inherit it.
     is_pure = False
+    updates_before_compiling = 1_000  # by then, compiling would have repaid most of its time
 
     @abstractmethod
     def parameters(self) -> Iterator[nn.Parameter]:
@@ -89,21 +91,29 @@ class Hypothesis(ABC):
     def policy_network(self) -> MLP | SavedNetwork:
         """What to evaluate and save: action values, or actions before their tanh."""
 
-    def sample(self, experience: Experience) -> Batch:
-        """The next update's batch, as arrays. Random draws, counters and planning belong here."""
-        return experience.sample()
+    def sample(self, experience: Experience, count: int) -> Iterable[Batch]:
+        """The next `count` updates' batches, as arrays. Counters, and draws from its `rng`, belong here."""
+        return experience.batches(count)
+
+    def planning_noise(self, experience: Experience) -> Iterable[Any]:
+        """Random draws for each call of `plan` that is to follow an update."""
+        return ()
+
+    def plan(self, batch: Batch, noise: Any) -> None:
+        """One step of planning, from the states of the latest update's batch."""
+        raise NotImplementedError
 
     def calibrate(self, batch: Batch) -> None:  # noqa: B027
         """Updates any scale that `terms` must have from this very batch."""
 
-    def action_noise(self) -> Any:
+    def action_noise(self, rng: np.random.Generator) -> Any:
         """Random draws for the next `act`, as arrays."""
         return None
 
     def observe(self, transition: Transition, step: int, as_batch: Callable[[], Batch]) -> None:  # noqa: B027
         """Shown each transition, and its step in its episode, before any update has used it."""
 
-    def remember(self, view: View, action: np.ndarray) -> Tensor:
+    def remember(self, view: View, action: Tensor) -> Tensor:
         """The recurrent state for the next view of the episode, once `action` has been taken."""
         raise NotImplementedError
 
@@ -113,7 +123,7 @@ class Hypothesis(ABC):
         A round is one episode, or the several that are to be played by one member.
         """
 
-    def excess(self, batch: Batch) -> float:
+    def excess(self, batch: Batch) -> Tensor | float:
         """`L(f) − min L`, divided by the β that suits this class. It comes before the batch's update."""
         raise MexError(f"{type(self).__name__} does not define `excess`, which ucb needs. Use mex or ps.")
 
@@ -144,5 +154,5 @@ class Hypothesis(ABC):
 
     def load_state_dict(self, state: State) -> None:
         for name, part in self.saved_parts().items():
-            if part is not None:
+            if part is not None and state[name] is not None:
                 part.load_state_dict(state[name])

@@ -39,7 +39,7 @@ class Noise(NamedTuple):
     """The draws for one update."""
 
     target: Any  # [members, batch, heads, actions]: standard normal
-    probes: Any  # [every second state, actions]: uniform. They stand in for V's sum over all actions
+    probes: Any  # [every second state, actions]: uniform in [0, 1), for V's sum over all actions
     actor_rows: Any  # the states that the actor learns from, or none if it is not its turn
 
 
@@ -61,23 +61,19 @@ class ContinuousQ(QFunction):
     def parameters(self) -> Iterator[nn.Parameter]:
         return self.online.parameters()
 
-    def draw_noise(self, batch_size: int) -> Noise:
+    def draw_noise(self, rng: np.random.Generator, batch_size: int) -> Noise:
         self._updates += 1
         # Each state is valued once for each head, so half of them make a full batch.
         rows = np.arange(0, 0 if self._updates % self._settings.actor_delay else batch_size, 2)
-        shape = self._settings.members, batch_size, HEADS, self._actions
-        target = torch.empty(shape).normal_(generator=self._generator).numpy()
-        return Noise(target, self._uniform_actions((batch_size + 1) // 2), rows)
+        target = rng.standard_normal((self._settings.members, batch_size, HEADS, self._actions), np.float32)
+        return Noise(target, rng.random(((batch_size + 1) // 2, self._actions), np.float32), rows)
 
-    def action_noise(self) -> np.ndarray:
-        return self._uniform_actions(self._settings.candidate_actions)
-
-    def _uniform_actions(self, count: int) -> np.ndarray:
-        return torch.empty(count, self._actions).uniform_(-1, 1, generator=self._generator).numpy()
+    def action_noise(self, rng: np.random.Generator) -> np.ndarray:
+        return rng.random((self._settings.candidate_actions, self._actions), np.float32)
 
     def terms(self, batch: Batch) -> Terms:
         target, next_action = self._target(batch)
-        size, probes = len(batch.action), batch.extras.probes
+        size, probes = len(batch.action), 2 * batch.extras.probes - 1
         q = self._q(
             self.online,
             torch.cat([batch.observation, batch.observation[::2]]),
@@ -142,7 +138,7 @@ class ContinuousQ(QFunction):
         The actor only climbs, so it misses a distant action that V has raised. Left untried, that action's
         optimism would grow until it spoiled the fit.
         """
-        actions = torch.cat([super().act(view)[None], view.noise])
+        actions = torch.cat([super().act(view)[None], 2 * view.noise - 1])
         q = self._q(self.online, view.features, actions)[..., OPTIMISTIC]
         best = self._playing(q.unflatten(0, (-1, _TWINS)).sum(dim=1)).argmax(dim=0, keepdim=True)
         return actions.index_select(0, best)[0]

@@ -29,9 +29,9 @@ def reward_deviation(horizon: Any) -> Any:
     return horizon**-0.5
 
 
-def confidence_radius(pairs: int, data_size: int, config: RuleConfig) -> float:
+def confidence_radius(pairs: Any, data_size: Tensor, config: RuleConfig) -> Tensor:
     """β, in nats. It grows as the theory's does, with the class's dimension and the log of the data."""
-    return config.ucb_radius * pairs * math.log(1 + data_size)
+    return config.ucb_radius * pairs * (1 + data_size).log()
 
 
 def gaussian_loss(squared_standard_error: Tensor, log_deviation: Tensor | float) -> Tensor:

@@ -1,11 +1,12 @@
 """What the discrete and continuous Q-networks share. Either is a hypothesis, or a model's planner."""
 
 from abc import abstractmethod
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import one_hot
 
 from mex_torch.data.experience import Batch, Experience
 from mex_torch.hypotheses import bellman
@@ -14,10 +15,9 @@ from mex_torch.hypotheses.bellman import OPTIMISTIC, PLAIN
 from mex_torch.hypotheses.likelihood import confidence_radius, reward_deviation
 from mex_torch.hypotheses.priors import Members
 from mex_torch.hypotheses.reference import Reference
-from mex_torch.networks import MLP
+from mex_torch.networks import MLP, action_features
 from mex_torch.settings import Settings
 from mex_torch.settings.constants import QConfig
-from mex_torch.storage import State
 
 
 class QFunction(Hypothesis):
@@ -28,10 +28,8 @@ class QFunction(Hypothesis):
     def __init__(self, features: int, actions: int, settings: Settings, generator: torch.Generator) -> None:
         self._features, self._actions = features, actions
         self._settings = settings
-        self._generator = generator
         self.members = Members(settings, generator) if settings.members > 1 else None
-        self.reference: Reference | None = None  # made when a rule first asks for `excess`
-        self.radius = 1.0  # ucb's β for the latest batch
+        self.reference = Reference(features + actions, settings) if settings.radius else None  # for ucb
 
     @abstractmethod
     def errors(self, batch: Batch) -> Tensor:
@@ -48,7 +46,7 @@ class QFunction(Hypothesis):
     @abstractmethod
     def policy_network(self) -> MLP: ...
 
-    def draw_noise(self, batch_size: int) -> Any:
+    def draw_noise(self, rng: np.random.Generator, batch_size: int) -> Any:
         """The `extras` of a batch for one update."""
         return None
 
@@ -56,11 +54,10 @@ class QFunction(Hypothesis):
         """Otherwise `upkeep` does not read the batch's observations."""
         return False
 
-    def sample(self, experience: Experience) -> Batch:
-        self.radius = confidence_radius(experience.leverage.pairs, len(experience.replay), self._settings)
-        batch = experience.sample(self._settings.return_steps)
-        noise = self.draw_noise(len(batch.action))
-        return batch if noise is None else batch._replace(extras=noise)
+    def sample(self, experience: Experience, count: int) -> Iterator[Batch]:
+        for batch in experience.batches(count, self._settings.return_steps, padded=True):
+            noise = self.draw_noise(experience.rng, len(batch.action))
+            yield batch if noise is None else Batch(*batch[:-1], noise)
 
     def _playing(self, by_member: Tensor) -> Tensor:
         """[members, ...] → [...]."""
@@ -75,26 +72,19 @@ class QFunction(Hypothesis):
             return bellman.squared_average_error(errors, batch.group, weights)
         return bellman.squared_error(errors, weights)
 
-    def excess(self, batch: Batch) -> float:
+    def excess(self, batch: Batch) -> Tensor:
         """The plain head stands for the minimiser, and the errors that the heads share are left out."""
         with torch.no_grad():
             by_head = self.errors(batch)
         errors = (by_head[..., OPTIMISTIC] - by_head[..., PLAIN]).mean(dim=0)
         if batch.group is not None:
-            mean_loss = bellman.squared_average_error(errors[None, :, None], batch.group, None).item()
+            mean_loss = bellman.squared_average_error(errors[None, :, None], batch.group, None)[0]
         else:
-            action = one_hot(batch.action, self._actions) if batch.action.ndim == 1 else batch.action
-            mean_loss = self._reference()(torch.cat([batch.observation, action], dim=1), errors)
-        return (
-            float(batch.data_size)
-            * mean_loss
-            / (2 * reward_deviation(float(batch.horizon)) ** 2)
-            / self.radius
-        )
-
-    def _reference(self) -> Reference:
-        self.reference = self.reference or Reference(self._features + self._actions, self._settings)
-        return self.reference
+            assert self.reference is not None
+            action = action_features(batch.action, self._actions)
+            mean_loss = self.reference(torch.cat([batch.observation, action], dim=1), errors)
+        nats = batch.data_size * mean_loss / (2 * reward_deviation(batch.horizon) ** 2)
+        return nats / confidence_radius(batch.pairs, batch.data_size, self._settings)
 
     def prepare(self, choose: Choose, new_episode: bool, new_round: bool) -> None:
         if self.members and new_round:
@@ -105,8 +95,3 @@ class QFunction(Hypothesis):
 
     def start_values(self, view: View) -> StartValues:
         return StartValues(*self.values(view.features, view.forbidden)[0].tolist())
-
-    def load_state_dict(self, state: State) -> None:
-        if "reference" in state:
-            self._reference()
-        super().load_state_dict(state)

@@ -27,7 +27,8 @@ class RecurrentQ(Hypothesis):
     # A batch of sequences is expensive, and its neighbouring steps say much the same.
     defaults: ClassVar[dict[str, Any]] = {"batch_size": 256, "updates_per_step": 0.25}
     own_settings = ("sequence_length", *(name for name in QFunction.own_settings if name != "return_steps"))
-    has_memory = True
+    has_memory = is_pure = True
+    updates_before_compiling = 500
 
     def __init__(self, spaces: Spaces, settings: Settings, generator: torch.Generator) -> None:
         self._actions = spaces.actions.size
@@ -40,8 +41,8 @@ class RecurrentQ(Hypothesis):
     def parameters(self) -> Iterator[nn.Parameter]:
         return chain(self.recurrence.weights, self.q.parameters())
 
-    def sample(self, experience: Experience) -> Batch:
-        return self.q.sample(experience)
+    def sample(self, experience: Experience, count: int) -> Iterator[Batch]:
+        return self.q.sample(experience, count)
 
     def terms(self, batch: Batch) -> Terms:
         return self.q.terms(self._summarised(batch))
@@ -51,16 +52,16 @@ class RecurrentQ(Hypothesis):
         windows = batch.windows
         assert windows is not None
         previous = as_previous(windows.action, self._actions)
-        previous[windows.is_first, 0] = 0
+        previous[:, 0] *= ~windows.is_first[:, None]
         summary, _ = self.recurrence(windows.observation, previous, None)
         starts = batch.start_observation
         return batch._replace(
-            observation=summary[:, :-1][windows.scored],
-            next_observation=summary.detach()[:, 1:][windows.scored],
+            observation=windows.pick(summary[:, :-1]),
+            next_observation=windows.pick(summary.detach()[:, 1:]),
             start_observation=None if starts is None else self._step(starts, None)[0],
         )
 
-    def excess(self, batch: Batch) -> float:
+    def excess(self, batch: Batch) -> Tensor:
         return self.q.excess(torch.no_grad()(self._summarised)(batch))
 
     def upkeep(self, batch: Batch) -> None:
@@ -76,12 +77,12 @@ class RecurrentQ(Hypothesis):
         summary, memory = self.recurrence(observation[:, None], previous[:, None], memory)
         return summary[:, 0], memory
 
-    def remember(self, view: View, action: np.ndarray) -> Tensor:
-        previous = as_previous(torch.tensor(action)[None], self._actions).to(view.features)
+    def remember(self, view: View, action: Tensor) -> Tensor:
+        previous = as_previous(action[None], self._actions)
         return torch.cat([self._step(view.features, view.memory)[1], previous], dim=1)
 
-    def action_noise(self) -> Any:
-        return self.q.action_noise()
+    def action_noise(self, rng: np.random.Generator) -> Any:
+        return self.q.action_noise(rng)
 
     def act(self, view: View) -> Tensor:
         return self.q.act(view._replace(features=self._step(view.features, view.memory)[0]))

@@ -22,12 +22,12 @@ class Reference(nn.Module):
         self.g = MLP([inputs, *settings.hidden, 1], 1, generator, settings).to(settings.device)
         self._optimiser = Adam(self.g.parameters(), settings.learning_rate, settings)
 
-    def forward(self, inputs: Tensor, errors: Tensor) -> float:
+    def forward(self, inputs: Tensor, errors: Tensor) -> Tensor:
         """The mean loss on a batch, before the step that `g` then takes on it."""
         g = self.g(inputs)[0, :, 0]
         self._optimiser.ascend(-(errors - g).square().mean())
         # The same at the best g, and not biased by g's own jitter.
-        return (g * errors).mean().item()
+        return (g.detach() * errors).mean()
 
     def get_extra_state(self) -> State:
         return self._optimiser.state_dict()

@@ -46,7 +46,7 @@ class FeedForward(SavedNetwork, kind="network"):
     """An MLP on the observation's features."""
 
     def __init__(self, network: MLP) -> None:
-        self._network = network
+        self._network, self.outputs = network, network.without_torch()
 
     def step(
         self, records: np.ndarray, features: Tensor, previous: Tensor, memory: Tensor

@@ -1,5 +1,5 @@
 """Networks and their optimiser."""
 
-from mex_torch.networks.mlp import MLP, Average, Network, uniform_parameter
+from mex_torch.networks.mlp import MLP, Average, Network, action_features, uniform_parameter
 
-__all__ = ["MLP", "Average", "Network", "uniform_parameter"]
+__all__ = ["MLP", "Average", "Network", "action_features", "uniform_parameter"]

@@ -1,16 +1,28 @@
 """Networks with a leading member axis: several independent networks for little more than the cost of one."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any, Generic, Self, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from mex_torch.settings.constants import NetworkConfig
 
 _DEFAULTS = NetworkConfig()
+_EPSILON = 1e-5  # of layer norm
+
+_Layer = tuple[np.ndarray, np.ndarray]
+
+
+def action_features(action: Tensor, actions: int) -> Tensor:
+    """Indices become one-hot, and continuous actions stay. torch's `one_hot` would read values back."""
+    if action.is_floating_point():
+        return action
+    return (action[..., None] == torch.arange(actions, device=action.device)).float()
 
 
 def uniform_parameter(shape: tuple[int, ...], limit: float, generator: torch.Generator) -> nn.Parameter:
@@ -62,9 +74,20 @@ class MLP(Network):
         hidden = inputs.expand(self.members, -1, -1)
         for weight, bias in self.layers[:-1]:
             hidden = torch.baddbmm(bias, hidden, weight)
-            hidden = torch.layer_norm(hidden, hidden.shape[-1:]).relu()
+            hidden = torch.layer_norm(hidden, hidden.shape[-1:], eps=_EPSILON).relu()
         weight, bias = self.layers[-1]
         return torch.baddbmm(bias, hidden, weight)
+
+    def without_torch(self) -> Callable[[np.ndarray], np.ndarray]:
+        """The first member's `forward`, if it is frozen. On few inputs it is several times as fast."""
+        *hidden, last = [
+            (weight[0].numpy(force=True), bias[0].numpy(force=True)) for weight, bias in self.layers
+        ]
+        # Layer norm's centring is linear, so it is done once, to the weights.
+        hidden = [
+            (weight - weight.mean(axis=1, keepdims=True), bias - bias.mean()) for weight, bias in hidden
+        ]
+        return partial(_forward, hidden, last)
 
     def select_head(self, head: int, width: int) -> "MLP":
         """A frozen copy of the first member, which computes only the `head`-th group of `width` outputs."""
@@ -81,6 +104,15 @@ class MLP(Network):
         network = MLP([shapes[0][1], *(shape[2] for shape in shapes)], shapes[0][0], torch.Generator())
         network.load_state_dict(weights)
         return network.requires_grad_(False)
+
+
+def _forward(hidden: list[_Layer], last: _Layer, inputs: np.ndarray) -> np.ndarray:
+    for weight, bias in hidden:
+        centred = inputs.dot(weight) + bias
+        inputs = (
+            np.maximum(centred, 0) * (np.vecdot(centred, centred)[:, None] / len(bias[0]) + _EPSILON) ** -0.5
+        )
+    return inputs.dot(last[0]) + last[1]
 
 
 _N = TypeVar("_N", bound=Network)

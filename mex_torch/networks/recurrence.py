@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from mex_torch.networks.mlp import Network
+from mex_torch.networks.mlp import Network, action_features
 
 
 class Recurrence(Network):
@@ -37,5 +37,5 @@ class Recurrence(Network):
 
 def as_previous(action: Tensor, actions: int) -> Tensor:
     """[..., actions + 1]: a one-hot or continuous action, and a 1. At an episode's start it is zeros."""
-    encoded = action if action.is_floating_point() else nn.functional.one_hot(action, actions).float()
-    return nn.functional.pad(encoded, (0, 1), value=1.0)
+    encoded = action_features(action, actions)
+    return torch.cat([encoded, torch.ones_like(encoded[..., :1])], dim=-1)

@@ -15,6 +15,7 @@ class Rule(ABC):
     """Each ascends `V − η·L`. They differ in where that η comes from, and in which member plays."""
 
     draws = False  # whether it needs hypotheses that differ at random, as a posterior's draws do
+    constrains = False  # whether it asks for `excess`
     own_settings: ClassVar[tuple[str, ...]] = ()  # that only this rule reads
 
     def __init__(self, settings: Settings, generator: torch.Generator) -> None:

@@ -12,6 +12,7 @@ from mex_torch.storage import State
 class Constrain(Rule):
     """Its η is the constraint's Lagrange multiplier."""
 
+    constrains = True
     own_settings = ("radius", *RuleConfig.model_fields)
     _log_multiplier = _excess = 0.0
     _updates = 0

@@ -5,4 +5,4 @@ from mex_torch.settings.fields import Exploration
 
 def is_uniform(exploration: Exploration, h: int, step: int) -> bool:
     """Whether π_exp(f, h) acts uniformly at `step`. Elsewhere it follows π_f."""
-    return {"q-type": False, "v-type": step == h, "psr": step >= h}[exploration]
+    return exploration != "q-type" and (step == h if exploration == "v-type" else step >= h)

@@ -112,7 +112,9 @@ class RunFolder:
 
     def settings_to_resume(self, given: dict[str, Any]) -> Settings:
         stored = self.read_settings()
-        settings = resolve(stored.model_dump() | given)
+        # The choice that auto made is kept, so that resuming is exact.
+        changes = {name: value for name, value in given.items() if (name, value) != ("compile", "auto")}
+        settings = resolve(stored.model_dump() | changes)
         check_same_run(stored, settings, "Drop that setting, or start a new run.")
         return settings
 

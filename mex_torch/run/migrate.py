@@ -161,6 +161,8 @@ def _agent(old: State, episodes: int) -> State:
         (_, *lengths), history = hypothesis["episodes"]["lengths"], hypothesis.pop("episodes")["history"]
         hypothesis["lengths"] = dict(zip(("longest", "longest_cut", "shortest"), lengths, strict=True))
         memory = torch.tensor(history) if history else None
+    q_function = hypothesis.get("q", hypothesis)
+    q_function.setdefault("reference", None)  # it was made at the first update
     optimiser = dict(old["rule"])
     constraint = zip(("log_multiplier", "excess", "updates"), optimiser.pop("constraint", ()), strict=False)
     return (
@@ -230,4 +232,4 @@ def _experience(old: State, episodes_ended: int) -> State:
         "longest_episode": values["longest"],
         "in_progress": {0: episode} if steps else {},
     }
-    return old | {"replay": replay}
+    return old | {"replay": replay, "counted": added}

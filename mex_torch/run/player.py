@@ -60,13 +60,18 @@ class Player:
 
     def step(self, action: Any) -> tuple[float, bool, bool]:
         """Returns the reward, and whether the episode terminated or was truncated."""
-        seen, reward, terminated, truncated, info = api.step(self.env, action.copy())
+        seen, reward, terminated, truncated, info = api.step(
+            self.env, action.copy() if action.ndim else action
+        )
         self._see(seen, info, terminated, truncated)
         self.total_reward += reward
         self.discounted_return += self._settings.discount**self.length * reward
         self.length += 1
-        with storage.writing(_TEMPORARY_FILE):
+        try:
             self._played.write(action.tobytes())
+        except OSError:
+            with storage.writing(_TEMPORARY_FILE):  # only now, since entering it takes as long as a step
+                raise
         return reward, terminated, truncated
 
     def _see(self, observation: Any, info: dict[str, Any], terminated: bool, truncated: bool) -> None:
@@ -76,7 +81,7 @@ class Player:
         if mask is not None and isinstance(self._actions, DiscreteActions):
             forbidden = self._actions.forbidden(mask, may_forbid_all=is_over)
         self.observation, self.info, self.forbidden, self.is_over = record, info, forbidden, is_over
-        self.mask = copy.deepcopy(mask)  # an env may reuse its array
+        self.mask = mask if mask is None else copy.deepcopy(mask)  # an env may reuse its array
 
     def _snapshot(self) -> State:
         return {"randomness": randomness.capture(self.env), "carried": self._carried.changes()}

@@ -32,6 +32,8 @@ class DataConfig(Section):
     """constants of the replay, scales and leverage"""
 
     warm_up_steps: PositiveCount = _is(200, "uniform actions and no updates, until the scales mean something")
+    burst_steps: PositiveCount = _is(16, "the most steps whose updates are made together, which is faster")
+    burst_growth: PositiveCount = _is(250, "steps after which a burst is one longer. Early data matter more")
     recent_steps: PositiveCount = _is(1_000, "how far back a recent transition is")
     recent_share: Annotated[float, Field(ge=0, le=0.5)] = _is(0.25, "of a batch")
     rare_share: Annotated[float, Field(ge=0, le=0.5)] = _is(0.25, "of a batch, at the most")

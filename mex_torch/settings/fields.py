@@ -183,10 +183,10 @@ class _Running(Section):
     )
     device: str = Field("cpu", description="torch's device, such as cuda")
     threads: Count = Field(1, ge=1, description="torch's threads; small networks are fastest on one")
-    compile: bool = Field(
-        False,
-        description="for the mf class: compile the update, which needs a C++ compiler. "
-        "On a GPU, capture it as a CUDA graph",
+    compile: bool | Literal["auto"] = Field(
+        "auto",
+        description="compile the update with the C compiler, or on a GPU capture it as a CUDA graph. "
+        "auto does so once the run has gone on long enough to repay it",
     )
 
 

@@ -55,7 +55,7 @@ class LatentModel(Hypothesis):
     defaults: ClassVar[dict[str, Any]] = {"updates_per_step": 0.25, "discount": 1.0, "sequence_length": 32}
     own_settings = ("sequence_length", "latent_states", *LatentConfig.model_fields)
     has_memory = needs_finite_spaces = plans_by_step = True
-    bootstraps = False
+    bootstraps = learns_in_bursts = False
     operators: ClassVar[type[LatentStates]] = LatentStates
 
     def __init__(self, spaces: Spaces, settings: Settings, generator: torch.Generator) -> None:
@@ -93,9 +93,12 @@ class LatentModel(Hypothesis):
         """β, in nats: `log(data / δ)`."""
         return math.log(data_size / self._settings.latent_delta)
 
-    def sample(self, experience: Experience) -> Batch:
+    def sample(self, experience: Experience, count: int) -> Iterator[Batch]:
+        return (self._prepared(batch, experience) for batch in experience.batches(count))
+
+    def _prepared(self, batch: Batch, experience: Experience) -> Batch:
         """Models are compared, replaced and planned in here, every so often."""
-        config, batch = self._settings, experience.sample()
+        config = self._settings
         if not self._updates:
             # Its guesses at the structure need the horizon and the symbols, which the warm-up has shown.
             self.population.start(self._outline)
@@ -195,7 +198,7 @@ class LatentModel(Hypothesis):
         if step + 1 < self._lengths.horizon:
             self.alphabet.count_ending(transition)
 
-    def remember(self, view: View, action: np.ndarray) -> Tensor:
+    def remember(self, view: View, action: Tensor) -> Tensor:
         """[steps, 2]: the latest symbols and actions."""
         latest = torch.tensor([[int(self.alphabet.symbols(view.record)), int(action)]])
         history = latest if view.memory is None else torch.cat([view.memory.cpu(), latest])

@@ -5,14 +5,14 @@ Like a Q-network, the model has an optimistic and a plain head. Each is a whole 
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import one_hot, pad
+from torch.nn.functional import pad
 
 from mex_torch.data.experience import Batch
 from mex_torch.envs.actions import DiscreteActions
 from mex_torch.hypotheses.base import Spaces
 from mex_torch.hypotheses.bellman import HEADS, PLAIN
 from mex_torch.hypotheses.neural.forecast import Forecast
-from mex_torch.networks import MLP
+from mex_torch.networks import MLP, action_features
 from mex_torch.settings import Settings
 
 _SMALLEST_CHANGE = 1e-3
@@ -45,7 +45,8 @@ class Ensemble(nn.Module):
         self.calibrations += 1
         goes_on = (batch.discount > 0).float()  # an episode's last observation may be anything
         rate = goes_on.amax() / self.calibrations.clamp(max=self._config.model_calibration)
-        square = goes_on @ (batch.next_observation - batch.observation).square() / goes_on.sum().clamp(min=1)
+        squares = goes_on[:, None] * (batch.next_observation - batch.observation).square()
+        square = squares.sum(dim=0) / goes_on.sum().clamp(min=1)
         self.typical_change.copy_(
             self.typical_change.square().lerp(square, rate).sqrt().clamp(min=_SMALLEST_CHANGE)
         )
@@ -53,8 +54,7 @@ class Ensemble(nn.Module):
     def forward(self, batch: Batch) -> Forecast:
         """What follows the observations and actions of `batch`."""
         config = self._config
-        action = one_hot(batch.action, self._actions) if batch.action.ndim == 1 else batch.action
-        inputs = torch.cat([batch.observation, action], dim=1)
+        inputs = torch.cat([batch.observation, action_features(batch.action, self._actions)], dim=1)
         # A gradient from the dynamics to an encoder would cause representation collapse.
         dynamics = self.dynamics(inputs.detach() if batch.unencoded is not None else inputs)
         change, unbounded = dynamics.unflatten(-1, (2, HEADS, -1)).unbind(dim=2)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -29,7 +30,7 @@ from mex_torch.rules.predictions import Layer, Predictions
 from mex_torch.settings import Settings
 from mex_torch.settings.constants import ModelConfig
 
-_HELD_OUT_EVERY = 5  # scoring one transition costs a tenth of an update
+_HELD_OUT_EVERY = 20  # scoring one transition costs as much as an update
 _LEAST_SCORE = -20.0  # for each feature. One feature's first change would otherwise swamp the curve
 
 
@@ -48,12 +49,12 @@ class Noise(NamedTuple):
     probes: Any  # [every second state, actions]: uniform in [0, 1)
     value: tuple[Draws, ...]  # for each imagined step in V
     planner: Any  # for the real step
-    rollout: tuple[RolloutNoise, ...]
 
 
 class NeuralModel(Hypothesis):
     """An ensemble of dynamics networks, with a Q-function that is trained on its rollouts as the planner."""
 
+    is_pure, updates_before_compiling = True, 100
     own_settings = (
         "planning_steps",
         *ModelConfig.model_fields,
@@ -64,42 +65,36 @@ class NeuralModel(Hypothesis):
         require_likelihood(settings)
         self._actions, self._features = spaces.actions, spaces.features
         self._settings = settings
-        self._generator = generator
-        self.planner = q_function(spaces, settings, generator)
+        self.planner = q_function(spaces, settings.model_copy(update={"radius": 0.0}), generator)
         self.model = Ensemble(spaces, settings, generator).to(settings.device)
         self._pixels, self.decoder = spaces.observations.pixels, None
         if self._pixels:
             self.decoder = MLP([spaces.features, self._pixels], 1, generator, settings).to(settings.device)
         self.planner_optimiser = Adam(self.planner.parameters(), settings.learning_rate, settings)
         self.held_out = HeldOutScore(_HELD_OUT_EVERY)
-        self._radius = 1.0  # ucb's β for the latest batch
+        # Each update starts them afresh, so they are not saved.
+        self._rollout_state = torch.zeros(settings.batch_size, spaces.features, device=settings.device)
+        self._rollout_forbidden = self._rollout_state.new_zeros(
+            settings.batch_size, spaces.actions.size
+        ).bool()
 
     def parameters(self) -> Iterator[nn.Parameter]:
         return chain(self.model.parameters(), self.decoder.parameters() if self.decoder else ())
 
-    def sample(self, experience: Experience) -> Batch:
-        config, batch, stored = self._settings, experience.sample(), len(experience.replay)
-        self._radius = confidence_radius(experience.leverage.pairs, stored, config)
-        size, actions, planner = len(batch.action), self._actions.size, self.planner
-        probes = (size + 1) // 2
-        rows = (
-            [config.remembered_starts] * config.model_literal_steps
-            if config.value_term == "literal"
-            else [probes]
-        )
-        rollout = (
-            RolloutNoise(
-                self._uniform(size, actions),
-                self._uniform(2, size, 1),
-                self._draws(size),
-                planner.draw_noise(size),
-            )
-            for _ in range(self._planning_steps(stored))
-        )
-        value = tuple(map(self._draws, rows))
-        return batch._replace(
-            extras=Noise(self._uniform(probes, actions), value, planner.draw_noise(size), tuple(rollout))
-        )
+    def sample(self, experience: Experience, count: int) -> Iterator[Batch]:
+        config, size, rng = self._settings, self._settings.batch_size, experience.rng
+        probes, is_literal = (size + 1) // 2, config.value_term == "literal"
+        rows = [config.remembered_starts] * config.model_literal_steps if is_literal else [probes]
+        for batch in experience.batches(count):
+            uniform = rng.random((probes, self._actions.size), np.float32)
+            value = tuple(self._draws(rng, each) for each in rows)
+            yield batch._replace(extras=Noise(uniform, value, self.planner.draw_noise(rng, size)))
+
+    def planning_noise(self, experience: Experience) -> Iterator[RolloutNoise]:
+        size, rng = self._settings.batch_size, experience.rng
+        for _ in range(self._planning_steps(len(experience.replay))):
+            uniform = rng.random((size, self._actions.size), np.float32), rng.random((2, size, 1), np.float32)
+            yield RolloutNoise(*uniform, self._draws(rng, size), self.planner.draw_noise(rng, size))
 
     def _planning_steps(self, data_size: int) -> int:
         """While data are scarce each transition changes the model much, and the planner must catch up."""
@@ -110,12 +105,9 @@ class NeuralModel(Hypothesis):
         learned = min(data_size, config.warm_up_steps + int(self.model.calibrations))
         return max(1, int(config.model_most_planning * min(1, config.model_scarce_data / learned)))
 
-    def _uniform(self, *shape: int) -> Tensor:
-        return torch.rand(shape, generator=self._generator)
-
-    def _draws(self, rows: int) -> Draws:
-        member = torch.randint(self._settings.model_members, (rows,), generator=self._generator)
-        return Draws(member, torch.randn(rows, 1, self._features, generator=self._generator))
+    def _draws(self, rng: np.random.Generator, rows: int) -> Draws:
+        member = rng.integers(self._settings.model_members, size=rows)
+        return Draws(member, rng.standard_normal((rows, 1, self._features), np.float32))
 
     def calibrate(self, batch: Batch) -> None:
         """Before the loss, so that a feature's first change cannot make that look like divergence."""
@@ -142,9 +134,10 @@ class NeuralModel(Hypothesis):
         return Terms(value[None], loss[None], batch.data_size)
 
     @torch.no_grad()
-    def excess(self, batch: Batch) -> float:
+    def excess(self, batch: Batch) -> Tensor:
         """The divergence is what the difference of the heads' losses estimates, without its noise."""
-        return float(batch.data_size * self.model(batch).kl_to_plain()) / self._radius
+        radius = confidence_radius(batch.pairs, batch.data_size, self._settings)
+        return batch.data_size * self.model(batch).kl_to_plain() / radius
 
     def _leverage_value(self, probes: Forecast, leverage: Tensor) -> Tensor:
         """`1/8 · Σ_data Σ_a u(s,a)·min(Q_f(s,a), bound)`, estimated from `probes`."""
@@ -176,27 +169,34 @@ class NeuralModel(Hypothesis):
         return self._ask(observation, self.planner.greedy(observation, forbidden)[:, OPTIMISTIC], like)
 
     def upkeep(self, batch: Batch) -> None:
-        for step in self._rollouts(batch):
-            self.planner_optimiser.ascend(-self.planner.bellman_loss(self.planner.errors(step), step).sum())
-            self.planner.upkeep(step)
+        """The planner learns from the real step, and rollouts start from its states."""
+        with torch.no_grad():
+            step = self.model(batch).relabel()
+            self._rollout_state.copy_(batch.observation)
+            if batch.forbidden is not None:
+                self._rollout_forbidden.copy_(batch.forbidden)
+        self._train_planner(step._replace(extras=batch.extras.planner))
 
-    @torch.no_grad()
-    def _rollouts(self, batch: Batch) -> Iterator[Batch]:
-        """The real step, then imagined ones from its states. Each row follows one head, and may restart."""
-        yield self.model(batch).relabel()._replace(extras=batch.extras.planner)
-        config, observation, forbidden = self._settings, batch.observation, batch.forbidden
-        rows = torch.arange(len(observation), device=observation.device)
-        own_head = rows, rows % HEADS
-        for noise in batch.extras.rollout:
-            greedy = self.planner.greedy(observation, forbidden)[own_head]
+    def plan(self, batch: Batch, noise: RolloutNoise) -> None:
+        """One imagined step. Each row follows one head, and may go back to its real state."""
+        config, observation = self._settings, self._rollout_state.clone()
+        forbidden = None if batch.forbidden is None else self._rollout_forbidden.clone()
+        with torch.no_grad():
+            greedy = _own_head(self.planner.greedy(observation, forbidden))
             is_random = noise.chances[0].view(-1, *[1] * (greedy.ndim - 1)) < config.model_random_actions
             action = torch.where(is_random, self._as_actions(noise.actions, forbidden), greedy)
             step = self._ask(observation, action, batch._replace(forbidden=forbidden)).imagine(noise.model)
-            yield step._replace(extras=noise.planner)
-            goes_on = noise.chances[1] < (1 - 1 / config.model_rollout) * step.discount[own_head][:, None]
-            observation = torch.where(goes_on, step.next_observation[own_head], batch.observation)
+            goes_on = noise.chances[1] < (1 - 1 / config.model_rollout) * _own_head(step.discount)[:, None]
+            self._rollout_state.copy_(
+                torch.where(goes_on, _own_head(step.next_observation), batch.observation)
+            )
             if step.next_forbidden is not None and batch.forbidden is not None:
-                forbidden = torch.where(goes_on, step.next_forbidden, batch.forbidden)
+                self._rollout_forbidden.copy_(torch.where(goes_on, step.next_forbidden, batch.forbidden))
+        self._train_planner(step._replace(extras=noise.planner))
+
+    def _train_planner(self, step: Batch) -> None:
+        self.planner_optimiser.ascend(-self.planner.bellman_loss(self.planner.errors(step), step).sum())
+        self.planner.upkeep(step)
 
     def _as_actions(self, uniform: Tensor, forbidden: Tensor | None) -> Tensor:
         if not isinstance(self._actions, DiscreteActions):
@@ -221,17 +221,24 @@ class NeuralModel(Hypothesis):
         return self.planner.policy_network()
 
     def observe(self, transition: Transition, step: int, as_batch: Callable[[], Batch]) -> None:
+        @torch.no_grad()
         def log_likelihood() -> float:
             batch = as_batch()
             by_member = -self.model(batch).negative_log_likelihood()[:, 0, PLAIN]
             score = float(by_member.logsumexp(dim=0)) - math.log(len(by_member))
             return max(score, _LEAST_SCORE * batch.observation.shape[1])
 
-        if self.model.calibrations:  # until its first update, the model has no units
+        if self.model.calibrations.item():  # until its first update, the model has no units
             self.held_out.offer(log_likelihood)
 
     def measurements(self) -> dict[str, float]:
         return self.held_out.measurements()
+
+
+def _own_head(by_head: Tensor) -> Tensor:
+    """[batch, heads, ...] → [batch, ...]. The rows take the heads in turn."""
+    rows = torch.arange(len(by_head), device=by_head.device)
+    return by_head.flatten(end_dim=1).index_select(0, HEADS * rows + rows % HEADS)
 
 
 def _unexplained_share(decoded: Tensor, pixels: Tensor) -> Tensor:

@@ -41,6 +41,7 @@ class TabularModel(Hypothesis):
     """A categorical model over counts, planned in by soft value iteration. CPU only, in float64."""
 
     own_settings = (*TableConfig.model_fields, *NeuralModel.own_settings)
+    learns_in_bursts = False
 
     def __init__(
         self,
@@ -123,7 +124,7 @@ class TabularModel(Hypothesis):
     @torch.no_grad()
     def excess(self, batch: Batch) -> float:
         nats = categorical.excess_loss(self.model(*_units(batch)), self.counts, *_units(batch))
-        radius = confidence_radius(self.counts["visits"].numel(), int(batch.data_size), self._settings)
+        radius = confidence_radius(self.counts["visits"].numel(), batch.data_size, self._settings).item()
         return nats / (self._settings.table_radius_share * radius)
 
     def _value_weight(self, unit: float, deviation: float) -> float:

@@ -1,0 +1,40 @@
+"""The pure functions that a learner calls at every step or update, each of them accelerated."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mex_torch.agents.accelerate import Accelerated
+from mex_torch.agents.update import Trained, update
+from mex_torch.data.experience import Batch
+from mex_torch.hypotheses.base import View
+
+
+class Functions:
+    """They take arrays, and their results are good until the next call."""
+
+    def __init__(self, state: Trained, device: torch.device, is_pure: bool, compiles: bool) -> None:
+        self.accelerated = partial(Accelerated, device=device, is_pure=is_pure, compiles=compiles)
+        self.update, self.plan = self.accelerated(partial(update, state)), self.accelerated(state.f.plan)
+        self.excess, self.act, self.remember = (
+            self.accelerated(partial(each, state)) for each in (_excess, _act, _remember)
+        )
+
+
+def _excess(state: Trained, batch: Batch) -> Tensor | float:
+    with torch.no_grad():
+        batch = state.perception.encode(batch)
+    return state.f.excess(batch)
+
+
+@torch.no_grad()
+def _act(state: Trained, inputs: Tensor, forbidden: Any, memory: Any, noise: Any, *, view: View) -> Tensor:
+    features = state.perception.encoder(inputs)
+    return state.f.act(view._replace(features=features, forbidden=forbidden, memory=memory, noise=noise))
+
+
+@torch.no_grad()
+def _remember(state: Trained, inputs: Tensor, memory: Any, action: Tensor, *, view: View) -> Tensor:
+    return state.f.remember(view._replace(features=state.perception.encoder(inputs), memory=memory), action)
