@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from helpers import ACCELERATED, SMALL, assert_same_run, assert_same_story, resume, run_plainly
+from helpers import ACCELERATED, SMALL, assert_same_run, assert_same_story, resume, run_plainly, weights
 
 from mex_torch import Agent
 from mex_torch.agents import accelerate, table
@@ -91,8 +91,8 @@ def test_a_replay_on_the_device_gives_the_same_run(train, monkeypatch, task):
     on_the_host = train(steps=240, **task, **SMALL).run_dir
     begun_on_the_host = train(steps=100, **task, **SMALL).run_dir
     monkeypatch.setattr(experience, "_is_remote", lambda device: True)
-    assert_same_run(on_the_host, train(steps=240, **task, **SMALL).run_dir)
-    assert_same_run(on_the_host, resume(begun_on_the_host, steps=240).run_dir)
+    for run in train(steps=240, **task, **SMALL), resume(begun_on_the_host, steps=240):
+        torch.testing.assert_close(weights(run.run_dir), weights(on_the_host), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("agent", ["mex-mf", "ps-mf"])

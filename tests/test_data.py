@@ -10,6 +10,7 @@ from mex_torch.data.experience import Experience
 from mex_torch.data.leverage import action_bins
 from mex_torch.data.observation_scale import ObservationScale
 from mex_torch.data.replay import Replay, Transition
+from mex_torch.data.sampler import Sequences
 from mex_torch.envs.actions import actions_of
 from mex_torch.envs.observations import Observations
 from mex_torch.settings import Settings
@@ -97,19 +98,88 @@ def test_continuous_actions_are_binned_by_their_largest_component():
     assert action_bins(actions, 1 / 3).tolist() == [0, 1, 2, 3, 4]
 
 
-def test_features_in_wild_units_are_scaled_and_binary_ones_left_alone():
-    observations = vectors(4).encode([[5e5, 1e-3, 1, 7], [7e5, 3e-3, 0, 7], [6e5, 2e-3, 0, 7]])
-    scale = ObservationScale(vectors(4), 4)
-    for observation in observations:
-        scale.update(observation[None])
-    expected = [[-2, -2, 1, 0], [2, 2, 0, 0], [0, 0, 0, 0]]
-    np.testing.assert_allclose(scale.normalise(observations), expected, atol=1e-5)
-    assert scale.normalise(vectors(4).encode([6e5, 3e38, 0, 7])).tolist() == [[0, 1e4, 0, 0]]
+def scaled(observations, **settings):
+    scale = experience_of(observations, np.zeros(len(observations), int), **settings).observation_scale
+    return lambda rows: scale.normalise(vectors(observations.shape[1]).encode(rows))
+
+
+def test_features_in_wild_units_are_standardised_and_binary_ones_stay_sparse():
+    rng = np.random.default_rng(0)
+    normal, bits = rng.standard_normal(1000), rng.integers(2, size=1000)
+    observations = np.column_stack([6e5 + 1e5 * normal, 1e-3 * normal, bits, np.full(1000, 7)])
+    inputs, squashed = scaled(observations)(observations), normal / np.sqrt(1 + (normal / 8) ** 2)
+    np.testing.assert_allclose(
+        inputs, np.column_stack([squashed, squashed, bits, 0 * bits]), atol=0.1, rtol=0.06
+    )
+    assert (inputs[bits == 0, 2] == 0).all()
+
+
+@pytest.mark.parametrize("glitches", [[0], [700], range(0, 1000, 10)], ids=["first", "one", "a tenth"])
+@pytest.mark.parametrize("code", [9999, -3e38])
+def test_outliers_do_not_flatten_a_feature(glitches, code):
+    rng = np.random.default_rng(0)
+    clean = np.column_stack(
+        [rng.uniform(-1, 1, 1000), rng.integers(2, size=1000), rng.random(1000) * (np.arange(1000) > 800)]
+    )
+    faulty = clean.copy()
+    faulty[list(glitches), :2], faulty[glitches[0], 2] = code, code
+    inputs = scaled(faulty)([[-0.5, 0, 0], [0.5, 1, 1], [code] * 3])
+    assert (inputs[1] - inputs[0] > 1.5).all()
+    assert abs(inputs[2]) == pytest.approx(8, rel=1e-3)
+
+
+def test_a_feature_that_is_held_still_keeps_its_scale():
+    rng = np.random.default_rng(0)
+    observations = np.concatenate([rng.standard_normal((300, 1)), 0.01 * rng.standard_normal((3000, 1))])
+    assert scaled(observations)([[1.0]]).item() == pytest.approx(1, abs=0.15)
+
+
+def robust_scale(rewards, lengths=(20,), terminates=False, **settings):
+    experience, ends = experience_of(np.zeros((0, 1)), [], **settings), np.cumsum(lengths * len(rewards))
+    for step, reward in enumerate(rewards, 1):
+        ending = {"terminated" if terminates else "truncated": step in ends}
+        experience.add(transition([0], reward=float(reward))._replace(**ending))
+        experience.catch_up()
+    return experience
+
+
+def test_no_outlier_penalty_or_constant_sets_the_value_unit():
+    rewards = np.random.default_rng(0).integers(2, size=600).astype(float)
+    clean = robust_scale(rewards).value_scale
+    assert clean.unit == pytest.approx(10, rel=0.15)
+    for spoiled in (
+        rewards + 1000,
+        rewards - 1000,
+        np.where(np.arange(600) == 50, 1e6, rewards),
+        np.where(np.arange(600) == 400, -1e6, rewards),
+    ):
+        assert robust_scale(spoiled).value_scale.unit == pytest.approx(clean.unit, rel=0.3)
+    penalised = robust_scale(np.where(np.arange(600) % 3, rewards, -1e4)).value_scale
+    assert penalised.unit < 25 * clean.unit
+
+
+@pytest.mark.parametrize(("lengths", "terminates"), [((20,), False), ((20,), True), ((250, 7, 30), True)])
+def test_an_offset_moves_every_return_by_the_same_amount(lengths, terminates):
+    experience = robust_scale(1000 + np.random.default_rng(0).random(600), lengths, terminates, discount=0.9)
+    scale, replay = experience.value_scale, experience.replay
+    assert scale.offset == pytest.approx(1000, abs=0.1)
+    for episode in range(3):
+        slots = np.flatnonzero(replay.episode[:600] == episode)
+        weights = 0.9 ** np.arange(len(slots))
+        centred = scale.unit * experience._batch(Sequences(slots[:, None], slots[:, None] >= 0)).reward
+        unplayed = 0 if terminates else 0.9 ** len(slots)
+        assert centred @ weights + (1 - unplayed) * scale.baseline == pytest.approx(
+            replay.reward[slots] @ weights, abs=0.01
+        )
+
+
+def test_a_constant_that_pays_for_surviving_is_kept():
+    assert robust_scale(np.ones(300), (9, 14, 30), terminates=True).value_scale.offset == 0
 
 
 def test_value_scale_follows_the_discounted_sum_of_rewards():
     experience = experience_of(np.zeros((0, 1)), [], discount=0.75)
-    scale = experience.value_scale
+    scale = experience.extreme_scale
     for reward, terminated in [(-4, False), (-5, True), (2, True)]:
         experience.add(transition([0], reward=reward)._replace(terminated=terminated))
     assert (scale.unit, scale.bound, scale.horizon) == (8, 2 / 8 + 2, 2)
@@ -148,13 +218,16 @@ def test_a_return_follows_its_own_stream_and_stops_with_its_episode(replay_size,
         for row in np.unique(batch.slot, return_index=True)[1]:
             first = int(replay.reward[batch.slot[row]])
             used = [each for each in played if each >= first and played[each][0] == played[first][0]][:steps]
-            episode, step, terminated, _ = played[used[-1]]
-            assert batch.reward[row] * batch.unit == pytest.approx(
-                sum(0.5**k * n for k, n in enumerate(used))
-            )
-            assert batch.discount[row] == (0 if terminated else 0.5 ** len(used))
-            following = experience.observation_scale.normalise(vectors(2).encode([episode, step + 1]))
-            assert batch.next_observation[row].tolist() == following[0].tolist()
+            columns = [
+                (getattr(batch, name)[row], *(getattr(batch.later, name)[row] if steps > 1 else ()))
+                for name in ("reward", "discount", "next_observation")
+            ]
+            assert len(used) == (1 + batch.later.is_real[row].sum() if steps > 1 else 1)
+            for number, reward, discount, following in zip(used, *columns, strict=False):
+                episode, step, terminated, _ = played[number]
+                assert (reward * batch.unit, discount) == (pytest.approx(number), 0 if terminated else 0.5)
+                expected = experience.observation_scale.normalise(vectors(2).encode([episode, step + 1]))
+                assert following.tolist() == expected[0].tolist()
             assert replay.truncated[batch.slot[row]] == played[first][3]
 
 
@@ -175,7 +248,7 @@ def test_images_lose_their_background_and_are_scaled_by_channel():
     adapter = Observations.of(spaces.Box(0, 255, (2, 5, 5), np.uint8))
     images = np.full((2, 2, 5, 5), 3, np.uint8)
     images[0, 0, 1, 2], images[1, 1, 4, 0] = 4, 200
-    scale = ObservationScale(adapter, 4)
+    scale = ObservationScale(adapter)
     for image in images:
         scale.update(adapter.encode(image))
     expected = np.zeros((5, 5, 2))

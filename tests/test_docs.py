@@ -21,7 +21,12 @@ from mex_torch.objective import objective
 from mex_torch.sweep.plan import plan
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
-EXTRAS = {"minatar_games": "minatar", "popgym:": "popgym"}  # that the tests do not install
+EXTRAS = {
+    "minatar_games": "minatar",
+    "popgym:": "popgym",
+    "Lunar": "Box2D",
+    "shimmy:": "shimmy",
+}  # that the tests do not install
 
 CHECKS = {
     "usage.md": lambda names: (
@@ -113,6 +118,6 @@ def test_links_lead_to_files_and_headings(page):
 
 
 def test_the_update_in_the_manual_is_the_code():
-    shown = [update], [objective], [DiscreteQ.terms, DiscreteQ._errors]
+    shown = [update], [objective], [DiscreteQ.terms], [DiscreteQ._fit, DiscreteQ._optimism]
     sources = [textwrap.dedent("\n".join(map(inspect.getsource, functions))) for functions in shown]
     assert blocks(ROOT / "docs/objective.md", "py") == sources

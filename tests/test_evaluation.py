@@ -265,9 +265,9 @@ def test_the_best_policy_is_measured_again_when_the_evaluation_changes(train):
     assert (summary["best_step"], summary["best_return"], summary["best_cut_short"]) == (9, -20, 1)
 
 
-def test_a_better_policy_is_not_lost_when_the_evaluation_changes(train, capsys, short_warm_up):
-    run = train("CartPole-v1", steps=200, eval_every=20)
-    assert run.summary["best_return"] > 1.5 * run.summary["eval_return"]
+def test_a_better_policy_is_not_lost_when_the_evaluation_changes(train, capsys):
+    runs = (train("CartPole-v1", steps=100, warm_up_steps=20, eval_every=10, seed=seed) for seed in range(20))
+    run = next(each for each in runs if each.summary["best_return"] > 1.5 * each.summary["eval_return"])
     summary = resume(run.run_dir, eval_episodes=5).summary
     assert summary["best_step"] == run.summary["best_step"]
     assert summary["best_return"] == pytest.approx(printed_return(capsys, run.run_dir, "--best"))

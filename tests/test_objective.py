@@ -3,13 +3,14 @@
 import copy
 import math
 
+import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
 from helpers import leaves
 
 from mex_torch import Agent
-from mex_torch.data.experience import Batch
+from mex_torch.data.batch import Batch, Later
 from mex_torch.data.tensors import to_tensors
 from mex_torch.hypotheses import bellman
 from mex_torch.hypotheses.discrete_q import DiscreteQ
@@ -21,8 +22,11 @@ from mex_torch.settings import Settings
 def bandit_batch(actions, rewards, leverage, **fields):
     """All the data of a one-state problem whose episodes last one step."""
     size = len(actions)
-    state = torch.ones(size, 1)
-    batch = Batch(
+    state, scalars = (
+        torch.ones(size, 1),
+        {"data_size": size, "horizon": 1, "bound": 3, "unit": 1, "knee": 1, "ceiling": 1e6},
+    )
+    return Batch(
         observation=state,
         action=torch.tensor(actions),
         reward=torch.tensor(rewards),
@@ -30,25 +34,19 @@ def bandit_batch(actions, rewards, leverage, **fields):
         discount=torch.zeros(size),
         leverage=torch.tensor(leverage).expand(size, -1),
         start_observation=state[:1],
-        data_size=size,
-        horizon=1.0,
-        bound=3.0,
-        unit=1.0,
+        **{name: torch.tensor(float(value)) for name, value in (scalars | fields).items()},
     )
-    return batch._replace(**fields)
 
 
 def maximiser(batch, **settings):
-    """The Q-values that ascent ends at, as [optimistic, plain] × actions."""
-    actions = batch.leverage.shape[1]
-    hypothesis = DiscreteQ(
-        1, actions, Settings(**settings, members=1, prior_scale=0), torch.Generator().manual_seed(0)
-    )
+    """The values that ascent ends at, as [f, Q] × actions."""
+    settings = Settings(**settings, members=1, prior_scale=0)
+    hypothesis = DiscreteQ(1, batch.leverage.shape[1], settings, torch.Generator().manual_seed(0))
     for learning_rate in (3e-3, 1e-4):
-        optimiser, eta = Adam(hypothesis.parameters(), learning_rate, Settings()), Settings(**settings).eta
-        for _ in range(400):
-            optimiser.ascend(objective(hypothesis.terms(batch), eta).sum())
-    return hypothesis.online(batch.observation[:1]).view(2, actions).tolist()
+        optimiser = Adam(hypothesis.parameters(), learning_rate, settings)
+        for _ in range(300):
+            optimiser.ascend(objective(hypothesis.terms(batch), settings.eta).sum())
+    return [each[0].tolist() for each in hypothesis._by_action(batch.observation[:1], None, batch.knee)]
 
 
 @pytest.mark.parametrize("eta", [0.1, 1.0, math.inf])
@@ -68,22 +66,24 @@ def test_leverage_term_reaches_its_tabular_fixed_point(eta):
     batch = bandit_batch([0, 0, 0, 1], [0.0, 0.3, 0.9, 0.5], [1 / 3, 1 / 1])
     optimistic, plain = maximiser(batch, eta=eta)
 
-    def widened(values):
-        return [max(values) - (max(values) - value) / 0.7 for value in values]
+    def widened(values, share):
+        return [max(values) - (max(values) - value) / (1 - share) for value in values]
 
-    # Q − target = n(s)·u(s,a) / (8·η·H·n(s,a)), and then gaps widen by 1 / (1 − 0.3).
-    assert optimistic == pytest.approx(widened([0.4 + 4 / (8 * eta * 9), 0.5 + 4 / (8 * eta)]), abs=0.01)
-    assert plain == pytest.approx(widened([0.4, 0.5]), abs=0.01)
+    # f − target = n(s)·u(s,a) / (8·η·H·n(s,a)), and then gaps widen.
+    raised = [0.4 + 4 / (8 * eta * 9), 0.5 + 4 / (8 * eta)]
+    assert optimistic == pytest.approx(widened(raised, 0.3 if eta < math.inf else 0.7), abs=0.01)
+    assert plain == pytest.approx(widened([0.4, 0.5], 0.7), abs=0.01)
 
 
 def test_only_the_leverage_term_raises_an_untried_action():
     batch = bandit_batch([0, 0], [1.0, 1.0], [1 / 2, 100.0])
-    assert maximiser(batch)[0][1] >= batch.bound
-    assert maximiser(batch, eta=math.inf)[0][1] < 0.5
+    (_, optimistic), (_, plain) = maximiser(batch)
+    assert optimistic - plain >= Settings().value_headroom
+    assert maximiser(batch, eta=math.inf)[0][1] == plain
 
     (tried, untried), _ = maximiser(batch, value_term="literal")
     assert tried == pytest.approx(1 + 1 / (2 * 2), abs=0.01)
-    assert untried < 0.5
+    assert untried < tried
 
 
 def test_values_above_the_bound_get_no_gradient():
@@ -139,3 +139,41 @@ def test_terms_have_no_side_effects(name, observations):
     first, second = learner.hypothesis.terms(batch), learner.hypothesis.terms(batch)
     assert torch.equal(objective(first, 1), objective(second, 1))
     assert leaves(agent.state_dict()) == leaves(before)
+
+
+@pytest.mark.parametrize(
+    "rewards", [[1.0] * 99 + [-5e4], [3e5] * 4, [1e-3, 3e-3]], ids=["gamble", "huge", "tiny"]
+)
+def test_q_settles_at_the_mean_however_far_that_is_from_the_median(rewards):
+    batch = bandit_batch([0] * len(rewards), rewards, [1.0])
+    assert maximiser(batch, eta=math.inf)[1][0] == pytest.approx(
+        sum(rewards) / len(rewards), rel=0.02, abs=1e-4
+    )
+
+
+def test_a_return_stops_before_the_first_action_that_is_off_policy():
+    is_on_policy = torch.tensor([[True, True], [True, False], [False, True], [True, True]])
+    is_real = torch.tensor([[True, True]] * 3 + [[True, False]])
+    later = Later(None, torch.tensor([[10.0, 100.0]] * 4), None, torch.full((4, 2), 0.5), is_real, None)
+    batch = bandit_batch([0] * 4, [1.0] * 4, [1.0])._replace(discount=torch.full((4,), 0.5), later=later)
+    reward, discount, last = (each.tolist() for each in bellman.multi_step(batch, is_on_policy))
+    assert (reward, discount, last) == ([31, 6, 1, 6], [0.125, 0.25, 0.5, 0.25], [2, 1, 0, 1])
+
+
+@pytest.mark.parametrize("name", ["mex-mf", "mex-rnn", "ucb-mf"])
+@pytest.mark.parametrize("actions", [spaces.Discrete(2), spaces.Box(-1, 1, (1,))])
+def test_on_the_same_data_optimism_changes_nothing_in_the_saved_policy(name, actions):
+    def policy_and_optimism(eta):
+        agent = Agent(
+            name, spaces.Box(0, 1, (2,)), actions, eta=eta, warm_up_steps=20, hidden=[8], batch_size=16
+        )
+        rng = np.random.default_rng(0)
+        actions.seed(0)
+        for step in range(60):
+            agent.observe(rng.random(2), actions.sample(), rng.random(), rng.random(2), step % 3 == 0, False)
+        values = agent.learner.start_values(agent.spaces.observations.encode_one([0.5, 0.5]), None)
+        return leaves(agent.policy().state_dict()), values.optimistic - values.plain
+
+    (bold, optimism), (timid, none) = policy_and_optimism(0.01), policy_and_optimism(math.inf)
+    assert bold == timid
+    assert optimism > none == 0

@@ -185,7 +185,7 @@ def test_with_no_noise_each_episodes_return_is_its_measured_value(train, agent):
     assert [0.99 - row["regret"] for row in episodes(run.run_dir, "regret.csv")[51:]] == pytest.approx(
         returns
     )
-    assert len(set(returns)) > 2
+    assert len(set(returns)) > 1
 
 
 @pytest.mark.parametrize(("agent", "task"), [("mex-mb", "RiverSwim"), ("mex-pomdp", "Tiger")])

@@ -11,7 +11,7 @@ from tasks import Cue
 
 from mex_torch import Agent, MexError
 from mex_torch.data.replay import Transition
-from mex_torch.hypotheses.bellman import OPTIMISTIC, PLAIN, squared_average_error
+from mex_torch.hypotheses.bellman import squared_average_error
 from mex_torch.hypotheses.discrete_q import DiscreteQ
 from mex_torch.hypotheses.reference import Reference
 from mex_torch.networks.optimiser import Adam
@@ -81,16 +81,16 @@ def test_a_wider_confidence_set_has_a_smaller_multiplier(train, agent):
     assert multiplier(100) < multiplier(0.01) / 4
 
 
-def test_a_prior_is_independent_between_members_and_spares_the_plain_head():
-    def q(prior_scale):
-        settings = Settings(members=64, prior_scale=prior_scale)
-        return (
-            DiscreteQ(9, 2, settings, torch.Generator().manual_seed(0)).online(torch.eye(9)).view(64, 9, 2, 2)
-        )
-
-    prior = (q(2.0) - q(0.0)).detach()
-    assert prior[:, :, PLAIN].abs().max() == 0
-    assert prior[:, :, OPTIMISTIC].std(dim=0).mean() == pytest.approx(4, rel=0.1)
+def test_a_prior_is_independent_between_members_and_spares_the_plain_fit():
+    with_prior, without = (
+        DiscreteQ(9, 2, Settings(members=64, prior_scale=scale), torch.Generator().manual_seed(0))
+        for scale in (2.0, 0.0)
+    )
+    states = torch.eye(9)
+    assert torch.equal(with_prior.online(states), without.online(states))
+    assert (with_prior.optimism(states) - without.optimism(states)).std(dim=0).mean().item() == pytest.approx(
+        4, rel=0.1
+    )
 
 
 @pytest.mark.parametrize("agent", ["ps-mf", "ps-mb"])

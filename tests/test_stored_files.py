@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from collections import Counter
 
 import numpy as np
 import pytest
@@ -13,13 +12,14 @@ from tasks import OneStep, Walk
 import mex_torch
 from mex_torch import MexError
 from mex_torch.cli import main
+from mex_torch.measure.evaluation import Evaluation
 from mex_torch.report.results import collect
 
 # Written by the release that introduced each format. Never regenerate one: add a migration instead.
 STORE = TESTS / "stored_runs"
 STORED_RUNS = sorted(path.parent for path in STORE.rglob("checkpoint.pt"))
 STORED_SWEEPS = sorted(path.parent for path in STORE.rglob("suite.toml"))
-# Format 1's own records of where episodes began, and recurrent state. The tests after that one cover them.
+# Format 1's own records of episodes, its scales' statistics, and the random priors of its optimistic heads.
 REWORKED = {
     "windows",
     "groups",
@@ -29,9 +29,9 @@ REWORKED = {
     "previous",
     "history",
     "running_sum",
-    "discount",
     "length",
 }
+REWORKED |= {"discount", "features", "members", "reference", "frequencies", "phases", "amplitudes"}
 
 
 def name_of(path):
@@ -67,25 +67,58 @@ def test_a_stored_run_resumes_with_what_it_had_learned(stored, tmp_path):
     assert [row["step"] for row in rows] == np.cumsum([row["length"] for row in rows]).tolist()
 
 
+def is_carried_over(old, new):
+    """Whole, or for a network with two heads, as its first members' plain head."""
+    if not isinstance(old, list):
+        return type(new) is not list and old == new
+    if repr(old) == repr(new) or np.ndim(old) != 3 or np.ndim(new) != 3:
+        return repr(old) == repr(new)
+    old, new = np.array(old)[: len(new)], np.array(new)
+    plain = old[..., old.shape[2] // 2 :]
+    return np.array_equal(old, new) or np.array_equal(plain, new)
+
+
 @pytest.mark.parametrize("stored", STORED_RUNS, ids=name_of)
 def test_a_stored_agent_is_loaded_whole(stored, tmp_path):
-    """Saved again with no step taken, it has every number that it had: Adam's, the counts and the replay."""
+    """Saved again with no step taken, it has its weights, Adam's moments, the counts and the replay."""
     folder = shutil.copytree(stored, tmp_path / "run")
     (folder / "summary.json").unlink()
     resume(folder)
     before, after = (torch.load(each / "checkpoint.pt") for each in (stored, folder))
     assert after["state"]["seconds"] > before["state"]["seconds"], "it was saved again"
+    reworked = REWORKED if before["format"] == 1 else set()
     before, after = (leaves(each["state"]["loop"]["agent"]) for each in (before, after))
     assert ("experience", "replay", "reward") in before
-    lost = Counter(repr(value) for path, value in before.items() if REWORKED.isdisjoint(path))
-    lost -= Counter(
-        repr(value[0] if path[-1] == "playing" and value else value) for path, value in after.items()
-    )
-    assert not [
-        path
-        for path, value in before.items()
-        if lost[repr(value)] and repr(float(value)) not in map(repr, after.values())
-    ]
+    for path, value in before.items():
+        places = [path] if path in after else list(after)
+        if reworked.isdisjoint(str(part).rpartition(".")[2] for part in path):
+            assert any(is_carried_over(value, after[each]) for each in places), path
+
+
+def test_a_stored_policy_is_replaced_only_by_one_as_good(tmp_path, monkeypatch):
+    stored = STORE / "format1/continuous"
+    earned = json.loads((stored / "summary.json").read_text())["eval_return"]
+    folder = shutil.copytree(stored, tmp_path / "run")
+    scores = {}
+
+    def saved_action():
+        return mex_torch.load(folder).predict(np.float32([1, 0, 0]))[0].item()
+
+    def evaluate(policy, *_):
+        return Evaluation(
+            [earned if policy.predict(np.float32([1, 0, 0]))[0].item() == action else scores["new"]], 0
+        )
+
+    action = saved_action()
+    monkeypatch.setattr("mex_torch.run.evaluator.evaluate", evaluate)
+    scores["new"] = earned - 1
+    for steps in (260, 290):
+        run = resume(folder, steps=steps, checkpoint_every=10, eval_every=20)
+        assert (saved_action(), run.summary["eval_return"]) == (action, earned)
+        assert run.policy.predict(np.float32([1, 0, 0]))[0].item() == action
+    scores["new"] = earned + 1
+    assert resume(folder, steps=295).summary["eval_return"] == earned + 1
+    assert saved_action() != action
 
 
 @pytest.mark.parametrize("stored", sorted(STORE.rglob("summary.json")), ids=name_of)

@@ -10,6 +10,7 @@ from mex_torch.envs.wrappers import (
     AddNoise,
     Flicker,
     HideFeatures,
+    RepeatAction,
     ShowBelief,
     ShowHistory,
     ShowPredictiveState,
@@ -111,3 +112,16 @@ def test_a_mistake_in_a_wrappers_name_or_arguments_is_named(train, wrappers, mes
 def test_a_belief_is_refused_once_another_wrapper_has_changed_what_is_seen():
     with pytest.raises(MexError, match="its own observations"):
         ShowBelief(AddNoise(make("mex/Tiger-v0")))
+
+
+def test_a_repeated_action_earns_the_sum_and_stops_with_the_episode():
+    env, plain = (
+        RepeatAction(gymnasium.make("CartPole-v1", max_episode_steps=5), 3),
+        gymnasium.make("CartPole-v1"),
+    )
+    for each in (env, plain):
+        each.reset(seed=0)
+    first, second = env.step(1), env.step(0)
+    observations = [plain.step(action)[0] for action in (1, 1, 1, 0, 0)]
+    assert (first[1:4], second[1:4]) == ((3, False, False), (2, False, True))
+    assert np.array_equal([first[0], second[0]], observations[2::2])

@@ -69,7 +69,7 @@ class Agent:
         _check_device(settings.device)
         if settings.compile == "auto" and not can_compile(torch.device(settings.device)):
             settings = settings.model_copy(update={"compile": False})  # saved, so that resuming stays exact
-        self.settings = settings.with_defaults(agent_defaults(settings, bool(spaces.observations.images)))
+        self.settings = settings.with_defaults(agent_defaults(settings, spaces))
         self.spaces = spaces
         with fitting_in_memory():
             self.learner = Learner(spaces, self.settings, split_seed(settings.seed).agent)

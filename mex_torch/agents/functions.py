@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mex_torch.agents.accelerate import Accelerated
 from mex_torch.agents.update import Trained, update
-from mex_torch.data.experience import Batch
+from mex_torch.data.batch import Batch
 from mex_torch.hypotheses.base import View
 
 
@@ -30,9 +30,13 @@ def _excess(state: Trained, batch: Batch) -> Tensor | float:
 
 
 @torch.no_grad()
-def _act(state: Trained, inputs: Tensor, forbidden: Any, memory: Any, noise: Any, *, view: View) -> Tensor:
+def _act(
+    state: Trained, inputs: Tensor, forbidden: Any, memory: Any, knee: Tensor, noise: Any, *, view: View
+) -> Tensor:
     features = state.perception.encoder(inputs)
-    return state.f.act(view._replace(features=features, forbidden=forbidden, memory=memory, noise=noise))
+    return state.f.act(
+        view._replace(features=features, forbidden=forbidden, memory=memory, knee=knee, noise=noise)
+    )
 
 
 @torch.no_grad()

@@ -17,7 +17,8 @@ from mex_torch.agents.policy import Policy
 from mex_torch.agents.rounds import Rounds
 from mex_torch.agents.table import CLASSES
 from mex_torch.agents.update import Trained
-from mex_torch.data.experience import Batch, Experience
+from mex_torch.data.batch import Batch
+from mex_torch.data.experience import Experience
 from mex_torch.data.memory import fitting_in_memory
 from mex_torch.data.observation_scale import ObservationScale
 from mex_torch.data.replay import Transition
@@ -31,8 +32,8 @@ from mex_torch.rules.predictions import Layer, Predictions
 from mex_torch.settings import Settings
 from mex_torch.storage import State
 
-# Values are of order 1 in their own units, so no healthy loss comes near this.
-_DIVERGED_LOSS = 1e8
+# Values and weights are of order 1, so none that is healthy comes near these.
+_DIVERGED_LOSS, _DIVERGED_WEIGHT = 1e8, 1e4
 _UPDATES_BETWEEN_CHECKS = 100  # a check makes the CPU wait for the device
 _LATE_HANDOVER = 1_000  # steps
 
@@ -50,14 +51,13 @@ class Learner:
         unused: dict[str, float] = {} if RULES[rule].draws else {"members": 1, "prior_scale": 0.0}
         in_effect = settings.model_copy(update=unused | ({} if RULES[rule].constrains else {"radius": 0.0}))
         self._compiles = settings.compile is True
-        self._adopt(
-            CLASSES[hypothesis_class](
-                spaces._replace(features=self._perception.encoder.size), in_effect, self._generator
-            )
+        hypothesis = CLASSES[hypothesis_class](
+            spaces._replace(features=self._perception.encoder.size), in_effect, self._generator
         )
         self.experience = Experience(
-            spaces.observations, spaces.actions, in_effect, self._rng, self.hypothesis.has_memory
+            spaces.observations, spaces.actions, in_effect, self._rng, hypothesis.has_memory
         )
+        self._adopt(hypothesis)
         self.rounds = Rounds(settings)
         self.updates = self._handovers = 0
         self.terms: Terms | None = None  # of the latest update
@@ -70,6 +70,10 @@ class Learner:
     def _adopt(self, hypothesis: Hypothesis) -> None:
         settings = self.settings
         self.hypothesis, self.rule = hypothesis, self._new_rule()
+        experience = self.experience
+        experience.value_scale = (
+            experience.robust_scale if hypothesis.has_robust_units else experience.extreme_scale
+        )
         self._weights = [*self._perception.encoder.parameters(), *hypothesis.parameters()]
         self._state = Trained(
             hypothesis, self._perception, Adam(self._weights, settings.learning_rate, settings)
@@ -110,8 +114,15 @@ class Learner:
         if self._is_warming_up or self.rounds.acts_uniformly(step):
             return actions.sample(self._rng, forbidden)
         view, noise = self._host_view(observation, forbidden, step), self.hypothesis.action_noise(self._rng)
-        action = self._functions.act.as_array(view.features, view.forbidden, view.memory, noise, view=view)
-        if action.ndim and not math.isfinite(sum(action.tolist())):
+        action = self._functions.act.as_array(
+            view.features, view.forbidden, view.memory, view.knee, noise, view=view
+        )
+        # Only NaN can win an argmax for a forbidden action.
+        if (
+            not math.isfinite(sum(action.tolist()))
+            if action.ndim
+            else forbidden is not None and forbidden[action]
+        ):
             raise self._diverged()
         dither = self.settings.dither
         return actions.dither(action, dither, self._rng, forbidden) if dither else action
@@ -152,13 +163,20 @@ class Learner:
             # Choose between a table and networks only after the warm-up.
             if replay.added >= settings.warm_up_steps and not self.hypothesis.suits_data():
                 self._hand_over()
-            due = int((replay.added - settings.warm_up_steps) * settings.updates_per_step)
-            if due > self.updates:
+            if (due := self._updates_due()) > self.updates:
                 for batch in self.hypothesis.sample(self.experience, due - self.updates):
                     self.update(batch)
                 self._compile_if_due()
             self._hold_scale()
         self.hypothesis.prepare(self.rule.choose, ends_episode, ends_round)
+
+    def _updates_due(self) -> int:
+        """In all, by now."""
+        config = self.settings
+        steps = self.experience.replay.added - config.warm_up_steps
+        if config.updates_per_step != "auto":
+            return int(steps * config.updates_per_step)
+        return int(steps - max(0, steps - config.full_rate_steps) * (1 - self.hypothesis.later_update_rate))
 
     def update(self, sample: Batch) -> None:
         functions, replay = self._functions, self.experience.replay
@@ -199,8 +217,12 @@ class Learner:
             )
 
     def check_health(self) -> None:
-        loss_is_sane = self.terms is None or self.terms.mean_loss.abs().max() < _DIVERGED_LOSS
-        if not (loss_is_sane and all(math.isfinite(weights.detach().sum()) for weights in self._weights)):
+        # One outlier's error may be as large as the data are many.
+        limit = max(_DIVERGED_LOSS, (100 * len(self.experience.replay)) ** 2)
+        loss_is_sane = self.terms is None or self.terms.mean_loss.abs().max() < limit
+        if not (
+            loss_is_sane and all(weights.detach().abs().max() < _DIVERGED_WEIGHT for weights in self._weights)
+        ):
             raise self._diverged()
 
     def _diverged(self) -> Diverged:
@@ -214,7 +236,16 @@ class Learner:
         scale, values = self._held_scale or self.experience.observation_scale, self.experience.value_scale
         memory: Any = self._memory if step else None
         arrays: Any = scale.normalise(records), None if forbidden is None else forbidden[None]
-        return View(records, arrays[0], arrays[1], values.unit, values.horizon, step, memory)
+        return View(
+            records,
+            arrays[0],
+            arrays[1],
+            values.unit,
+            values.horizon,
+            np.float64(self.experience.robust_scale.knee),
+            step,
+            memory,
+        )
 
     @torch.no_grad()
     def _view(self, records: np.ndarray, forbidden: np.ndarray | None) -> View:
@@ -227,7 +258,8 @@ class Learner:
     def start_values(self, observation: np.ndarray, forbidden: np.ndarray | None) -> StartValues:
         """The discounted return predicted from an episode's first observation, in the env's reward units."""
         values = self.hypothesis.start_values(self._view(observation, forbidden))
-        return StartValues(*(value * self.experience.value_scale.unit for value in values))
+        scale = self.experience.value_scale
+        return StartValues(*(value * scale.unit + scale.baseline for value in values))
 
     @torch.no_grad()
     def predictions(self, layers: Iterable[tuple[Layer, np.ndarray]]) -> list[Predictions]:

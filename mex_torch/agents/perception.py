@@ -1,9 +1,9 @@
 """What lies between an observation and a hypothesis, so that no hypothesis class need know of images."""
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from mex_torch.data.experience import Batch
+from mex_torch.data.batch import Batch, within_windows
 from mex_torch.envs.observations import Observations
 from mex_torch.networks import Average
 from mex_torch.networks.encoder import Encoder, Inputs
@@ -33,21 +33,21 @@ class Perception(nn.Module):
         if batch.start_observation is not None:
             batch = batch._replace(start_observation=self.encoder(batch.start_observation))
         if windows := batch.windows:
-            encoded = self.encoder(windows.observation.flatten(end_dim=1)).unflatten(
-                0, windows.observation.shape[:2]
-            )
-            return batch._replace(
-                observation=windows.pick(encoded[:, :-1]),
-                next_observation=windows.pick(encoded.detach()[:, 1:]),
-                windows=windows._replace(observation=encoded),
-            )
+            encoded = self._encode_steps(windows.observation)
+            return within_windows(batch, encoded)._replace(windows=windows._replace(observation=encoded))
         with torch.no_grad():
-            following = self.encoder(batch.next_observation)
+            following, later = self.encoder(batch.next_observation), batch.later
+            later = later and later._replace(next_observation=self._encode_steps(later.next_observation))
+        unencoded = batch.observation[:, self._features :]
         return batch._replace(
             observation=self.encoder(batch.observation),
             next_observation=following,
-            unencoded=batch.observation[:, self._features :],
+            later=later,
+            unencoded=unencoded,
         )
+
+    def _encode_steps(self, inputs: Tensor) -> Tensor:
+        return self.encoder(inputs.flatten(end_dim=1)).unflatten(0, inputs.shape[:2])
 
     def upkeep(self, batch: Batch) -> Batch:
         """Follows the gradient step. Returns `batch` cut off from the encoder, which only it trains."""

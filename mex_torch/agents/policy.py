@@ -141,7 +141,6 @@ class Policy:
                 "channels": encoder.channels,
                 "weights": dict(encoder.state_dict()),
             },
-            "feature_range": self._scale.feature_range,
             self._network.kind: dict(self._network.state_dict()),
             "mask_network": dict(self._mask_network.state_dict()) if self._mask_network else None,
             "mask_key": self._mask_key,
@@ -151,7 +150,7 @@ class Policy:
 
 def from_state_dict(state: storage.State) -> Policy:
     observations = Observations(state["observations"])
-    scale = ObservationScale(observations, state["feature_range"])
+    scale = ObservationScale(observations)
     scale.load_state_dict(state["scale"])
     encoder = Encoder(
         encoder_inputs(observations),

@@ -15,7 +15,7 @@ from mex_torch.hypotheses.neural.hypothesis import NeuralModel
 from mex_torch.hypotheses.recurrent_q import RecurrentQ
 from mex_torch.hypotheses.tabular.hypothesis import TabularModel
 from mex_torch.rules import RULES
-from mex_torch.settings import BASELINES, IMAGE_DEFAULTS, Settings
+from mex_torch.settings import BASELINES, BODY_DEFAULTS, IMAGE_DEFAULTS, Settings
 
 # A subclass of `Hypothesis`, or a function that chooses one by the spaces.
 HypothesisClass = Callable[[Spaces, Settings, torch.Generator], Hypothesis]
@@ -55,7 +55,11 @@ def declarations(settings: Settings) -> type[Hypothesis]:
     return entry if isinstance(entry, type) and issubclass(entry, Hypothesis) else Hypothesis
 
 
-def agent_defaults(settings: Settings, has_images: bool = False) -> dict[str, Any]:
+def agent_defaults(settings: Settings, spaces: Spaces | None = None) -> dict[str, Any]:
     """The defaults that differ from those of `Settings` itself."""
-    defaults = declarations(settings).defaults | (IMAGE_DEFAULTS if has_images else {})
+    defaults = dict(declarations(settings).defaults)
+    if spaces and spaces.observations.images:
+        defaults |= IMAGE_DEFAULTS
+    if spaces and not isinstance(spaces.actions, DiscreteActions) and spaces.actions.size > 1:
+        defaults |= BODY_DEFAULTS
     return defaults | ({"discount": 1.0} if settings.measure == "regret" else {})

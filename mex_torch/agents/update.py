@@ -5,7 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from mex_torch.agents.perception import Perception
-from mex_torch.data.experience import Batch
+from mex_torch.data.batch import Batch
 from mex_torch.hypotheses.base import Hypothesis
 from mex_torch.networks.optimiser import Adam
 from mex_torch.objective import Terms, objective

@@ -47,17 +47,17 @@ class Chains:
     def _follow(
         self, gaps: np.ndarray, direction: int, slots: np.ndarray, lengths: np.ndarray | int, width: int = 0
     ) -> tuple[np.ndarray, np.ndarray]:
-        steps = np.arange(1, width or np.max(lengths))
-        goes_on = steps < np.reshape(lengths, (-1, 1))
-        # With one stream every gap is 1 or 0, so all steps can be taken at once.
-        moves = gaps.take(slots[:, None] + direction * (steps - 1), mode="wrap") * goes_on
+        # Steps are the first axis until the end, since NumPy is slow along a short last one.
+        steps = np.arange(width or np.max(lengths))[:, None]
+        walked, is_real = slots + direction * steps, steps < np.broadcast_to(lengths, slots.shape)
+        moves = gaps.take(walked[:-1], mode="wrap") * is_real[1:]
         if (moves > 1).any():
-            places = slots
-            for step in steps - 1:
-                moves[:, step] = gaps.take(places, mode="wrap") * goes_on[:, step]
-                places = places + direction * moves[:, step]
-        else:
-            moves = np.minimum.accumulate(moves, axis=1)
-        distances = np.column_stack([np.zeros_like(slots), moves.cumsum(axis=1)])
-        is_real = np.column_stack([np.ones(len(slots), np.bool_), moves > 0])
-        return (slots[:, None] + direction * distances) % self._capacity, is_real
+            for step in range(len(moves)):
+                moves[step] = gaps.take(walked[step], mode="wrap") * is_real[step + 1]
+                walked[step + 1] = walked[step] + direction * moves[step]
+            is_real[1:] = moves > 0
+        else:  # as with one stream, so all steps were taken at once
+            is_real[1:] = moves > 0
+            is_real = steps < np.where(is_real, len(steps), steps).min(axis=0)
+            walked = slots + direction * np.minimum(steps, is_real.sum(axis=0) - 1)
+        return (walked % self._capacity).T, is_real.T

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mex_torch.data.observation_scale import INPUT_LIMIT, ObservationScale
+from mex_torch.data.observation_scale import ObservationScale
 from mex_torch.data.observation_table import ObservationTable
 from mex_torch.data.tensors import to_tensor
 
@@ -37,10 +37,15 @@ class DeviceRows:
 
     def inputs(self, rows: np.ndarray, scale: ObservationScale) -> Tensor:
         """What `scale.normalise` gives for those rows."""
-        index = to_tensor(rows, self._device)
-        shifts = [to_tensor(each, self._device) for name in self._fields for each in scale.affine(name)]
-        parts = [
-            ((field.index_select(0, index) - centre) * factor).clamp(-INPUT_LIMIT, INPUT_LIMIT).float()
-            for field, centre, factor in zip(self._fields.values(), shifts[::2], shifts[1::2], strict=True)
-        ]
+        index, parts = to_tensor(rows, self._device), []
+        for name, field in self._fields.items():
+            values = field.index_select(0, index)
+            if name == "pixels":
+                centre, factor = (to_tensor(each, self._device) for each in scale.image_affine())
+                values = (values - centre) * factor
+            elif not scale.features.is_identity:
+                lowest, highest, centre, factor = to_tensor(scale.features.rows, self._device)
+                values = (values.clamp(lowest, highest) - centre) * factor
+                values = values / (values * values + 1).sqrt() * scale.features.limit
+            parts.append(values.float())
         return torch.cat(parts, dim=1)

@@ -2,74 +2,54 @@
 
 from collections import deque
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
+from mex_torch.data.batch import Batch, Later, Windows
 from mex_torch.data.device_rows import DeviceRows
 from mex_torch.data.leverage import Leverage
 from mex_torch.data.memory import MemoryEstimate
 from mex_torch.data.observation_scale import ObservationScale
 from mex_torch.data.replay import Replay, Transition
 from mex_torch.data.sampler import Sampler, Sequences
-from mex_torch.data.value_scale import ValueScale
+from mex_torch.data.value_scale import RobustValueScale, ValueScale
 from mex_torch.envs.actions import Actions
 from mex_torch.envs.observations import Observations
 from mex_torch.settings import Settings
 from mex_torch.storage import State, bytes_as_tensor
 
 _STEPS_BETWEEN_RESERVATIONS = 100
+_CALIBRATION_ROWS, _GOLDEN_RATIO = 8_192, (1 + 5**0.5) / 2
 _NUMBERS_DRAWN_AT_ONCE = 2**17  # more would not stay in the processor's cache
 
 
-class Windows(NamedTuple):
-    """The stretches of episodes that a batch's transitions are from, padded by repeating their last step."""
-
-    slot: Tensor  # [windows, steps]
-    observation: Tensor  # [windows, steps + 1, features]
-    action: Tensor  # [windows, steps + 1(, action size)]: the one before each observation
-    is_first: Tensor  # [windows]: whether it begins its episode, and so has no action before it
-    scored: Tensor  # [windows, steps]: neither context nor padding
-    places: Tensor  # [batch]: where each of the batch's transitions is, as window × steps + step
-
-    def pick(self, by_step: Tensor) -> Tensor:
-        """[windows, steps, ·] → [batch, ·]."""
-        return by_step.flatten(end_dim=1).index_select(0, self.places)
-
-
-class Batch(NamedTuple):
-    """Observations are normalised, and rewards and `bound` are in value units.
-
-    It is sampled as arrays, and an update gets it as tensors. In an imagined batch, `reward`,
-    `next_observation` and `discount` have an axis for heads after the first.
-    """
-
-    observation: Tensor  # [batch, features]
-    action: Tensor  # [batch] indices, or [batch, action size] in [−1, 1]
-    reward: Tensor  # [batch]
-    next_observation: Tensor  # [batch, features]
-    discount: Tensor  # [batch]; zero where the episode terminated
-    leverage: Tensor  # [batch, action bins]: u(s, ·), and zero for forbidden actions
-    data_size: Tensor  # []: transitions in the replay
-    horizon: Tensor  # []
-    bound: Tensor  # []
-    unit: Tensor  # []: one value unit, in the env's rewards
-    pairs: Tensor | None = None  # []: the states and actions that leverage tells apart
-    slot: Tensor | None = None  # [batch]: a number that stays with each transition
-    forbidden: Tensor | None = None  # [batch, actions], if the env masks actions
-    next_forbidden: Tensor | None = None
-    start_observation: Tensor | None = None  # [starts, features]: recent ones, for the literal value term
-    start_forbidden: Tensor | None = None
-    group: Tensor | None = None  # [batch], for the trajectory average: the same for a round's same step
-    windows: Windows | None = None  # for a hypothesis with memory
-    unencoded: Tensor | None = None  # [batch, ·]: the indices and pixels behind `observation`, once encoded
-    extras: Any = None  # tuples of tensors that the hypothesis drew for this update, such as noise
-
-
 # The fields that have no axis for the batch.
-_SHARED = {"data_size", "horizon", "bound", "unit", "pairs", "start_observation", "start_forbidden"}
+_SHARED = {
+    "data_size",
+    "horizon",
+    "bound",
+    "unit",
+    "knee",
+    "ceiling",
+    "worst",
+    "has_terminated",
+    "pairs",
+    "start_observation",
+    "start_forbidden",
+}
+
+
+def _split(joined: Any, count: int) -> Iterator[Any]:
+    """A batch, or its later steps, into `count` equal ones."""
+
+    def parts(name: str, field: Any) -> Any:
+        if field is None or name in _SHARED:
+            return [field] * count
+        return _split(field, count) if name == "later" else field.reshape(count, -1, *field.shape[1:])
+
+    return map(joined._make, zip(*map(parts, joined._fields, joined), strict=True))
 
 
 def _is_remote(device: torch.device) -> bool:
@@ -99,10 +79,12 @@ class Experience:
         self.sampler = Sampler(self.replay, self.leverage, settings, rng, in_windows)
         is_on_device = _is_remote(device) and not observations.indices
         self._device_rows = DeviceRows(self.replay.observations, device) if is_on_device else None
-        self.observation_scale = ObservationScale(observations, settings.feature_range)
-        self.value_scale = ValueScale(settings.discount, settings.value_headroom)
+        self.observation_scale = ObservationScale(observations)
+        self.extreme_scale, self.robust_scale = ValueScale(settings), RobustValueScale(settings)
+        self.value_scale: ValueScale = self.robust_scale  # whichever the hypothesis works in
         self._starts: deque[tuple[bytes, np.ndarray]] = deque(maxlen=settings.remembered_starts)
-        self._next_redraw = 1
+        self._next_redraw = self._next_calibration = 1
+        self._calibration_rows = max(64, min(_CALIBRATION_ROWS, 2**21 // observations.dtype.itemsize))
         self.counted = 0  # the transitions that the observation scale and the leverage have taken in
         numbers = settings.batch_size * (observations.features + observations.pixels + actions.bins)
         self._batches_at_once = max(1, _NUMBERS_DRAWN_AT_ONCE // numbers)
@@ -116,7 +98,8 @@ class Experience:
                 np.zeros(replay.actions, np.bool_) if transition.forbidden is None else transition.forbidden
             )
             self._starts.append((transition.observation.tobytes(), forbidden))
-        self.value_scale.update(transition, episode)
+        self.extreme_scale.update(transition, episode)
+        self.robust_scale.update(transition, episode)
         self.sampler.add()
         if replay.added % _STEPS_BETWEEN_RESERVATIONS == 0:
             replay.reserve(self._rows_per_transition)
@@ -128,7 +111,7 @@ class Experience:
             return
         numbers, self.counted = np.arange(self.counted, replay.added), replay.added
         slots = numbers % replay.capacity
-        self.observation_scale.update(replay.observations.take(replay.state[slots]))
+        self._calibrate(has_news=self.observation_scale.update(replay.observations.take(replay.state[slots])))
         if self._device_rows:
             self._device_rows.store(np.union1d(replay.state[slots], replay.next_state[slots]))
         if replay.added < self._next_redraw:
@@ -137,6 +120,23 @@ class Experience:
             self.leverage.redraw(self.observation_scale, self.rng)
             # Each time the data grow by half, which spreads a redraw's cost evenly over the steps.
             self._next_redraw = replay.added + len(replay) // 2 + 1
+
+    def _calibrate(self, has_news: bool) -> None:
+        """Whenever the data have grown by a tenth, at the end of the warm-up, and after a surprise."""
+        replay, size, warm_up = self.replay, len(self.replay), self._settings.warm_up_steps
+        is_due, is_warming_up = replay.added >= self._next_calibration, self._next_calibration <= warm_up
+        if is_due or has_news:
+            # Spaced by the golden ratio, which falls in step with no episode length.
+            spaced = (np.arange(self._calibration_rows) * _GOLDEN_RATIO % 1 * size).astype(int)
+            slots = np.union1d(spaced, replay.slots(np.arange(min(size, self._settings.burst_steps))))
+            self.observation_scale.calibrate(
+                replay.observations.take(replay.state[slots]), self._settings, is_warming_up
+            )
+        if is_due or self.robust_scale.is_stale:
+            self.robust_scale.calibrate(replay.reward[:size], replay.terminated[:size], is_warming_up)
+        if is_due:
+            following = replay.added + size // 10 + 1
+            self._next_calibration = min(following, warm_up) if replay.added < warm_up else following
 
     @property
     def _rows_per_transition(self) -> float:
@@ -148,35 +148,34 @@ class Experience:
             self.memory.check(self.replay.capacity, self._rows_per_transition, self.leverage.cells)
 
     def batches(self, count: int, return_steps: int = 1, padded: bool = False) -> Iterator[Batch]:
-        """Each reward is the discounted sum of up to `return_steps`, and the next observation follows it.
+        """Each transition comes with up to `return_steps − 1` later ones, unless the loss is by groups.
 
         With `padded`, a batch of windows has `batch_size` of their scored transitions, and a recurring shape.
         """
         size, sampler = self._settings.batch_size, self.sampler
+        return_steps = return_steps if sampler.has_fixed_shapes else 1
         if self._in_windows:
-            yield from (self._window_batch(padded and sampler.has_fixed_shapes) for _ in range(count))
+            yield from (
+                self._window_batch(return_steps, padded and sampler.has_fixed_shapes) for _ in range(count)
+            )
         elif not sampler.has_fixed_shapes:
-            yield from (self._batch(sampler.steps(size, return_steps)) for _ in range(count))
+            yield from (self._batch(sampler.steps(size)) for _ in range(count))
         else:
             for first in range(0, count, self._batches_at_once):
                 together = min(count - first, self._batches_at_once)
-                joined = self._batch(sampler.steps(size, return_steps, together))
-                columns = (
-                    [each] * together
-                    if name in _SHARED or each is None
-                    else each.reshape(together, size, *each.shape[1:])
-                    for name, each in joined._asdict().items()
-                )
-                yield from map(Batch._make, zip(*columns, strict=True))
+                yield from _split(self._batch(sampler.steps(size, return_steps, together)), together)
 
-    def _window_batch(self, padded: bool) -> Batch:
+    def _window_batch(self, return_steps: int, padded: bool) -> Batch:
         size = self._settings.batch_size
         windows = self.sampler.windows(size, padded=padded)
-        index = np.flatnonzero(windows.scored)
+        places, width = np.flatnonzero(windows.scored), windows.slots.shape[1]
         if padded:  # evenly spaced from a random start, so that each is as likely as the next
-            index = index[(np.arange(size) * len(index) + self.rng.integers(len(index))) // size]
-        slots = windows.slots.ravel()[index, None]
-        return self._batch(Sequences(slots, slots >= 0))._replace(windows=self._windows(windows, index))
+            places = places[(np.arange(size) * len(places) + self.rng.integers(len(places))) // size]
+        window, step = np.divmod(places[:, None], width)
+        steps = step + np.arange(return_steps)
+        within = window, steps.clip(max=width - 1)
+        batch = self._batch(Sequences(windows.slots[within], windows.scored[within] & (steps < width)))
+        return batch._replace(windows=self._windows(windows, window * width + within[1]))
 
     def latest(self) -> Batch:
         """The newest transition alone, with no leverage."""
@@ -193,21 +192,25 @@ class Experience:
         return self.observation_scale.normalise(self.replay.observations.take(rows))
 
     def _batch(self, sequences: Sequences, is_counted: bool = True) -> Batch:
-        replay, values = self.replay, self.value_scale
-        slots, last = sequences.slots[:, 0], sequences.slots[:, -1]
-        inputs = self._inputs(np.concatenate([replay.state[slots], replay.next_state[last]]), is_counted)
+        replay, values, path, slots = self.replay, self.value_scale, sequences.slots, sequences.slots[:, 0]
+        inputs = self._inputs(self.rows_of(path).ravel(), is_counted).reshape(
+            len(slots), path.shape[1] + 1, -1
+        )
         # A truncated episode could have gone on, so only termination stops the bootstrap.
-        reward, discount = replay.reward[slots], self._discounts.take(replay.terminated[last])
-        if sequences.slots.shape[1] > 1:
-            weights = replay.discount ** np.arange(sequences.slots.shape[1])
-            reward = (replay.reward[sequences.slots] * sequences.scored) @ weights
-            discount = discount * weights[sequences.scored.sum(axis=1) - 1].astype(np.float32)
+        actions, terminated = replay.action.take(path, axis=0), replay.terminated.take(path)
+        discounts, forbidden = (
+            self._discounts.take(terminated),
+            replay.forbidden(path, 1) if replay.masked else None,
+        )
+        rewards = (
+            (replay.reward.take(path) - values.offset - values.end_cost * terminated) / values.unit
+        ).astype(np.float32)
         fields: dict[str, Any] = {
-            "observation": inputs[: len(slots)],
-            "action": replay.action[slots],
-            "reward": (reward / values.unit).astype(np.float32),
-            "next_observation": inputs[len(slots) :],
-            "discount": discount,
+            "observation": inputs[:, 0],
+            "action": actions[:, 0],
+            "reward": rewards[:, 0],
+            "next_observation": inputs[:, 1],
+            "discount": discounts[:, 0],
             "leverage": self.leverage.of_all_actions(slots)
             if is_counted
             else np.zeros((1, replay.actions), np.float32),
@@ -215,12 +218,19 @@ class Experience:
             "horizon": np.float64(values.horizon),
             "bound": np.float64(values.bound),
             "unit": np.float64(values.unit),
+            "knee": np.float64(self.robust_scale.knee),
+            "ceiling": np.float64(self.robust_scale.ceiling),
+            "worst": np.float64(self.robust_scale.worst),
+            "has_terminated": np.bool_(self.robust_scale.has_terminated),
             "pairs": np.float64(self.leverage.pairs),
             "slot": slots,
             "group": self.sampler.group_labels(slots),
         }
-        if replay.masked:
-            fields |= {"forbidden": replay.forbidden(slots, 0), "next_forbidden": replay.forbidden(last, 1)}
+        if path.shape[1] > 1:
+            columns: tuple[Any, ...] = actions, rewards, inputs[:, 1:], discounts, sequences.scored, forbidden
+            fields["later"] = Later._make(each if each is None else each[:, 1:] for each in columns)
+        if forbidden is not None:
+            fields |= {"forbidden": replay.forbidden(slots, 0), "next_forbidden": forbidden[:, 0]}
             fields["leverage"][fields["forbidden"]] = 0
         if self._settings.value_term == "literal":
             fields |= self._start_fields()
@@ -235,7 +245,7 @@ class Experience:
         forbidden = np.array([mask for _, mask in starts]) if self.replay.masked else None
         return {"start_observation": self.observation_scale.normalise(records), "start_forbidden": forbidden}
 
-    def _windows(self, windows: Sequences, index: np.ndarray) -> Windows:
+    def _windows(self, windows: Sequences, places: np.ndarray) -> Windows:
         replay, slots, rows = self.replay, windows.slots, self.rows_of(windows.slots)
         before, _ = replay.episodes.back(slots[:, 0], 1)
         fields: tuple[Any, ...] = (
@@ -244,7 +254,7 @@ class Experience:
             replay.action[np.column_stack([before, slots])],
             replay.step[slots[:, 0]] == 0,
             windows.scored,
-            index,
+            places,
         )
         return Windows(*fields)
 
@@ -253,7 +263,9 @@ class Experience:
             "replay": self.replay.state_dict(),
             "leverage": self.leverage.state_dict(),
             "observation_scale": self.observation_scale.state_dict(),
-            "value_scale": self.value_scale.state_dict(),
+            "value_scale": self.extreme_scale.state_dict(),
+            "robust_scale": self.robust_scale.state_dict(),
+            "next_calibration": self._next_calibration,
             "starts": [
                 [bytes_as_tensor(record), torch.tensor(forbidden)] for record, forbidden in self._starts
             ],
@@ -268,7 +280,9 @@ class Experience:
             self._device_rows.reload()
         self.leverage.load_state_dict(state["leverage"])
         self.observation_scale.load_state_dict(state["observation_scale"])
-        self.value_scale.load_state_dict(state["value_scale"])
+        self.extreme_scale.load_state_dict(state["value_scale"])
+        self.robust_scale.load_state_dict(state["robust_scale"])
+        self._next_calibration = state["next_calibration"]
         self._starts.extend(
             (record.numpy().tobytes(), mask.numpy().copy()) for record, mask in state["starts"]
         )

@@ -46,7 +46,7 @@ class Leverage:
             (observations.features + observations.pixels + observations.categories, config.cell_directions)
         )
         self._offset = np.zeros(config.cell_directions)
-        self._scale = ObservationScale(observations, config.feature_range)  # as it was at the last redraw
+        self._scale = ObservationScale(observations)  # as it was at the last redraw
         self._ridge = config.exact_ridge
         # 1, or less where cells had to be wider than the data's deviation. They are then no longer
         # neighbourhoods, and a low count says little about what is unknown.

@@ -6,36 +6,40 @@ import numpy as np
 import torch
 
 from mex_torch.envs.observations import Observations
+from mex_torch.settings.constants import DataConfig
 from mex_torch.storage import State
 
-_NEGLIGIBLE_RANGE = 1e-20
-# An episode's last observation, or one that a saved policy meets, can lie far outside the range.
-INPUT_LIMIT = 1e4
+_NEGLIGIBLE = 1e-20
+_CLIP = 1e15  # deviations. Features are clipped there first, so that nothing overflows
 
 
 class ObservationScale:
     """Turns observation records into a network's inputs: features, indices as they are, and pixels."""
 
-    def __init__(self, observations: Observations, feature_range: float) -> None:
+    def __init__(self, observations: Observations) -> None:
         self._size, self._has_indices = observations.features, bool(observations.indices)
-        self.feature_range = feature_range
-        self._features = _FeatureScale(self._size, observations.dtype["features"].base, feature_range)
+        self.features = _FeatureScale(self._size, observations.dtype["features"].base)
         self._images = [_ImageScale(shape) for shape in observations.images]
         self._image_starts = np.cumsum([math.prod(shape) for shape in observations.images])[:-1]
 
-    def update(self, observations: np.ndarray) -> None:
-        self._features.update(observations["features"][:, : self._size])
+    def update(self, observations: np.ndarray) -> bool:
+        """Returns whether `calibrate` is due, since a feature is no longer 0 or 1."""
         for image, pixels in self._split(observations):
             image.update(pixels)
+        return self.features.update(observations["features"][:, : self._size])
+
+    def calibrate(self, observations: np.ndarray, config: DataConfig, afresh: bool) -> None:
+        """On a fair sample of all the data."""
+        self.features.calibrate(observations["features"][:, : self._size], config, afresh)
 
     def normalise(self, observations: np.ndarray) -> np.ndarray:
         """[batch] records → [batch, features + indices + pixels] in float32."""
         features = observations["features"]
         if self._has_indices:
-            scaled = self._features.normalise(features[:, : self._size])
+            scaled = self.features.normalise(features[:, : self._size])
             features = np.concatenate([scaled, features[:, self._size :]], axis=1)
         else:
-            features = self._features.normalise(features)
+            features = self.features.normalise(features)
         features = features.astype(np.float32, copy=False)
         if not self._images:
             return features
@@ -43,10 +47,8 @@ class ObservationScale:
         parts = [part for part in parts if part.shape[1]]
         return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
 
-    def affine(self, field: str) -> tuple[np.ndarray, np.ndarray]:
-        """The centre and factor by which `normalise` treats "features" or "pixels"."""
-        if field == "features":
-            return self._features.affine()
+    def image_affine(self) -> tuple[np.ndarray, np.ndarray]:
+        """The centre and factor by which `normalise` treats the pixels."""
         centres, factors = zip(*(image.affine() for image in self._images), strict=True)
         return np.concatenate(centres), np.concatenate(factors)
 
@@ -59,80 +61,88 @@ class ObservationScale:
 
     def state_dict(self) -> State:
         return {
-            "features": self._features.state_dict(),
+            "features": self.features.state_dict(),
             "images": [each.state_dict() for each in self._images],
         }
 
     def load_state_dict(self, state: State) -> None:
-        self._features.load_state_dict(state["features"])
+        self.features.load_state_dict(state["features"])
         for image, stored in zip(self._images, state["images"], strict=True):
             image.load_state_dict(stored)
 
 
 class _FeatureScale:
-    """Centres each feature and scales it by its range so far.
+    """Standardises by statistics that leave outliers out, and squashes `z` to `z / √(1 + (z/limit)²)`.
 
-    Features that have only ever been 0 or 1 are left alone, so one-hot inputs stay sparse.
+    Features that have only ever been 0 or 1 are not centred or scaled, so one-hot inputs stay sparse.
     """
 
-    def __init__(self, size: int, precision: np.dtype, scaled_range: float) -> None:
-        self._precision, self._range = precision, scaled_range
-        self._count = 0
-        self._mean = np.zeros(size)
-        self._low, self._high = np.full(size, np.inf), np.full(size, -np.inf)
-        self._binary = np.ones(size, np.bool_)
-        self._refresh()
+    def __init__(self, size: int, precision: np.dtype) -> None:
+        self._precision, self._binary = precision, np.ones(size, np.bool_)
+        self._set(np.zeros((3, size)), limit=1.0)
 
-    def update(self, features: np.ndarray) -> None:
-        """[batch, size]."""
-        self._count += len(features)
-        self._mean += (features.mean(axis=0, dtype=np.float64) - self._mean) * (len(features) / self._count)
-        if self._binary.any():
-            self._binary &= ((features == 0) | (features == 1)).all(axis=0)
-        np.minimum(self._low, features.min(axis=0), out=self._low)
-        np.maximum(self._high, features.max(axis=0), out=self._high)
-        self._refresh()
+    def update(self, features: np.ndarray) -> bool:
+        if not self._binary.any():
+            return False
+        changed = self._binary & ((features != 0) & (features != 1)).any(axis=0)
+        self._binary ^= changed
+        return bool(changed.any())
+
+    def calibrate(self, features: np.ndarray, config: DataConfig, afresh: bool) -> None:
+        columns = features.T[~self._binary].astype(np.float64)
+        distances = abs(columns - np.quantile(columns, 0.5, axis=1, method="lower", keepdims=True))
+        # Among those that are off the median, since a feature such as a contact force is mostly at it.
+        moved = np.count_nonzero(distances, axis=1, keepdims=True)
+        spread = np.take_along_axis(np.sort(distances), len(features) - 1 - moved // 4, axis=1)
+        # A policy that holds a feature still must not make its other values outliers. So the spread and
+        # the deviation only grow, unless they prove to have been an outlier's.
+        old = self._statistics[:, ~self._binary]
+        _, deviation, before = old
+        lasts = (before < config.feature_outlier**3 * spread[:, 0]) & (not afresh)
+        spread = np.maximum(spread[:, 0], before * lasts)
+        is_usual = distances <= config.feature_outlier * spread[:, None]
+        deviation = np.max(
+            [columns.std(axis=1, where=is_usual), 2 * spread / config.feature_limit, deviation * lasts],
+            axis=0,
+        )
+        new = np.array([columns.mean(axis=1, where=is_usual), deviation, spread])
+        # Any change shifts what the networks have learned, so a feature's scale stays until it is well out.
+        stays = lasts & (abs(new[:2] - old[:2]) <= config.feature_slack * old[1]).all(axis=0)
+        self._statistics[:, ~self._binary] = np.where(stays, old, new)
+        self._set(self._statistics, config.feature_limit)
+
+    def _set(self, statistics: np.ndarray, limit: float) -> None:
+        """Its rows are the centre, the deviation, and the typical distance from the median."""
+        self._statistics, self.limit = statistics, limit
+        centre, deviation = statistics[0], np.where(statistics[1] > _NEGLIGIBLE, statistics[1], 1)
+        self.is_identity, largest = bool(self._binary.all()), np.finfo(self._precision).max
+        reach = np.minimum(deviation, largest / 2 / _CLIP) * _CLIP
+        ends = (centre + np.array([[-1], [1]]) * reach).clip(-largest, largest)
+        # As rows, since NumPy is quickest on arrays of one shape.
+        self.rows = np.array([*ends, centre, 1 / (limit * deviation)], self._precision)[:, None]
+        self._lowest, self._highest, self._centre, self._factor = self.rows
+        self._one, self._limit = np.ones_like(self._centre), np.full_like(self._centre, limit)
 
     def normalise(self, features: np.ndarray) -> np.ndarray:
-        if self._all_binary:
+        if self.is_identity:
             return features
-        # Clipped first, so that nothing overflows.
         inputs = np.maximum(np.minimum(features, self._highest), self._lowest)
         inputs -= self._centre
         inputs *= self._factor
+        inputs /= np.sqrt(inputs * inputs + self._one)
+        inputs *= self._limit
         return inputs
 
-    def affine(self) -> tuple[np.ndarray, np.ndarray]:
-        if self._all_binary:
-            return np.zeros_like(self._mean, self._precision), np.ones_like(self._mean, self._precision)
-        return self._centre[0], self._factor[0]
-
-    def _refresh(self) -> None:
-        self._all_binary = bool(self._binary.all())
-        if not self._all_binary:
-            extent = self._high - self._low
-            extent[self._binary | (extent < _NEGLIGIBLE_RANGE)] = self._range
-            centre, factor = np.where(self._binary, 0, self._mean), self._range / extent
-            largest = np.finfo(self._precision).max
-            reach = np.minimum(INPUT_LIMIT * extent / self._range, largest / 2)
-            limits = (centre + np.array([[-1], [1]]) * reach).clip(-largest, largest)
-            # As rows, since NumPy is quickest on arrays of one shape.
-            rows = np.array([centre, factor, *limits], self._precision)[:, None]
-            self._centre, self._factor, self._lowest, self._highest = rows
-
-    def _statistics(self) -> dict[str, np.ndarray]:
-        return {"mean": self._mean, "low": self._low, "high": self._high, "binary": self._binary}
-
     def state_dict(self) -> State:
-        return {"count": self._count} | {
-            name: torch.tensor(array) for name, array in self._statistics().items()
+        return {
+            "binary": torch.tensor(self._binary),
+            "statistics": torch.tensor(self._statistics),
+            "limit": self.limit,
         }
 
     def load_state_dict(self, state: State) -> None:
-        self._count = state["count"]
-        for name, array in self._statistics().items():
-            array[:] = state[name].numpy()
-        self._refresh()
+        self._binary[:] = state["binary"].numpy()
+        self._set(state["statistics"].numpy().copy(), state["limit"])
 
 
 class _ImageScale:

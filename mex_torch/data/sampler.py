@@ -85,7 +85,7 @@ class Sampler:
         slots = self._with_groups(self._choose(math.ceil(size / self._group_size), batches).ravel())
         if length == 1:
             return Sequences(slots[:, None], np.ones((len(slots), 1), np.bool_))
-        return Sequences(*self._replay.episodes.walk(slots, length))
+        return Sequences(*self._replay.episodes.walk(slots, length, width=length))
 
     def windows(self, size: int, uniformly: bool = False, padded: bool = False) -> Sequences:
         """About `size` transitions are scored. If `uniformly`, none repeats and none is favoured.

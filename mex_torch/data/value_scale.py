@@ -1,42 +1,58 @@
-"""Units for values, taken from the data so that one set of defaults fits any task."""
+"""Units for values, taken from the data so that one set of defaults fits any task.
+
+docs/objective.md defines each under "Units".
+"""
+
+import math
+
+import numpy as np
 
 from mex_torch.data.replay import Episode, Transition
+from mex_torch.settings import Settings
 from mex_torch.storage import State
 
 
 class ValueScale:
-    """The size of values, their bound and the horizon, from the rewards seen.
+    """The size of values, their bound and the horizon, from the largest returns so far.
 
     It follows the running sum `R ← discount·R + reward`, which is as large as a discounted
     return but is known at every step, even in an episode that never ends.
     """
 
-    def __init__(self, discount: float, headroom: float) -> None:
-        self._discount, self._headroom = discount, headroom
+    offset = 0.0  # what is taken from each reward
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings, self._discount = settings, settings.discount
         self._largest_size = self._best = 0.0
         self._longest = 0
 
     def update(self, transition: Transition, episode: Episode) -> None:
         self._largest_size = max(self._largest_size, abs(episode.running_return), abs(transition.reward))
-        self._best = max(self._best, episode.running_return)
-        self._longest = max(self._longest, episode.steps)
+        self._note_return(episode.running_return, transition, episode.steps)
+
+    def _note_return(self, running_return: float, transition: Transition, steps: int) -> None:
+        self._best, self._longest = max(self._best, running_return), max(self._longest, steps)
         # Values run on past a time limit, so the bound must allow for such episodes end to end.
-        if (
-            transition.truncated
-            and not transition.terminated
-            and (unplayed := self._discount**episode.steps) < 1
-        ):
-            self._best = max(self._best, episode.running_return / (1 - unplayed))
+        if transition.truncated and not transition.terminated and (unplayed := self._discount**steps) < 1:
+            self._best = max(self._best, running_return / (1 - unplayed))
+
+    @property
+    def end_cost(self) -> float:
+        return 0.0
+
+    @property
+    def baseline(self) -> float:
+        return 0.0
 
     @property
     def unit(self) -> float:
-        """The reward that a network's output of 1 stands for. Any unit will do until there is a reward."""
+        """One value unit, in the env's rewards. Any unit will do until there is a reward."""
         return self._largest_size or 1.0
 
     @property
     def bound(self) -> float:
         """The largest value that any hypothesis may predict, in value units."""
-        return self._best / self.unit + self._headroom
+        return self._best / self.unit + self._settings.value_headroom
 
     @property
     def horizon(self) -> float:
@@ -48,3 +64,125 @@ class ValueScale:
 
     def load_state_dict(self, state: State) -> None:
         self._largest_size, self._best, self._longest = state["largest_size"], state["best"], state["longest"]
+
+
+class RobustValueScale(ValueScale):
+    """The same from typical rewards, so that no outlier, penalty or constant sets the unit.
+
+    Rewards are less `offset`, and one that ends its episode is less `end_cost` too, which is the offset that
+    would have followed. So every value moves by `baseline`, and no policy changes its rank.
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self.offset = self._unit = self._knee = self._lowest = self._highest = 0.0
+        self._shortest, self._was_truncated = (
+            math.inf,
+            False,
+        )  # of the episodes that terminated, and any other
+        self.is_stale = False  # whether a reward has come that is unlike any before
+
+    @property
+    def has_terminated(self) -> bool:
+        return self._shortest < math.inf
+
+    @property
+    def _has_one_length(self) -> bool:
+        return self._shortest == self._longest and not self._was_truncated
+
+    def _offsets(self, steps: float) -> float:
+        """The discounted sum of that many."""
+        return self.offset and self.offset * (1 - self._discount**steps) / (1 - self._discount)
+
+    @property
+    def end_cost(self) -> float:
+        """Where all episodes are equally long, none loses anything by ending."""
+        return 0.0 if self._has_one_length else self._discount * self._offsets(math.inf)
+
+    @property
+    def baseline(self) -> float:
+        """What the offset has taken from the value of a first state."""
+        return self._offsets(self._longest if self._has_one_length else math.inf)
+
+    def update(self, transition: Transition, episode: Episode) -> None:
+        ending = 0.0
+        if transition.terminated:
+            self._shortest, self._longest = (
+                min(self._shortest, episode.steps),
+                max(self._longest, episode.steps),
+            )
+            ending = self.end_cost
+        elif transition.truncated:
+            self._was_truncated = True
+        self._note_return(
+            episode.running_return - self._offsets(episode.steps) - ending, transition, episode.steps
+        )
+        reward = transition.reward - self.offset - ending
+        if not self._lowest <= reward <= self._highest:
+            self.is_stale |= not 2 * self._lowest <= reward <= 2 * self._highest
+            self._lowest, self._highest = min(self._lowest, reward), max(self._highest, reward)
+
+    def calibrate(self, rewards: np.ndarray, terminated: np.ndarray, is_warming_up: bool) -> None:
+        """On all of a replay. Once networks are learning, the offset stays."""
+        config, self.is_stale = self._settings, False
+        if is_warming_up:
+            self._choose_offset(rewards, ends=int(terminated.sum()))
+        rewards = rewards - self.offset - self.end_cost * terminated
+        if is_warming_up:
+            self._lowest, self._highest = min(0.0, float(rewards.min())), max(0.0, float(rewards.max()))
+        gains, costs = rewards[rewards > 0], -rewards[rewards < 0]
+        if not len(gains) + len(costs):
+            self._unit = self._knee = 0.0
+            return
+        # A good policy avoids the large costs, so it is the gains, or else the small costs, that are typical.
+        cost = float(np.quantile(costs, 0.25, method="lower")) if len(costs) else math.inf
+        gain = float(np.quantile(gains, 0.5, method="lower")) if len(gains) else cost
+        typical = min(gain, 10 * config.reward_outlier * cost)  # one large gain among costs may be a fault
+        mean_size = float(np.minimum(abs(rewards), config.reward_outlier * typical).mean())
+        # A policy that learns to spend nothing must not shrink the unit, or optimism could never afford more.
+        largest = self.horizon * config.reward_outlier * gain if len(gains) else math.inf
+        self._knee = max(
+            typical, self.horizon * mean_size, 0.0 if is_warming_up else min(self._knee, largest)
+        )
+        self._unit = max(gain, self._knee)
+
+    def _choose_offset(self, rewards: np.ndarray, ends: int) -> None:
+        """The nearest to zero of the usual rewards. Where episodes end early, a constant is the task."""
+        is_free = not ends or (ends > 1 and self._has_one_length)
+        is_free &= self._discount < 1 and self._settings.measure == "off"
+        low, high = np.quantile(rewards, [0.02, 0.98], method="nearest").tolist()
+        offset = min(max(0.0, low), high)
+        offset = offset if is_free and abs(offset) > high - low else 0.0
+        if offset != self.offset:
+            self.offset, self._best = offset, 0.0
+
+    @property
+    def unit(self) -> float:
+        return self._unit or 1.0
+
+    @property
+    def knee(self) -> float:
+        """In value units: a Q-network's output is linear in smaller values, and logarithmic above."""
+        return self._settings.knee_share * (self._knee / self._unit if self._unit else 1.0)
+
+    @property
+    def ceiling(self) -> float:
+        """The largest value that the data could support, in value units. It caps the plain fit's targets."""
+        for_ever = self._highest / (1 - self._discount) if self._discount < 1 else math.inf
+        return min(for_ever, self._settings.value_ceiling * max(self._best, self._highest)) / self.unit
+
+    @property
+    def worst(self) -> float:
+        """No reward so far is below this, in value units."""
+        return min(-1.0, self._lowest / self.unit)
+
+    def state_dict(self) -> State:
+        return super().state_dict() | {name.lstrip("_"): getattr(self, name) for name in _STORED}
+
+    def load_state_dict(self, state: State) -> None:
+        super().load_state_dict(state)
+        for name in _STORED:
+            setattr(self, name, state[name.lstrip("_")])
+
+
+_STORED = ("offset", "is_stale", "_unit", "_knee", "_lowest", "_highest", "_shortest", "_was_truncated")

@@ -7,7 +7,8 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from torch import Tensor, nn
 
-from mex_torch.data.experience import Batch, Experience
+from mex_torch.data.batch import Batch
+from mex_torch.data.experience import Experience
 from mex_torch.data.replay import Transition
 from mex_torch.envs.actions import Actions
 from mex_torch.envs.observations import Observations
@@ -37,6 +38,7 @@ class View(NamedTuple):
     forbidden: Tensor | None  # [1, actions]
     unit: float  # one value unit, in the env's rewards
     horizon: float = 1.0
+    knee: Any = 1.0  # as in `Batch`
     step: int = 0  # within its episode
     memory: Tensor | None = None  # what `remember` gave at the step before
     noise: Any = None  # what `action_noise` gave
@@ -62,11 +64,13 @@ class Hypothesis(ABC):
     needs_finite_spaces = False  # if so, it may refuse any other space
     bootstraps = True  # whether its values run on past a time limit
     plans_by_step = False  # if so, it need not be shown the step when regret is measured
+    has_robust_units = False  # if so, its value unit is a typical return, and rewards may be far larger
+    later_update_rate = 1.0  # updates a step by default, once data are no longer scarce
     learns_in_bursts = True  # otherwise each step's updates come before the next action
     # Whether `calibrate`, `terms`, `upkeep`, `plan`, `excess`, `act` and `remember` read and change only
     # tensors, whose shapes recur. They then run faster. A subclass does not inherit it.
     is_pure = False
-    updates_before_compiling = 1_000  # by then, compiling would have repaid most of its time
+    updates_before_compiling = 500  # by then, compiling would have repaid most of its time
 
     @abstractmethod
     def parameters(self) -> Iterator[nn.Parameter]:
@@ -153,6 +157,7 @@ class Hypothesis(ABC):
         return {name: part.state_dict() for name, part in self.saved_parts().items() if part is not None}
 
     def load_state_dict(self, state: State) -> None:
+        """A part that is stored as None starts afresh."""
         for name, part in self.saved_parts().items():
             if part is not None and state[name] is not None:
                 part.load_state_dict(state[name])

@@ -1,30 +1,20 @@
-"""V and L for Q-functions, as plain functions of tensors. docs/objective.md derives them.
-
-Every Q-network here has two heads on one trunk. The optimistic head is the hypothesis `f`: it is
-trained on V and L, and it acts. The plain head is trained on L alone, and is the policy that is saved.
-"""
+"""V and L for Q-functions, as plain functions of tensors. docs/objective.md derives them."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from mex_torch.data.experience import Batch
-from mex_torch.networks import MLP
+from mex_torch.data.batch import Batch
 from mex_torch.settings.constants import QConfig
 
+# Where a tensor has an axis for heads: the hypothesis `f`, and the fit by L alone.
 OPTIMISTIC, PLAIN = 0, 1
 HEADS = 2
 
 _DEFAULTS = QConfig()
-
-
-def by_head(network: MLP, inputs: Tensor, width: int) -> Tensor:
-    """[members, batch, heads, width], from shared [batch, inputs] or separate [batch, heads, inputs]."""
-    outputs = network(inputs.flatten(end_dim=-2))
-    if inputs.ndim == 2:
-        return outputs.view(network.members, -1, HEADS, width)
-    return outputs.view(network.members, -1, HEADS, HEADS, width).diagonal(dim1=2, dim2=3).transpose(2, 3)
+_LARGEST_OUTPUT = 40.0  # its sinh, squared, still fits in float32
 
 
 def among_allowed(q: Tensor, forbidden: Tensor | None) -> Tensor:
@@ -36,6 +26,55 @@ def bellman_target(next_value: Tensor, batch: Batch) -> Tensor:
     """`r + γ·V(s′)`, from a frozen network. [..., batch, heads] → the same."""
     size = len(batch.reward)
     return batch.reward.view(size, -1) + batch.discount.view(size, -1) * next_value.clamp(max=batch.bound)
+
+
+def as_value(output: Tensor, knee: Any) -> Tensor:
+    """`Q = knee·sinh(output)`, so that one network can hold both small values and huge ones."""
+    return output.clamp(-_LARGEST_OUTPUT, _LARGEST_OUTPUT).sinh() * knee
+
+
+def relative_error(output: Tensor, target: Tensor, batch: Batch) -> Tensor:
+    """`(Q − target) / √(knee² + Q²)`, whose gradient in `output` is 1.
+
+    Its weight does not depend on the target, so Q settles at the target's mean. There no error is over the
+    count of the data, so the limit only spares Adam while Q is far from an outlier.
+    """
+    q, limit = as_value(output.detach(), batch.knee), 4 * batch.data_size
+    assert batch.knee is not None
+    error = (q - target) * (q.square() + batch.knee.square()).rsqrt()
+    return output - (output.detach() - error.clamp(min=-limit).clamp(max=limit))
+
+
+def next_observations(batch: Batch) -> tuple[Tensor, Tensor | None]:
+    """[batch, return steps, ·]: each transition's and its later ones', and what is forbidden in them."""
+    observations, forbidden = batch.next_observation[:, None], batch.next_forbidden
+    forbidden = None if forbidden is None else forbidden[:, None]
+    if later := batch.later:
+        observations = torch.cat([observations, later.next_observation], dim=1)
+        if forbidden is not None and later.next_forbidden is not None:
+            forbidden = torch.cat([forbidden, later.next_forbidden], dim=1)
+    return observations, forbidden
+
+
+def multi_step(batch: Batch, is_on_policy: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    """The discounted sum of rewards, up to the first later action that is off policy; the discount after it;
+    and which of `next_observations` comes then. Each is [batch]."""
+    reward, discount, last = batch.reward, batch.discount, torch.zeros_like(batch.reward, dtype=torch.long)
+    if (later := batch.later) and is_on_policy is not None:
+        counts = is_on_policy & later.is_real
+        for step in range(counts.shape[1]):
+            goes_on = counts[:, step] & (last == step)
+            reward = torch.where(goes_on, reward + discount * later.reward[:, step], reward)
+            discount, last = (
+                torch.where(goes_on, discount * later.discount[:, step], discount),
+                last + goes_on,
+            )
+    return reward, discount, last
+
+
+def at_step(by_step: Tensor, step: Tensor) -> Tensor:
+    """[batch, steps, size] and [batch] → [batch, size]."""
+    return by_step.gather(1, step.view(-1, 1, 1).expand(-1, 1, by_step.shape[2]))[:, 0]
 
 
 def squared_error(errors: Tensor, weights: Tensor | None = None) -> Tensor:

@@ -1,177 +1,217 @@
-"""The model-free hypothesis for continuous actions: twin critics, and an actor in place of the argmax.
+"""The model-free hypothesis for continuous actions: critics, and actors in place of the argmax.
 
-The critics' targets and the actor's schedule follow TD3 (Fujimoto et al., arXiv 1802.09477).
+Q's targets and the actors' schedule follow TD3 (Fujimoto et al., arXiv 1802.09477).
 """
 
-from collections.abc import Iterator
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from mex_torch.data.experience import Batch
+from mex_torch.data.batch import Batch
 from mex_torch.data.leverage import action_bins
 from mex_torch.hypotheses import bellman
 from mex_torch.hypotheses.base import View
-from mex_torch.hypotheses.bellman import HEADS, OPTIMISTIC, PLAIN
-from mex_torch.hypotheses.priors import q_network
-from mex_torch.hypotheses.q_function import QFunction
+from mex_torch.hypotheses.q_function import Fit, Optimism, QFunction
 from mex_torch.networks import MLP, Average
 from mex_torch.networks.optimiser import Adam
-from mex_torch.objective import Terms
 from mex_torch.settings import Settings
 from mex_torch.storage import State
 
 _TWINS = 2
 
 
-def _for_each_twin(by_member: Tensor) -> Tensor:
-    """[members, ...] → [critics, ...]. One member is left to broadcast."""
-    return by_member if len(by_member) == 1 else by_member.repeat_interleave(_TWINS, dim=0)
-
-
-def _smaller_twin(by_critic: Tensor) -> Tensor:
-    return by_critic.unflatten(0, (-1, _TWINS)).amin(dim=1)
-
-
 class Noise(NamedTuple):
     """The draws for one update."""
 
-    target: Any  # [members, batch, heads, actions]: standard normal
+    target: Any  # [batch, actions]: standard normal
     probes: Any  # [every second state, actions]: uniform in [0, 1), for V's sum over all actions
-    actor_rows: Any  # the states that the actor learns from, or none if it is not its turn
+    actor_rows: Any  # the states that the actors learn from, or none if it is not their turn
+
+
+def _pairs(observation: Tensor, action: Tensor) -> Tensor:
+    """A critic's inputs. `action` may have a leading axis of members."""
+    return torch.cat([observation.expand(*action.shape[:-1], -1), action], dim=-1)
 
 
 class ContinuousQ(QFunction):
-    """Twin critics with target networks, and an actor."""
+    """Q is twin critics with an actor. D is one critic, and has an actor that follows `Q + D`."""
 
     is_pure = True
 
     def __init__(self, features: int, actions: int, settings: Settings, generator: torch.Generator) -> None:
         super().__init__(features, actions, settings, generator)
-        self._updates = 0
-        self.online = q_network([features + actions, *settings.hidden, HEADS], _TWINS, settings, generator)
+        self._updates, device = 0, settings.device
+        self.online = MLP([features + actions, *settings.hidden, 1], _TWINS, generator, settings).to(device)
         self.target = self.online.frozen_copy()
-        self.actor = MLP([features, *settings.hidden, HEADS * actions], settings.members, generator, settings)
-        self.actor.to(settings.device)
-        self.actor_optimiser = Adam(self.actor.parameters(), settings.learning_rate, settings)
-        self.average = Average(self.actor, settings)
-
-    def parameters(self) -> Iterator[nn.Parameter]:
-        return self.online.parameters()
+        self.actor = MLP([features, *settings.hidden, actions], 1, generator, settings).to(device)
+        self.average, actors = Average(self.actor, settings), [self.actor]
+        if self.has_optimism:
+            self._add_optimism(features + actions, 1, generator)
+            # It gives the change from Q's actor, so where D is flat the two agree.
+            self.optimistic_actor = MLP(
+                [features, *self._narrow, actions], settings.members, generator, settings
+            )
+            actors.append(self.optimistic_actor.to(device))
+        self.actor_optimiser = Adam(
+            chain(*(each.weights for each in actors)), settings.learning_rate, settings
+        )
 
     def draw_noise(self, rng: np.random.Generator, batch_size: int) -> Noise:
         self._updates += 1
-        # Each state is valued once for each head, so half of them make a full batch.
-        rows = np.arange(0, 0 if self._updates % self._settings.actor_delay else batch_size, 2)
-        target = rng.standard_normal((self._settings.members, batch_size, HEADS, self._actions), np.float32)
+        rows = np.arange(0 if self._updates % self._settings.actor_delay else batch_size)
+        target = rng.standard_normal((batch_size, self._actions), np.float32)
         return Noise(target, rng.random(((batch_size + 1) // 2, self._actions), np.float32), rows)
 
-    def action_noise(self, rng: np.random.Generator) -> np.ndarray:
-        return rng.random((self._settings.candidate_actions, self._actions), np.float32)
+    def action_noise(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        uniform = rng.random((self._settings.candidate_actions, self._actions), np.float32)
+        return uniform, rng.standard_normal(self._actions, np.float32)
 
-    def terms(self, batch: Batch) -> Terms:
-        target, next_action = self._target(batch)
+    def _fit(self, batch: Batch) -> Fit:
+        config, outputs = self._settings, self.online(_pairs(batch.observation, batch.action))[..., 0]
+        with torch.no_grad():
+            following, _ = bellman.next_observations(batch)
+            unsquashed = self.actor(following.flatten(end_dim=1))[0].unflatten(0, following.shape[:2])
+            actions = unsquashed.tanh()
+            distances = batch.later and (batch.later.action - actions[:, :-1]).square().mean(dim=-1)
+            is_on_policy = None if distances is None else distances <= config.trace_distance**2
+            reward, discount, last = bellman.multi_step(batch, is_on_policy)
+            noise = (config.target_noise * batch.extras.target).clamp(
+                -config.target_noise_limit, config.target_noise_limit
+            )
+            action = (bellman.at_step(actions, last) + noise).clamp(-1, 1)
+            twins = bellman.as_value(
+                self.target(_pairs(bellman.at_step(following, last), action))[..., 0], batch.knee
+            )
+            # Overestimates are ruinous where a fall ends the episode. Elsewhere pessimism slows learning.
+            assert batch.has_terminated is not None
+            next_value = torch.where(batch.has_terminated, twins.amin(dim=0), twins.mean(dim=0))
+            target, q = (
+                reward + discount * next_value.clamp(max=batch.ceiling),
+                bellman.as_value(outputs[0], batch.knee),
+            )
+        return Fit(bellman.relative_error(outputs, target, batch), target - q, q, unsquashed[:, 0])
+
+    def _optimism(self, batch: Batch, fit: Fit) -> Optimism:
         size, probes = len(batch.action), 2 * batch.extras.probes - 1
-        q = self._q(
-            self.online,
-            torch.cat([batch.observation, batch.observation[::2]]),
-            torch.cat([batch.action, probes]),
+        observations = torch.cat([batch.observation, batch.observation[::2]])
+        d = self.optimism(_pairs(observations, torch.cat([batch.action, probes])))
+        with torch.no_grad():
+            target = self._optimism_target(batch, fit)
+        return Optimism(self._value(fit.q, d, probes, batch), d[:, :size, 0] - target)
+
+    def _q(self, observation: Tensor, action: Tensor, knee: Any) -> Tensor:
+        """[..., batch], by the first twin."""
+        inputs = _pairs(observation, action)
+        return bellman.as_value(self.online.first(inputs.flatten(end_dim=-2)).view(inputs.shape[:-1]), knee)
+
+    def _policies(self, observation: Tensor, known: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Before their tanh: f's actions, [members, batch, actions], and Q's, [1, batch, actions]."""
+        plain = self.actor(observation) if known is None else known[None]
+        return plain + self.optimistic_actor(observation) if self.has_optimism else plain, plain
+
+    def _next_values(self, observation: Tensor, batch: Batch, known: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The maximum is over the two actors' actions, and Q's own is taken to be Q's best."""
+        (optimistic, plain), knee = map(torch.tanh, self._policies(observation, known)), batch.knee
+        value = self._q(observation, plain[0], knee)
+        loss = (self._q(observation, optimistic, knee) - value).clamp(max=0)
+        at_optimistic, at_plain = (
+            self._limited(self.optimism_target(_pairs(observation, each))[..., 0])
+            for each in (optimistic, plain)
         )
-        return Terms(
-            value=self._value(q[..., OPTIMISTIC], probes, next_action[:, :, OPTIMISTIC], batch),
-            mean_loss=self.bellman_loss(q[:, :size] - target, batch),
-            data_size=batch.data_size,
+        return value, at_plain + (loss + at_optimistic - at_plain).relu()
+
+    def _f(self, observation: Tensor, action: Tensor, knee: Any) -> Tensor:
+        """[members, batch], with a gradient to D alone."""
+        return (
+            self._q(observation, action, knee).detach() + self.optimism(_pairs(observation, action))[..., 0]
         )
 
-    def errors(self, batch: Batch) -> Tensor:
-        return self._q(self.online, batch.observation, batch.action) - self._target(batch)[0]
-
-    @torch.no_grad()
-    def _target(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """The Bellman target, and the next actions behind it."""
-        next_action, limit = self._policies(batch.next_observation), self._settings.target_noise_limit
-        noise = (self._settings.target_noise * batch.extras.target).clamp(-limit, limit)
-        next_q = self._q_by_head(self.target, batch.next_observation, (next_action + noise).clamp(-1, 1))
-        return _for_each_twin(bellman.bellman_target(_smaller_twin(next_q), batch)), next_action
-
-    def _value(self, q: Tensor, probes: Tensor, next_action: Tensor, batch: Batch) -> Tensor:
-        """`q` is [critics, batch + probes]: at the replayed actions, and then at the probes."""
+    def _value(self, q: Tensor, d: Tensor, probes: Tensor, batch: Batch) -> Tensor:
+        """`d` is [members, batch + probes, 1]: at the replayed actions, and then at the probes."""
         size, config = len(batch.action), self._settings
+
+        def greedy(observation: Tensor) -> Tensor:
+            return self._policies(observation)[0].tanh().detach()
+
         match config.value_term:
             case "leverage":
                 replayed = batch.leverage.gather(1, action_bins(batch.action, config.centre_bin)[:, None])
                 probed = batch.leverage[::2].gather(1, action_bins(probes, config.centre_bin)[:, None])
-                value = bellman.leverage_value(q[:, :size, None], replayed, batch, config)
-                return value + bellman.leverage_value(q[:, size:, None], probed, batch, config)
+                value = bellman.leverage_value(d[:, :size], replayed, self._capped(batch), config)
+                value = value + bellman.leverage_value(d[:, size:], probed, self._capped(batch), config)
+                return config.continuous_weight / self._actions * value
             case "literal":
                 assert batch.start_observation is not None
-                return bellman.literal_value(self._greedy_value(batch.start_observation), batch)
+                start = batch.start_observation.detach()
+                return bellman.literal_value(self._f(start, greedy(start), batch.knee), batch)
             case "authors":
-                probed = batch.observation[::2]
-                q_next_action = self._q(self.online, probed, next_action[:, ::2])[..., OPTIMISTIC]
-                three = torch.stack([q[:, :size:2], q_next_action, q[:, size:]], dim=-1)
-                return bellman.authors_value(self._greedy_value(probed), three, batch, config)
+                states = batch.observation[::2]
+                others = (
+                    self._f(states, each, batch.knee)
+                    for each in (greedy(batch.next_observation[::2]), probes)
+                )
+                three = torch.stack([q[::2] + d[:, :size:2, 0], *others], dim=-1)
+                return bellman.authors_value(
+                    self._f(states, greedy(states), batch.knee), three, batch, config
+                )
 
     def trains_actor(self, batch: Batch) -> bool:
         return len(batch.extras.actor_rows) > 0
 
     def upkeep(self, batch: Batch) -> None:
-        self.target.move_towards(self.online, self._settings.target_rate)
+        super().upkeep(batch)
         if self.trains_actor(batch):
-            self._improve_actor(batch.observation.index_select(0, batch.extras.actor_rows), batch.horizon)
+            self.actor_optimiser.ascend(self._actors_objective(batch))
             self.average.update(self.actor)
 
-    def _improve_actor(self, observation: Tensor, horizon: Tensor) -> None:
-        unsquashed = bellman.by_head(self.actor, observation, self._actions)
-        q = self._q_by_head(self.online, observation, unsquashed.tanh())
-        # Times the horizon, so that one action's effect on the value is of order 1 on any task.
-        value = horizon * q.mean()
-        self.actor_optimiser.ascend(
-            value - self._settings.saturation_penalty * unsquashed.square().sum(dim=-1).mean()
-        )
+    def _actors_objective(self, batch: Batch) -> Tensor:
+        """Values count by their relative change, so that a few huge ones do not drown the rest."""
+
+        def penalised(value: Tensor, unsquashed: Tensor) -> Tensor:
+            # Times the horizon, so that one action's effect on the value is of order 1 on any task.
+            penalty = self._settings.saturation_penalty * unsquashed.square().sum(dim=-1).mean()
+            return batch.horizon * value.mean() - penalty
+
+        plain = self.actor(batch.observation)[0]
+        objective = penalised(self.online(_pairs(batch.observation, plain.tanh())), plain)
+        if not self.has_optimism:
+            return objective
+        states = batch.observation[::2]
+        optimistic = plain[::2].detach() + self.optimistic_actor(states)
+        q = self._q(states, optimistic.tanh(), batch.knee)
+        f = q + self.optimism(_pairs(states, optimistic.tanh()))[..., 0]
+        return objective + penalised(f * (1 + q.detach().square()).rsqrt(), optimistic)
 
     def act(self, view: View) -> Tensor:
-        """The best of the actor's action and a few uniform ones.
+        """The best of the actor's action and a few uniform ones, with a little noise.
 
         The actor only climbs, so it misses a distant action that V has raised. Left untried, that action's
         optimism would grow until it spoiled the fit.
         """
-        actions = torch.cat([super().act(view)[None], 2 * view.noise - 1])
-        q = self._q(self.online, view.features, actions)[..., OPTIMISTIC]
-        best = self._playing(q.unflatten(0, (-1, _TWINS)).sum(dim=1)).argmax(dim=0, keepdim=True)
-        return actions.index_select(0, best)[0]
+        uniform, normal = view.noise
+        actions = torch.cat([super().act(view)[None], 2 * uniform - 1])
+        f = self._q(view.features, actions, view.knee)
+        if self.has_optimism:
+            f = f + self._playing(self.optimism(_pairs(view.features, actions)))[:, 0]
+        best = actions.index_select(0, f.argmax(dim=0, keepdim=True))[0]
+        return (best + self._settings.action_noise * normal).clamp(-1, 1)
 
-    def greedy(self, observation: Tensor, forbidden: Tensor | None) -> Tensor:
-        return self._playing(self._policies(observation))
+    def greedy(self, observation: Tensor, forbidden: Tensor | None, knee: Any) -> tuple[Tensor, Tensor]:
+        optimistic, plain = self._policies(observation)
+        return self._playing(optimistic).tanh(), plain[0].tanh()
 
-    def values(self, observation: Tensor, forbidden: Tensor | None) -> Tensor:
-        q = self._q_by_head(self.online, observation, self._policies(observation))
-        return self._playing(_smaller_twin(q))
+    def values(self, observation: Tensor, forbidden: Tensor | None, knee: Any) -> tuple[Tensor, Tensor]:
+        optimistic, plain = self.greedy(observation, forbidden, knee)
+        f = self._q(observation, optimistic, knee)
+        if self.has_optimism:
+            f = f + self._playing(self.optimism(_pairs(observation, optimistic)))[:, 0]
+        return f, self._q(observation, plain, knee)
 
     def policy_network(self) -> MLP:
-        return self.average.network.select_head(PLAIN, self._actions)
-
-    def _policies(self, observation: Tensor) -> Tensor:
-        """[members, batch, heads, actions]: each head's own action."""
-        return bellman.by_head(self.actor, observation, self._actions).tanh()
-
-    def _q(self, critics: MLP, observation: Tensor, action: Tensor) -> Tensor:
-        """[critics, batch, heads]. `action` may have a leading axis of members."""
-        inputs = torch.cat([observation.expand(*action.shape[:-1], -1), action], dim=-1)
-        return critics(inputs if inputs.ndim == 2 else _for_each_twin(inputs))
-
-    def _q_by_head(self, critics: MLP, observation: Tensor, actions: Tensor) -> Tensor:
-        """[critics, batch, heads]: each head's value of its own action in `actions`."""
-        observations = observation.view(actions.shape[1], -1, observation.shape[-1]).expand(-1, HEADS, -1)
-        q = self._q(critics, observations.flatten(end_dim=1), actions.flatten(1, 2))
-        return q.unflatten(1, (-1, HEADS)).diagonal(dim1=2, dim2=3)
-
-    def _greedy_value(self, observation: Tensor) -> Tensor:
-        """[critics, batch]: Q_f(s, π_f(s)), with no gradient to the actor."""
-        action = self._policies(observation)[:, :, OPTIMISTIC].detach()
-        return self._q(self.online, observation, action)[..., OPTIMISTIC]
+        return self.average.network.frozen_copy().cpu()
 
     def state_dict(self) -> State:
         return super().state_dict() | {"updates": self._updates}

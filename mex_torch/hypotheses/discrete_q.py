@@ -1,85 +1,138 @@
-"""The model-free hypothesis for discrete actions: a Q-network."""
+"""The model-free hypothesis for discrete actions: networks with an output for each action."""
 
-from collections.abc import Iterator
+import math
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from mex_torch.data.experience import Batch
+from mex_torch.data.batch import Batch
 from mex_torch.hypotheses import bellman
 from mex_torch.hypotheses.base import View
-from mex_torch.hypotheses.bellman import HEADS, OPTIMISTIC, PLAIN
-from mex_torch.hypotheses.priors import q_network
-from mex_torch.hypotheses.q_function import QFunction
+from mex_torch.hypotheses.q_function import Fit, Optimism, QFunction
 from mex_torch.networks import MLP, Average
-from mex_torch.objective import Terms
 from mex_torch.rules.predictions import Layer, Predictions
 from mex_torch.settings import Settings
 
 
-class DiscreteQ(QFunction):
-    """A Q-network with an output for each action, and a target network."""
+def _allowed(by_action: Tensor, forbidden: Tensor | None) -> Tensor:
+    return by_action if forbidden is None else by_action.masked_fill(forbidden, -math.inf)
 
-    is_pure = True
+
+def _taken(by_action: Tensor, action: Tensor) -> Tensor:
+    """[..., batch, actions] → [..., batch]."""
+    return by_action.gather(-1, action[:, None].expand(*by_action.shape[:-1], 1))[..., 0]
+
+
+class DiscreteQ(QFunction):
+    """Q is a double Q-network, which learns from multi-step returns."""
+
+    is_pure, later_update_rate = True, 0.5
 
     def __init__(self, features: int, actions: int, settings: Settings, generator: torch.Generator) -> None:
         super().__init__(features, actions, settings, generator)
-        self.online = q_network([features, *settings.hidden, HEADS * actions], 1, settings, generator)
+        self.online = MLP([features, *settings.hidden, actions], 1, generator, settings).to(settings.device)
         self.target = self.online.frozen_copy()
         self.average = Average(self.online, settings)
+        if self.has_optimism:
+            self._add_optimism(features, actions, generator)
 
-    def parameters(self) -> Iterator[nn.Parameter]:
-        return self.online.parameters()
+    def _outputs(self, network: MLP, observation: Tensor) -> Tensor:
+        """[..., actions], before their sinh."""
+        return network(observation.flatten(end_dim=-2))[0].unflatten(0, observation.shape[:-1])
 
-    def terms(self, batch: Batch) -> Terms:
-        q = self._q(self.online, batch.observation)
-        mean_loss = self.bellman_loss(self._errors(q, batch), batch)
-        return Terms(self._value(q, batch), mean_loss, batch.data_size)
+    def _q(self, observation: Tensor, knee: Any) -> Tensor:
+        return bellman.as_value(self._outputs(self.online, observation), knee)
 
-    def _errors(self, q: Tensor, batch: Batch) -> Tensor:
-        """`Q(s,a) − target`, where the target is `r + γ·max Q(s′,·)` less a share of the action's gap."""
-        q_taken = q.gather(-1, batch.action.view(1, -1, 1, 1).expand(len(q), -1, HEADS, 1)).squeeze(-1)
+    def _fit(self, batch: Batch) -> Fit:
+        outputs = self._outputs(self.online, batch.observation)
         with torch.no_grad():
-            next_value = self._q(self.target, batch.next_observation, batch.next_forbidden).amax(dim=-1)
-            gap = bellman.among_allowed(q, batch.forbidden).amax(dim=-1) - q_taken
-            target = bellman.bellman_target(next_value, batch) - self._settings.gap_widening * gap
-        return q_taken - target
+            following, forbidden = bellman.next_observations(batch)
+            next_outputs = self._outputs(self.online, following)
+            greedy = _allowed(next_outputs, forbidden).argmax(dim=-1)
+            reward, discount, last = bellman.multi_step(
+                batch, batch.later and batch.later.action == greedy[:, :-1]
+            )
+            next_output = _taken(
+                self._outputs(self.target, bellman.at_step(following, last)), _taken(greedy, last)
+            )
+            next_value = bellman.as_value(next_output, batch.knee).clamp(max=batch.ceiling)
+            q = bellman.as_value(outputs, batch.knee)
+            gap = _allowed(q, batch.forbidden).amax(dim=-1).clamp(max=batch.ceiling) - (
+                taken := _taken(q, batch.action)
+            )
+            target = reward + discount * next_value - self._settings.gap_widening * gap.relu()
+        return Fit(
+            bellman.relative_error(_taken(outputs, batch.action), target, batch)[None],
+            target - taken,
+            q,
+            next_outputs[:, 0],
+        )
 
-    def errors(self, batch: Batch) -> Tensor:
-        return self._errors(self._q(self.online, batch.observation), batch)
+    def _optimism(self, batch: Batch, fit: Fit) -> Optimism:
+        d = self.optimism(batch.observation)
+        taken = _taken(d, batch.action)
+        with torch.no_grad():
+            gap = self._gain(fit.q, d, batch.forbidden) - taken  # f's, less Q's
+            target = self._optimism_target(batch, fit) - self._settings.optimism_gap_widening * gap
+        return Optimism(self._value(fit.q, d, batch), taken - target)
 
-    def _value(self, q: Tensor, batch: Batch) -> Tensor:
+    def _gain(self, q: Tensor, d: Tensor, forbidden: Tensor | None) -> Tensor:
+        """[members, batch]: `max (Q + D) − max Q`."""
+        return (self._advantages(_allowed(q, forbidden)) + d).amax(dim=-1)
+
+    def _advantages(self, q: Tensor) -> Tensor:
+        """Narrowed to what D's own gap widening would have made them, so that the two can be added."""
+        config = self._settings
+        return (q - q.amax(dim=-1, keepdim=True)) * (
+            (1 - config.gap_widening) / (1 - config.optimism_gap_widening)
+        )
+
+    def _next_values(self, observation: Tensor, batch: Batch, known: Tensor | None) -> tuple[Tensor, Tensor]:
+        outputs = self._outputs(self.online, observation) if known is None else known
+        q, forbidden = bellman.as_value(outputs, batch.knee), batch.next_forbidden
+        return _allowed(q, forbidden).amax(dim=-1), self._gain(
+            q, self._limited(self.optimism_target(observation)), forbidden
+        )
+
+    def _value(self, q: Tensor, d: Tensor, batch: Batch) -> Tensor:
         match self._settings.value_term:
             case "leverage":
-                return bellman.leverage_value(q[:, :, OPTIMISTIC], batch.leverage, batch, self._settings)
+                return bellman.leverage_value(d, batch.leverage, self._capped(batch), self._settings)
             case "literal":
                 assert batch.start_observation is not None
-                start_q = self._q(self.online, batch.start_observation, batch.start_forbidden)[
-                    :, :, OPTIMISTIC
-                ]
-                return bellman.literal_value(start_q.amax(dim=-1), batch)
+                start = batch.start_observation.detach()
+                f = self._q(start, batch.knee).detach() + self.optimism(start)
+                return bellman.literal_value(_allowed(f, batch.start_forbidden).amax(dim=-1), batch)
             case "authors":
-                allowed_q = bellman.among_allowed(q, batch.forbidden)[:, :, OPTIMISTIC]
-                return bellman.authors_value(allowed_q.amax(dim=-1), allowed_q, batch, self._settings)
+                f = _allowed(q + d, batch.forbidden)
+                return bellman.authors_value(f.amax(dim=-1), f, batch, self._settings)
 
     def upkeep(self, batch: Batch) -> None:
-        self.target.move_towards(self.online, self._settings.target_rate)
+        super().upkeep(batch)
         self.average.update(self.online)
 
-    def greedy(self, observation: Tensor, forbidden: Tensor | None) -> Tensor:
-        return self._playing(self._q(self.online, observation, forbidden)).argmax(dim=-1)
+    def _by_action(self, observation: Tensor, forbidden: Tensor | None, knee: Any) -> tuple[Tensor, Tensor]:
+        """[batch, actions]: f and Q."""
+        q = _allowed(self._q(observation, knee), forbidden)
+        if not self.has_optimism:
+            return q, q
+        return q.amax(dim=-1, keepdim=True) + self._advantages(q) + self._playing(
+            self.optimism(observation)
+        ), q
 
-    def values(self, observation: Tensor, forbidden: Tensor | None) -> Tensor:
-        return self._playing(self._q(self.online, observation, forbidden)).amax(dim=-1)
+    def greedy(self, observation: Tensor, forbidden: Tensor | None, knee: Any) -> tuple[Tensor, Tensor]:
+        f, q = self._by_action(observation, forbidden, knee)
+        return f.argmax(dim=-1), q.argmax(dim=-1)
+
+    def values(self, observation: Tensor, forbidden: Tensor | None, knee: Any) -> tuple[Tensor, Tensor]:
+        f, q = self._by_action(observation, forbidden, knee)
+        return f.amax(dim=-1), q.amax(dim=-1)
 
     def predictions(self, step: int, layer: Layer, view: View, carried: Any) -> tuple[Predictions, Any]:
-        q = self._playing(self._q(self.online, view.features))[:, OPTIMISTIC]
-        return Predictions(view.unit * q.cpu().double().numpy()), None
+        f, _ = self._by_action(view.features, None, view.knee)
+        return Predictions(view.unit * f.cpu().double().numpy()), None
 
     def policy_network(self) -> MLP:
-        return self.average.network.select_head(PLAIN, self._actions)
-
-    def _q(self, network: MLP, observation: Tensor, forbidden: Tensor | None = None) -> Tensor:
-        """[members, batch, heads, actions]."""
-        return bellman.among_allowed(bellman.by_head(network, observation, self._actions), forbidden)
+        """The sinh does not change which action is best."""
+        return self.average.network.frozen_copy().cpu()

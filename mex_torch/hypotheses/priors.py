@@ -6,9 +6,8 @@ import math
 import torch
 from torch import Tensor, nn
 
-from mex_torch.data.experience import Batch
+from mex_torch.data.batch import Batch
 from mex_torch.hypotheses.base import Choose
-from mex_torch.hypotheses.bellman import HEADS, OPTIMISTIC
 from mex_torch.networks import MLP
 from mex_torch.objective import Terms
 from mex_torch.settings import Settings
@@ -17,14 +16,14 @@ _MASKS = 4_093  # a prime, so that no episode length lines up with it
 
 
 class WithPrior(MLP):
-    """Its optimistic head has a fixed random function added. Where data are, the network cancels it."""
+    """It has a fixed random function added. Where data are, the network cancels it."""
 
     frequencies: Tensor
     phases: Tensor
     amplitudes: Tensor
 
-    def __init__(self, sizes: list[int], twins: int, settings: Settings, generator: torch.Generator) -> None:
-        super().__init__(sizes, settings.members * twins, generator, settings)
+    def __init__(self, sizes: list[int], settings: Settings, generator: torch.Generator) -> None:
+        super().__init__(sizes, settings.members, generator, settings)
         shapes = {
             "frequencies": (sizes[0], settings.prior_waves),
             "phases": (1, settings.prior_waves),
@@ -32,15 +31,11 @@ class WithPrior(MLP):
         }
         for name, shape in shapes.items():
             draws = torch.randn(settings.members, *shape, generator=generator)
-            self.register_buffer(name, draws.repeat_interleave(twins, dim=0))
+            self.register_buffer(name, draws)
         self.frequencies *= settings.prior_frequency
         self.phases *= math.tau
-        is_optimistic = torch.arange(sizes[-1]) // (sizes[-1] // HEADS) == OPTIMISTIC
         self.amplitudes *= (
-            is_optimistic
-            * settings.prior_scale
-            * settings.prior_deviation
-            * math.sqrt(2 / settings.prior_waves)
+            settings.prior_scale * settings.prior_deviation * math.sqrt(2 / settings.prior_waves)
         )
 
     def forward(self, inputs: Tensor) -> Tensor:
@@ -50,11 +45,11 @@ class WithPrior(MLP):
         return torch.baddbmm(super().forward(inputs), waves, self.amplitudes)
 
 
-def q_network(sizes: list[int], twins: int, settings: Settings, generator: torch.Generator) -> MLP:
-    """`twins` networks for each member, side by side."""
+def optimism_network(sizes: list[int], settings: Settings, generator: torch.Generator) -> MLP:
+    """D, for each member."""
     if settings.prior_scale:
-        return WithPrior(sizes, twins, settings, generator).to(settings.device)
-    return MLP(sizes, settings.members * twins, generator, settings).to(settings.device)
+        return WithPrior(sizes, settings, generator).to(settings.device)
+    return MLP(sizes, settings.members, generator, settings).to(settings.device)
 
 
 class Members(nn.Module):
@@ -66,12 +61,11 @@ class Members(nn.Module):
     def __init__(self, settings: Settings, generator: torch.Generator) -> None:
         super().__init__()
         self.register_buffer("playing", torch.zeros(1, dtype=torch.long, device=settings.device))
-        masks = torch.ones(settings.members, _MASKS, HEADS)
-        masks[..., OPTIMISTIC] = 2 * torch.randint(2, masks.shape[:2], generator=generator)
+        masks = 2.0 * torch.randint(2, (settings.members, _MASKS), generator=generator)
         self.register_buffer("masks", masks.to(settings.device))
 
     def weights(self, batch: Batch) -> Tensor:
-        """[members, batch, heads]."""
+        """[members, batch]."""
         assert batch.slot is not None
         return self.masks.index_select(1, batch.slot % _MASKS)
 

@@ -1,47 +1,134 @@
-"""What the discrete and continuous Q-networks share. Either is a hypothesis, or a model's planner."""
+"""What the discrete and continuous Q-functions share. Either is a hypothesis, or a model's planner.
 
+The hypothesis is `f = Q + D`. Q is the plain fit, which is saved. D is the optimism, in a network of its own,
+and is all that V moves. docs/objective.md derives D's Bellman equation.
+"""
+
+import math
 from abc import abstractmethod
 from collections.abc import Iterator
-from typing import Any, ClassVar
+from itertools import chain
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from mex_torch.data.experience import Batch, Experience
+from mex_torch.data.batch import Batch
+from mex_torch.data.experience import Experience
 from mex_torch.hypotheses import bellman
 from mex_torch.hypotheses.base import Choose, Hypothesis, StartValues, View
-from mex_torch.hypotheses.bellman import OPTIMISTIC, PLAIN
+from mex_torch.hypotheses.bellman import OPTIMISTIC
 from mex_torch.hypotheses.likelihood import confidence_radius, reward_deviation
-from mex_torch.hypotheses.priors import Members
+from mex_torch.hypotheses.priors import Members, optimism_network
 from mex_torch.hypotheses.reference import Reference
 from mex_torch.networks import MLP, action_features
+from mex_torch.objective import Terms
 from mex_torch.settings import Settings
 from mex_torch.settings.constants import QConfig
 
 
+class Fit(NamedTuple):
+    """How Q fits a batch."""
+
+    errors: Tensor  # [networks, batch]: relative, and differentiable
+    surprise: Tensor  # [batch]: target − Q
+    q: Tensor  # [batch, actions], or at the action taken if they are continuous. It has no gradient
+    following: Tensor  # at the next observation: Q's outputs, or its actor's. It has no gradient
+
+
+class Optimism(NamedTuple):
+    """What D gives on a batch."""
+
+    value: Tensor  # [members]: V
+    errors: Tensor  # [members, batch]: D − its target
+
+
 class QFunction(Hypothesis):
-    """An action-value network with an optimistic and a plain head, fitted by the squared Bellman error."""
+    """`Q + D`, each fitted to its own Bellman equation. With no optimism and no prior, there is no D."""
 
     own_settings: ClassVar[tuple[str, ...]] = tuple(QConfig.model_fields)
+    has_robust_units = True
+    online: MLP  # Q
+    target: MLP
 
     def __init__(self, features: int, actions: int, settings: Settings, generator: torch.Generator) -> None:
-        self._features, self._actions = features, actions
-        self._settings = settings
+        self._features, self._actions, self._settings = features, actions, settings
+        self._narrow = [min(width, settings.optimism_width) for width in settings.hidden]
+        self.has_optimism = settings.eta < math.inf or bool(settings.prior_scale) or settings.members > 1
         self.members = Members(settings, generator) if settings.members > 1 else None
         self.reference = Reference(features + actions, settings) if settings.radius else None  # for ucb
 
-    @abstractmethod
-    def errors(self, batch: Batch) -> Tensor:
-        """[networks, batch, heads]: `Q − target`."""
+    def _add_optimism(self, inputs: int, outputs: int, generator: torch.Generator) -> None:
+        self.optimism = optimism_network([inputs, *self._narrow, outputs], self._settings, generator)
+        self.optimism_target = self.optimism.frozen_copy()
+
+    def parameters(self) -> Iterator[nn.Parameter]:
+        return chain(self.online.parameters(), self.optimism.parameters() if self.has_optimism else ())
+
+    def terms(self, batch: Batch) -> Terms:
+        fit = self._fit(batch)
+        mean_loss = self._mean_loss(fit.errors, batch).sum(dim=0, keepdim=True)
+        if not self.has_optimism:
+            return Terms(torch.zeros_like(mean_loss), mean_loss, batch.data_size)
+        # D is cut off from any encoder, so nothing that V moves can reach Q.
+        optimism = self._optimism(batch._replace(observation=batch.observation.detach()), fit)
+        return Terms(optimism.value, mean_loss + self._mean_loss(optimism.errors, batch), batch.data_size)
 
     @abstractmethod
-    def greedy(self, observation: Tensor, forbidden: Tensor | None) -> Tensor:
-        """[batch, heads] or [batch, heads, action size]: each head's own action."""
+    def _fit(self, batch: Batch) -> Fit: ...
 
     @abstractmethod
-    def values(self, observation: Tensor, forbidden: Tensor | None) -> Tensor:
-        """[batch, heads]: each head's value of its own action, differentiable in `observation`."""
+    def _optimism(self, batch: Batch, fit: Fit) -> Optimism: ...
+
+    @abstractmethod
+    def _next_values(self, observation: Tensor, batch: Batch, known: Tensor | None) -> tuple[Tensor, Tensor]:
+        """`max Q`, [batch]; and `max (Q + D) − max Q`, [members, batch], by D's target network.
+
+        `known` is `Fit.following`, if that is of these observations.
+        """
+
+    def _optimism_target(self, batch: Batch, fit: Fit) -> Tensor:
+        """[members, batch]: f's Bellman target less Q's. The reward cancels, and so does its noise."""
+        if imagined := batch.optimistic:  # two models' targets, in which less cancels
+            value, gain = self._next_values(imagined.next_observation, batch, None)
+            plain_value, _ = self._next_values(batch.next_observation, batch, fit.following)
+            optimistic = imagined.reward + imagined.discount * (value + gain)
+            difference = optimistic - batch.reward - batch.discount * plain_value
+            return difference.clamp(-self._settings.value_headroom, self._settings.value_headroom)
+        target = batch.discount * self._next_values(batch.next_observation, batch, fit.following)[1]
+        if self.members:  # as if each member counted a transition twice, or not at all
+            target = target + (self.members.weights(batch) - 1) * fit.surprise.clamp(-1, 1)
+        return target
+
+    def _capped(self, batch: Batch) -> Batch:
+        """For V, which stops rewarding D at twice the headroom."""
+        return batch._replace(bound=torch.full_like(batch.bound, 2 * self._settings.value_headroom))
+
+    def _limited(self, d: Tensor) -> Tensor:
+        """D as a target sees it. At a plain cap it would be flat wherever much is left to try."""
+        config = self._settings
+        d = d.clamp(max=2 * config.value_headroom)
+        return d - config.optimism_decay * (d - config.value_headroom).relu()
+
+    def _mean_loss(self, errors: Tensor, batch: Batch) -> Tensor:
+        """[networks, batch] → [networks]."""
+        if batch.group is not None:
+            return bellman.squared_average_error(errors[..., None], batch.group)
+        return bellman.squared_error(errors[..., None])
+
+    def upkeep(self, batch: Batch) -> None:
+        self.target.move_towards(self.online, self._settings.target_rate)
+        if self.has_optimism:
+            self.optimism_target.move_towards(self.optimism, self._settings.optimism_target_rate)
+
+    @abstractmethod
+    def greedy(self, observation: Tensor, forbidden: Tensor | None, knee: Any) -> tuple[Tensor, Tensor]:
+        """The actions of f and of Q."""
+
+    @abstractmethod
+    def values(self, observation: Tensor, forbidden: Tensor | None, knee: Any) -> tuple[Tensor, Tensor]:
+        """[batch]: the values of f and of Q, each of its own action, differentiable in `observation`."""
 
     @abstractmethod
     def policy_network(self) -> MLP: ...
@@ -57,32 +144,22 @@ class QFunction(Hypothesis):
     def sample(self, experience: Experience, count: int) -> Iterator[Batch]:
         for batch in experience.batches(count, self._settings.return_steps, padded=True):
             noise = self.draw_noise(experience.rng, len(batch.action))
-            yield batch if noise is None else Batch(*batch[:-1], noise)
+            yield batch if noise is None else Batch._make((*batch[:-1], noise))
 
     def _playing(self, by_member: Tensor) -> Tensor:
         """[members, ...] → [...]."""
         return by_member.index_select(0, self.members.playing)[0] if self.members else by_member[0]
 
-    def bellman_loss(self, errors: Tensor, batch: Batch) -> Tensor:
-        """[networks, batch, heads] → [networks]."""
-        weights = self.members.weights(batch) if self.members else None
-        if weights is not None:
-            weights = weights.repeat_interleave(len(errors) // len(weights), dim=0)
-        if batch.group is not None:
-            return bellman.squared_average_error(errors, batch.group, weights)
-        return bellman.squared_error(errors, weights)
-
     def excess(self, batch: Batch) -> Tensor:
-        """The plain head stands for the minimiser, and the errors that the heads share are left out."""
+        """Q stands for the minimiser, so the excess is D's own loss."""
         with torch.no_grad():
-            by_head = self.errors(batch)
-        errors = (by_head[..., OPTIMISTIC] - by_head[..., PLAIN]).mean(dim=0)
+            errors = self._optimism(batch, self._fit(batch)).errors
         if batch.group is not None:
-            mean_loss = bellman.squared_average_error(errors[None, :, None], batch.group, None)[0]
+            mean_loss = self._mean_loss(errors, batch)[0]
         else:
             assert self.reference is not None
             action = action_features(batch.action, self._actions)
-            mean_loss = self.reference(torch.cat([batch.observation, action], dim=1), errors)
+            mean_loss = self.reference(torch.cat([batch.observation, action], dim=1), errors[0])
         nats = batch.data_size * mean_loss / (2 * reward_deviation(batch.horizon) ** 2)
         return nats / confidence_radius(batch.pairs, batch.data_size, self._settings)
 
@@ -91,7 +168,7 @@ class QFunction(Hypothesis):
             self.members.draw(choose)
 
     def act(self, view: View) -> Tensor:
-        return self.greedy(view.features, view.forbidden)[0, OPTIMISTIC]
+        return self.greedy(view.features, view.forbidden, view.knee)[OPTIMISTIC][0]
 
     def start_values(self, view: View) -> StartValues:
-        return StartValues(*self.values(view.features, view.forbidden)[0].tolist())
+        return StartValues(*(each.item() for each in self.values(view.features, view.forbidden, view.knee)))

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from mex_torch.data.experience import Batch, Experience
+from mex_torch.data.batch import Batch, within_windows
+from mex_torch.data.experience import Experience
 from mex_torch.hypotheses.base import Choose, Hypothesis, Spaces, StartValues, View
 from mex_torch.hypotheses.model_free import q_function
 from mex_torch.hypotheses.q_function import QFunction
@@ -26,9 +27,8 @@ class RecurrentQ(Hypothesis):
 
     # A batch of sequences is expensive, and its neighbouring steps say much the same.
     defaults: ClassVar[dict[str, Any]] = {"batch_size": 256, "updates_per_step": 0.25}
-    own_settings = ("sequence_length", *(name for name in QFunction.own_settings if name != "return_steps"))
-    has_memory = is_pure = True
-    updates_before_compiling = 500
+    own_settings = ("sequence_length", *QFunction.own_settings)
+    has_memory = is_pure = has_robust_units = True
 
     def __init__(self, spaces: Spaces, settings: Settings, generator: torch.Generator) -> None:
         self._actions = spaces.actions.size
@@ -55,11 +55,8 @@ class RecurrentQ(Hypothesis):
         previous[:, 0] *= ~windows.is_first[:, None]
         summary, _ = self.recurrence(windows.observation, previous, None)
         starts = batch.start_observation
-        return batch._replace(
-            observation=windows.pick(summary[:, :-1]),
-            next_observation=windows.pick(summary.detach()[:, 1:]),
-            start_observation=None if starts is None else self._step(starts, None)[0],
-        )
+        starts = None if starts is None else self._step(starts, None)[0]
+        return within_windows(batch, summary)._replace(start_observation=starts)
 
     def excess(self, batch: Batch) -> Tensor:
         return self.q.excess(torch.no_grad()(self._summarised)(batch))

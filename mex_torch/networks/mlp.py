@@ -71,12 +71,13 @@ class MLP(Network):
 
     def forward(self, inputs: Tensor) -> Tensor:
         """[batch, inputs] or [members, batch, inputs] → [members, batch, outputs]."""
-        hidden = inputs.expand(self.members, -1, -1)
-        for weight, bias in self.layers[:-1]:
-            hidden = torch.baddbmm(bias, hidden, weight)
-            hidden = torch.layer_norm(hidden, hidden.shape[-1:], eps=_EPSILON).relu()
-        weight, bias = self.layers[-1]
-        return torch.baddbmm(bias, hidden, weight)
+        return _through(self.layers, inputs.expand(self.members, -1, -1))
+
+    def first(self, inputs: Tensor) -> Tensor:
+        """[batch, inputs] → [batch, outputs], by the first member alone. Its weights get no gradient."""
+        return _through(
+            [(weight.detach()[:1], bias.detach()[:1]) for weight, bias in self.layers], inputs[None]
+        )[0]
 
     def without_torch(self) -> Callable[[np.ndarray], np.ndarray]:
         """The first member's `forward`, if it is frozen. On few inputs it is several times as fast."""
@@ -89,14 +90,6 @@ class MLP(Network):
         ]
         return partial(_forward, hidden, last)
 
-    def select_head(self, head: int, width: int) -> "MLP":
-        """A frozen copy of the first member, which computes only the `head`-th group of `width` outputs."""
-        weights = {name: each.detach()[:1] for name, each in self.named_parameters()}
-        last = len(self.layers) - 1
-        for name in (f"weight{last}", f"bias{last}"):
-            weights[name] = weights[name][..., head * width : (head + 1) * width]
-        return MLP.from_state_dict(weights)
-
     @staticmethod
     def from_state_dict(weights: dict[str, Tensor]) -> "MLP":
         """A frozen network on the CPU, shaped after its weights."""
@@ -104,6 +97,14 @@ class MLP(Network):
         network = MLP([shapes[0][1], *(shape[2] for shape in shapes)], shapes[0][0], torch.Generator())
         network.load_state_dict(weights)
         return network.requires_grad_(False)
+
+
+def _through(layers: Sequence[tuple[Tensor, Tensor]], hidden: Tensor) -> Tensor:
+    for weight, bias in layers[:-1]:
+        hidden = torch.baddbmm(bias, hidden, weight)
+        hidden = torch.layer_norm(hidden, hidden.shape[-1:], eps=_EPSILON).relu()
+    weight, bias = layers[-1]
+    return torch.baddbmm(bias, hidden, weight)
 
 
 def _forward(hidden: list[_Layer], last: _Layer, inputs: np.ndarray) -> np.ndarray:

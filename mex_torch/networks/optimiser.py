@@ -62,6 +62,7 @@ class Adam:
         return self._state
 
     def load_state_dict(self, state: State) -> None:
+        """Weights past the last that it has start afresh."""
         for name, tensors in self._state.items():
-            for tensor, stored in zip(tensors, state[name], strict=True):
+            for tensor, stored in zip(tensors, state[name], strict=False):
                 tensor.copy_(stored)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from mex_torch.agents import policy as policies
 from mex_torch.agents.policy import Policy
 from mex_torch.envs import normalisers
+from mex_torch.errors import MexError
 from mex_torch.measure.evaluation import Evaluation, Training, evaluate, make_plan, seems_endless
 from mex_torch.run.envs import CopyFailed, Envs
 from mex_torch.run.folder import RunFolder, Score
@@ -40,6 +41,8 @@ class Evaluator:
         self._loop, self._envs, self._folder, self._between_steps = loop, envs, folder, between_steps
         self._settings = loop.agent.settings
         self.waiting: list[Snapshot] = []
+        # While a learner catches up with the saved policy, it replaces that only by scoring as well.
+        self.guarded_until: int | None = None
         # Kept with the best policy and not in the checkpoint, so that the two cannot disagree.
         self.best = folder.read_best_score()
 
@@ -50,6 +53,15 @@ class Evaluator:
 
     def policy_file(self, snapshot: Snapshot) -> State:
         return snapshot.state_dict() | {"task": self._envs.task}
+
+    def guarded(self) -> Snapshot | None:
+        """The saved policy, if the learner's is not to replace it yet."""
+        until = self.guarded_until
+        if until is not None and (self._settings.eval_episodes or self._loop.steps < until):
+            with suppress(MexError), self._folder.reading_policy() as state:
+                return Snapshot.from_state_dict(copy.deepcopy(state))
+        self.guarded_until = None
+        return None
 
     def request(self) -> None:
         """An evaluation of the current policy."""
@@ -95,6 +107,13 @@ class Evaluator:
             )
 
         evaluation, score = play(snapshot)
+        if saved := self.guarded():
+            saved = saved._replace(training=snapshot.training)
+            if (rival := play(saved))[0].mean > evaluation.mean:
+                snapshot, (evaluation, score) = saved, rival
+            elif snapshot.training.steps >= (self.guarded_until or 0):
+                self.guarded_until = None
+            self._folder.write_policy(self.policy_file(snapshot))
         if self.best and self.best.measured_by != measured_by:  # scores on two scales cannot be compared
             with self._folder.reading_best_policy() as state:
                 best = Snapshot.from_state_dict(state)

@@ -129,9 +129,14 @@ class RunFolder:
     def blaming_checkpoint(self) -> AbstractContextManager[None]:
         return storage.blaming(self._checkpoint, "checkpoint")
 
-    def write_checkpoint(self, state: State, policy: State) -> None:
+    def write_checkpoint(self, state: State) -> None:
         storage.write(self._checkpoint, "checkpoint", state)
+
+    def write_policy(self, policy: State) -> None:
         storage.write(self._policy, "policy", policy)
+
+    def reading_policy(self) -> AbstractContextManager[State]:
+        return reading_policy(self._policy)
 
     def reading_best_policy(self) -> AbstractContextManager[State]:
         return reading_policy(self._best_policy)

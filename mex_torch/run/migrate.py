@@ -4,6 +4,7 @@ Nothing on disk is changed. Format 1 grew as it was written, so some of its file
 """
 
 import copy
+import math
 import re
 from contextlib import suppress
 from pathlib import Path
@@ -21,7 +22,9 @@ from mex_torch.run import event_log
 from mex_torch.storage import State
 
 # Format 1's defaults, which it did not record.
-_EVAL_MAX_STEPS, _CHANNELS, _FEATURE_RANGE = 2_000, (16, 32), 4.0
+_EVAL_MAX_STEPS, _CHANNELS, _WARM_UP_STEPS = 2_000, (16, 32), 200
+_FEATURE_RANGE, _FEATURE_LIMIT = 4.0, 1e4
+_CATCH_UP_STEPS = 10_000  # the fewest that a Q-function of today's kind gets before it is saved untested
 
 _RENAMED = {
     r"kernels\.(\d+)$": r"convolutions.\1.weight",
@@ -94,12 +97,12 @@ def _policy(state: State) -> State:
     state["encoder"]["channels"] = _CHANNELS
     if "score" in state:
         state["score"] |= {"cut_short": 0, "measured_by": []}
-    added: State = {"mask_key": None, "normalisers": [], "task": {}, "feature_range": _FEATURE_RANGE}
+    added: State = {"mask_key": None, "normalisers": [], "task": {}, "scale": _scale(state["scale"])}
     return state | added | {"training": {"steps": 0, "longest_episode": 0}}
 
 
 def _networks(state: Any) -> Any:
-    """Convolutions and the LSTM are now torch's modules, and two counters are buffers."""
+    """Convolutions and the LSTM are now torch's modules, and a counter is a buffer."""
     if not isinstance(state, dict):
         return state
     renamed = {}
@@ -107,8 +110,7 @@ def _networks(state: Any) -> Any:
         for old, new in _RENAMED.items():
             key = re.sub(old, new, key) if isinstance(key, str) else key
         if isinstance(value, int) and str(key).endswith("_extra_state"):
-            name, value = ("playing", [value]) if "masks" in state else ("updates", float(value))
-            key, value = key.replace("_extra_state", name), torch.tensor(value)
+            key, value = key.replace("_extra_state", "updates"), torch.tensor(float(value))
         renamed[key] = _networks(value)
         if str(key).endswith("lstm.bias_ih_l0"):
             renamed[key.replace("_ih_", "_hh_")] = torch.zeros_like(value)
@@ -137,13 +139,16 @@ def _checkpoint(state: State, folder: Path) -> State:
             "".join(["evaluation,step,return,cut_short\n", *lines]).encode()
         )
     }
-    added = {
+    added: State = {
         "bad_episodes": 0,
         "task": {},
         "logs": logs,
         "evaluations": len(rows),
         "waiting": [],
         "normalisers": [],
+        "policy_guarded_until": loop["steps"] + _CATCH_UP_STEPS
+        if _q_function_in(old_agent["hypothesis"])
+        else None,
     }
     return added | state
 
@@ -161,27 +166,59 @@ def _agent(old: State, episodes: int) -> State:
         (_, *lengths), history = hypothesis["episodes"]["lengths"], hypothesis.pop("episodes")["history"]
         hypothesis["lengths"] = dict(zip(("longest", "longest_cut", "shortest"), lengths, strict=True))
         memory = torch.tensor(history) if history else None
-    q_function = hypothesis.get("q", hypothesis)
-    q_function.setdefault("reference", None)  # it was made at the first update
     optimiser = dict(old["rule"])
     constraint = zip(("log_multiplier", "excess", "updates"), optimiser.pop("constraint", ()), strict=False)
-    return (
-        {"held_scale": None}
-        | old
-        | {
-            "observations": old["spaces"][0],
-            "actions": old["spaces"][1],
-            "perception": _networks(old["perception"]),
-            "handovers": old.get("successions", 0),
-            "hypothesis": hypothesis,
-            "optimiser": {name: _interleaved(each, old["perception"]) for name, each in optimiser.items()},
-            "rule": dict(constraint),
-            "experience": _experience(old["experience"], episodes),
-            "memory": memory,
-            "exploration_step": h,
-            "acted_under": None,
-        }
-    )
+    if q_function := _q_function_in(hypothesis):
+        _keep_plain_heads(q_function, hypothesis.get("planner_optimiser", optimiser))
+    return old | {
+        "held_scale": _scale(old["held_scale"]) if old.get("held_scale") else None,
+        "observations": old["spaces"][0],
+        "actions": old["spaces"][1],
+        "perception": _networks(old["perception"]),
+        "handovers": old.get("successions", 0),
+        "hypothesis": hypothesis,
+        "optimiser": {name: _interleaved(each, old["perception"]) for name, each in optimiser.items()},
+        "rule": dict(constraint),
+        "experience": _experience(old["experience"], episodes),
+        "memory": memory,
+        "exploration_step": h,
+        "acted_under": None,
+    }
+
+
+def _q_function_in(hypothesis: State) -> State | None:
+    part: State = hypothesis.get("q") or hypothesis.get("planner") or hypothesis
+    return part if {"online", "target", "average"} <= part.keys() else None
+
+
+def _keep_plain_heads(q_function: State, optimiser: State) -> None:
+    """Each network had an optimistic and a plain head. The plain one becomes Q, and D starts afresh."""
+    is_continuous = "actor" in q_function
+    count = len([name for name in q_function["online"] if name.startswith(("weight", "bias"))])
+
+    def plain(tensors: list[torch.Tensor], members: int) -> list[torch.Tensor]:
+        *hidden, weight, bias = (each[:members] for each in tensors)
+        return [*hidden, *(each[..., each.shape[-1] // 2 :] for each in (weight, bias))]
+
+    critics = 2 if is_continuous else 1
+    for part, members in {"online": critics, "target": critics, "actor": 1, "average": 1}.items():
+        if old := q_function.get(part):
+            names = [name for name in old if "weight" in name or "bias" in name]
+            kept = dict(zip(names, plain([old[name] for name in names], members), strict=True))
+            q_function[part] = kept | {name: old[name] for name in old.keys() & {"updates"}}
+    for moment in ("mean", "square"):
+        optimiser[moment] = [*optimiser[moment][:-count], *plain(optimiser[moment][-count:], critics)]
+        if is_continuous:
+            q_function["actor_optimiser"][moment] = plain(q_function["actor_optimiser"][moment], 1)
+    q_function |= dict.fromkeys(("optimism", "optimism_target", "optimistic_actor", "members", "reference"))
+
+
+def _scale(old: State) -> State:
+    """Features were scaled by their range, and clipped so far out that squashing there is the same."""
+    mean, low, high, binary = (old["features"][name] for name in ("mean", "low", "high", "binary"))
+    deviation = ((high - low) / _FEATURE_RANGE).masked_fill(binary, 0)
+    statistics = torch.stack([mean.masked_fill(binary, 0), deviation, deviation])
+    return old | {"features": {"binary": binary, "statistics": statistics, "limit": _FEATURE_LIMIT}}
 
 
 def _interleaved(by_parameter: list[torch.Tensor], perception: State) -> list[torch.Tensor]:
@@ -232,4 +269,16 @@ def _experience(old: State, episodes_ended: int) -> State:
         "longest_episode": values["longest"],
         "in_progress": {0: episode} if steps else {},
     }
-    return old | {"replay": replay, "counted": added}
+    # The unit stays as the networks knew it, until the data show that it was an outlier's.
+    rewards, unit = np.append(replay["reward"].numpy(), 0), values["largest_size"]
+    robust = values | {"offset": 0.0, "is_stale": False, "unit": unit, "knee": unit}
+    robust |= {"lowest": float(rewards.min()), "highest": float(rewards.max()), "was_truncated": True}
+    robust["shortest"] = int(step[terminated].min()) + 1 if terminated.any() else math.inf
+    return old | {
+        "replay": replay,
+        "counted": added,
+        "observation_scale": _scale(old["observation_scale"]),
+        "leverage": old["leverage"] | {"scale": _scale(old["leverage"]["scale"])},
+        "robust_scale": robust,
+        "next_calibration": added + 1 + (size // 10 if added >= _WARM_UP_STEPS else 0),
+    }

@@ -73,6 +73,8 @@ class Runner:
         if summary and is_final(summary, settings):
             self.summary, self.policy = summary, loop.agent.policy()
             self.policy.normalisers = self._saved_normalisers
+            if guarded := self._evaluator.guarded():
+                self.policy = guarded.policy
             return
         if concluded:
             self._keep_conclusion(concluded)
@@ -247,7 +249,7 @@ class Runner:
             board.record_result(loop.steps, self._evaluation.mean)
         board.events.sync()
         self.folder.write_summary(summary)
-        self.policy = final.policy
+        self.policy = (evaluator.guarded() or final).policy
         return summary
 
     def _save_if_whole(self) -> None:
@@ -260,7 +262,9 @@ class Runner:
         if self._board:
             self._board.events.sync()
         policy = self._evaluator.policy_file(self._evaluator.snapshot())
-        self.folder.write_checkpoint(self.state_dict() | {"normalisers": policy["normalisers"]}, policy)
+        self.folder.write_checkpoint(self.state_dict() | {"normalisers": policy["normalisers"]})
+        if not self._evaluator.guarded():
+            self.folder.write_policy(policy)
         self._saved_step = self.loop.steps
 
     def state_dict(self) -> State:
@@ -276,6 +280,7 @@ class Runner:
             "unlogged_rewards": self._board.unlogged_rewards if self._board else [],
             "evaluation": self._evaluation._asdict() if self._evaluation else None,
             "waiting": self._evaluator.state_dict(),
+            "policy_guarded_until": self._evaluator.guarded_until,
         }
 
     def load_state_dict(self, state: State) -> None:
@@ -292,6 +297,7 @@ class Runner:
         self._goal.bad_episodes = state["bad_episodes"]
         self._saved_logs, self._saved_normalisers = copy.deepcopy((state["logs"], state["normalisers"]))
         self._saved_evaluations = state["evaluations"]
+        self._evaluator.guarded_until = state["policy_guarded_until"]
         self._event_sizes = dict(state["event_sizes"])
         self._unlogged_rewards = list(state["unlogged_rewards"])
         if state["evaluation"] and all(

@@ -2,6 +2,7 @@
 
 from mex_torch.settings.fields import (
     BASELINES,
+    BODY_DEFAULTS,
     EVALUATION,
     IMAGE_DEFAULTS,
     PYTHON_OBJECT,
@@ -14,6 +15,7 @@ from mex_torch.settings.fields import (
 
 __all__ = [
     "BASELINES",
+    "BODY_DEFAULTS",
     "EVALUATION",
     "IMAGE_DEFAULTS",
     "PYTHON_OBJECT",

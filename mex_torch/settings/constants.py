@@ -33,6 +33,7 @@ class DataConfig(Section):
 
     warm_up_steps: PositiveCount = _is(200, "uniform actions and no updates, until the scales mean something")
     burst_steps: PositiveCount = _is(16, "the most steps whose updates are made together, which is faster")
+    full_rate_steps: Natural = _is(10_000, "after these, updates_per_step auto is halved for discrete mf")
     burst_growth: PositiveCount = _is(250, "steps after which a burst is one longer. Early data matter more")
     recent_steps: PositiveCount = _is(1_000, "how far back a recent transition is")
     recent_share: Annotated[float, Field(ge=0, le=0.5)] = _is(0.25, "of a batch")
@@ -40,12 +41,17 @@ class DataConfig(Section):
     rare_candidates: PositiveCount = _is(8, "a rare transition is the least visited of this many")
     fewest_windows: PositiveCount = _is(4, "in a batch of sequences")
     remembered_starts: PositiveCount = _is(16, "first states that the literal value term averages over")
-    feature_range: Positive = _is(
-        4.0, "features are scaled to it, which gives an even spread a deviation near 1"
+    feature_outlier: Positive = _is(
+        10.0, "typical distances from the median, past which a feature's value is one"
     )
+    feature_limit: Positive = _is(8.0, "deviations, within which a feature is squashed")
+    feature_slack: Weight = _is(0.75, "deviations, by which its mean or deviation must move to be rescaled")
+    reward_outlier: Positive = _is(30.0, "typical rewards: the most that one counts for in the value unit")
+    knee_share: Positive = _is(1.0, "of a typical return, past which a Q-network's output is logarithmic")
     value_headroom: Weight = _is(
         2.0, "value units above the best return seen. It must outweigh a unit of costs"
     )
+    value_ceiling: Positive = _is(3.0, "times the best return seen: the most that Q's targets may expect")
     exact_ridge: Positive = _is(0.008, "leverage's lambda where states are counted exactly")
     pooled_ridge: Positive = _is(0.15, "and where a cell pools states, so that nearby cells say much of it")
     cell_directions: PositiveCount = _is(
@@ -69,7 +75,7 @@ class NetworkConfig(Section):
     output_init: Weight = _is(
         0.1, "the last layer's scale. It is small, so that any optimism is the objective's"
     )
-    averaged_updates: PositiveCount = _is(1_000, "the most that a saved policy's weights are averaged over")
+    averaged_updates: PositiveCount = _is(5_000, "the most that a saved policy's weights are averaged over")
     averaged_share: Share = _is(0.1, "the share of all updates that they are averaged over, until then")
     first_channels: PositiveCount = _is(16, "of an image's first convolution")
     later_channels: PositiveCount = _is(32, "of its others")
@@ -82,12 +88,21 @@ class QConfig(Section):
     """constants of Q-networks: mf, rnn and the planner of mb"""
 
     leverage_weight: Weight = _is(0.25, "of the default value term. It makes the default eta 1")
+    continuous_weight: Weight = _is(4.0, "times that, shared among the dimensions of a continuous action")
     authors_weight: Weight = _is(0.005, "of the authors' value term")
-    return_steps: PositiveCount = _is(
-        1, "for mf: the real rewards in a target, with no off-policy correction"
+    return_steps: PositiveCount = _is(3, "the most real rewards in a target")
+    trace_distance: Weight = _is(1.0, "they stop at a continuous action this far from the plain policy's")
+    target_rate: Share = _is(0.02, "the Polyak rate of Q's target network")
+    optimism_target_rate: Share = _is(0.1, "and of D's, which must carry news back quickly")
+    optimism_decay: Share = _is(
+        0.15, "a step, of D past the headroom, so that it still points to what is near"
     )
-    target_rate: Share = _is(0.1, "the Polyak rate of target networks")
-    gap_widening: Decay = _is(0.3, "advantage learning (Baird 1995), for gaps that outlast fitting error")
+    optimism_width: PositiveCount = _is(64, "the widest that D's layers are")
+    action_noise: Weight = _is(
+        0.15, "the deviation of noise on continuous actions, which shows critics their slope"
+    )
+    gap_widening: Decay = _is(0.7, "advantage learning (Baird 1995), for gaps that outlast fitting error")
+    optimism_gap_widening: Decay = _is(0.3, "the same for D, which must change its mind more often")
     actor_delay: PositiveCount = _is(2, "updates for each step of the actor")
     target_noise: Weight = _is(0.2, "the deviation of noise on the target's action, as in TD3")
     target_noise_limit: Weight = _is(0.5, "where that noise is clipped")

@@ -33,6 +33,8 @@ def _check_import_path(value: str) -> str:
 
 # A convolution costs many times what the other layers do.
 IMAGE_DEFAULTS = {"batch_size": 32}
+# With several continuous actions, a critic has far more to fit.
+BODY_DEFAULTS = {"hidden": (128, 128)}
 
 # Stands in config.toml for an env that was passed from Python, and so has no id to rebuild it from.
 PYTHON_OBJECT = "<python object>"
@@ -126,13 +128,17 @@ class _Learning(Section):
     """learning"""
 
     hidden: tuple[PositiveCount, ...] = Field(
-        (64, 64), min_length=1, description="widths of the hidden layers"
+        (64, 64),
+        min_length=1,
+        description="widths of the hidden layers. Several continuous actions take 128 128",
     )
     batch_size: Count = Field(
         128, ge=1, le=2**20, description="transitions in each update. rnn takes 256, and images 32"
     )
-    updates_per_step: float = Field(
-        1.0, gt=0, description="gradient updates for each environment step. Agents with memory make 0.25"
+    updates_per_step: Annotated[float, Field(gt=0)] | Literal["auto"] = Field(
+        "auto",
+        description="gradient updates for each environment step. auto is 1, and for mf with discrete actions "
+        "0.5 after 10,000 steps. Agents with memory make 0.25",
     )
     planning_steps: PositiveCount | Literal["auto"] = Field(
         "auto",

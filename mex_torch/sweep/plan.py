@@ -85,7 +85,10 @@ def _method(cell: Cell, values: Given) -> str:
 
 def _identity(settings: Settings) -> str:
     settings.to_toml()  # fails now, and not in each run, if they cannot be saved
-    return repr([_names(settings), sorted(settings.env_kwargs), naming.changes(settings, _CHANGEABLE)])
+    has_widths = "hidden" in settings.model_fields_set  # their default depends on the env
+    return repr(
+        [_names(settings), has_widths, sorted(settings.env_kwargs), naming.changes(settings, _CHANGEABLE)]
+    )
 
 
 def _names(settings: Settings) -> tuple[str, str]:

@@ -42,6 +42,10 @@ INLINE float TANH(float x) {
     return x > 10 ? 1 : rise / (rise + 2);
 }
 
+INLINE float SINH(float x) {
+    return fabs(x) < 0.34f ? x * (exp_series(x) + exp_series(-x)) / 2 : (EXP(x) - EXP(-x)) / 2;
+}
+
 #define LANES 8
 typedef float vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 

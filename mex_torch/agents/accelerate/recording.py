@@ -18,7 +18,7 @@ _UNREPEATABLE = {
     torch.Tag.dynamic_output_shape,
     torch.Tag.inplace_view,
 }
-_READ_ONLY_A_SHAPE = {aten.ones_like, aten.zeros_like, aten.new_zeros}
+_READ_ONLY_A_SHAPE = {aten.ones_like, aten.full_like, aten.zeros_like, aten.new_zeros}
 
 
 class Call(NamedTuple):

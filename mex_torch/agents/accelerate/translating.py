@@ -1,6 +1,7 @@
 """torch's kernels, as C. One that is missing here is left to torch, and so is only slower."""
 
 import math
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -47,8 +48,8 @@ _ELEMENTWISE = {
     "sigmoid": "1 / (1 + EXP(-{self}))",
     "tanh": "TANH({self})",
     "log": "log({self})",
-    "sinh": "sinh({self})",
-    "cosh": "cosh({self})",
+    "sinh": "SINH({self})",
+    "cosh": "(EXP({self}) + EXP(-{self})) / 2",
     "clone": "{self}",
     "copy": "{src}",
     "fill": "{value}",
@@ -66,6 +67,14 @@ _COMPARISONS = {
     "logical_and": "{self} && {other}",
     "logical_or": "{self} || {other}",
 }
+_ON_BOOLEANS = {
+    "bitwise_not": "!{self}",
+    "bitwise_and": "{self} & {other}",
+    "bitwise_or": "{self} | {other}",
+    "clone": "{self}",
+    "copy": "{src}",
+    "where": _ELEMENTWISE["where"],
+}
 _POWERS = {
     1: "{self}",
     2: "{self} * {self}",
@@ -80,7 +89,7 @@ _REDUCTIONS = {
     "amin": (math.inf, "{0} = MIN({0}, {1})"),
 }
 
-_ONE_AT_A_TIME, _MOST_ONE_AT_A_TIME = {"log", "sinh", "cosh"}, 512  # torch has these as vector instructions
+_MOST_LOGARITHMS = 512  # C takes them one at a time, and torch as vectors
 
 
 def translate(call: Call) -> list[CFunction] | None:
@@ -106,19 +115,19 @@ def translate(call: Call) -> list[CFunction] | None:
 def _elementwise(name: str, out: Tensor, arguments: dict[str, Any]) -> CFunction:
     expression = _POWERS.get(arguments["exponent"]) if name == "pow" else _ELEMENTWISE.get(name)
     require(isinstance(out, Tensor) and not arguments.get("rounding_mode"))
-    require(name not in _ONE_AT_A_TIME or out.numel() <= _MOST_ONE_AT_A_TIME)
+    require(name != "log" or out.numel() <= _MOST_LOGARITHMS)
     dtype = out.dtype
     if name in _COMPARISONS:
         expression, dtype = _COMPARISONS[name], torch.result_type(arguments["self"], arguments["other"])
     elif dtype == torch.bool:  # a C cast to a byte does not give 0 or 1
-        expression = {"bitwise_not": "!{self}", "clone": "{self}", "where": expression}.get(name)
+        expression = _ON_BOOLEANS.get(name) if name != "copy" or arguments["src"].dtype == dtype else None
     elif name == "to_copy":
         expression = "{self}"
     elif name == "clamp":
         limit = math.inf if out.is_floating_point() else 2**63 - 1
         bounds = {"min": -limit, "max": limit}
         arguments = arguments | {end: bound for end, bound in bounds.items() if arguments[end] is None}
-    require(expression and (dtype == torch.float32 or not ("EXP" in expression or "TANH" in expression)))
+    require(expression and (dtype == torch.float32 or not re.search("EXP|TANH|SINH", expression)))
     assert expression is not None
     used = [each for each in arguments if f"{{{each}}}" in expression]
     numbered = expression.format(**{each: f"{{{at}}}" for at, each in enumerate(used, 1)})

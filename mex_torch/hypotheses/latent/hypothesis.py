@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from mex_torch.data.experience import Batch, Experience
+from mex_torch.data.batch import Batch
+from mex_torch.data.experience import Experience
 from mex_torch.data.replay import Transition
 from mex_torch.data.sampler import Sequences
 from mex_torch.data.tensors import to_tensors

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from mex_torch.data.experience import Batch
+from mex_torch.data.batch import Batch
 from mex_torch.envs.actions import DiscreteActions
 from mex_torch.hypotheses.base import Spaces
-from mex_torch.hypotheses.bellman import HEADS, PLAIN
+from mex_torch.hypotheses.bellman import HEADS, PLAIN, as_value
 from mex_torch.hypotheses.neural.forecast import Forecast
 from mex_torch.networks import MLP, action_features
 from mex_torch.settings import Settings
@@ -67,8 +67,8 @@ class Ensemble(nn.Module):
             log_deviation=config.model_lowest_log_deviation
             + config.model_log_deviation_range * unbounded.sigmoid(),
             # Fine enough for a step's share of a value unit, and the sinh reaches a whole one.
-            reward=rewards[0].contiguous().sinh() / batch.horizon,
-            last_reward=ends[0].contiguous(),
+            reward=as_value(rewards[0], 1 / batch.horizon),
+            last_reward=as_value(ends[0], 1.0),
             end_logit=config.model_logit_gain * ends[1].contiguous(),
             forbidden_logit=None if batch.forbidden is None else self._forbidden_logit,
         )

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from mex_torch.data.experience import Batch
+from mex_torch.data.batch import Batch
 from mex_torch.hypotheses.bellman import OPTIMISTIC, PLAIN
 from mex_torch.hypotheses.likelihood import gaussian_loss, reward_deviation
 from mex_torch.settings import Settings
@@ -38,7 +38,11 @@ class Forecast(NamedTuple):
         batch = self.batch
         ended = (batch.discount == 0)[:, None]
         deviation = reward_deviation(batch.horizon)
-        error = torch.where(ended, self.last_reward, self.reward) - batch.reward[:, None]
+        predicted, limit = torch.where(ended, self.last_reward, self.reward), 4 * batch.data_size
+        # Past one value unit it is the relative error that counts, with the same limit as a Q-network's.
+        size = (1 + predicted.detach().square()).sqrt()
+        shortfall = ((batch.reward[:, None] - predicted.detach()) / size).clamp(min=-limit).clamp(max=limit)
+        error = (predicted - predicted.detach()) / size - shortfall
         loss = gaussian_loss((error / deviation).square(), deviation.log())
         loss = loss + _bernoulli_loss(self.end_logit, ended)
 
@@ -58,7 +62,10 @@ class Forecast(NamedTuple):
 
         precision = (-2 * self.log_deviation[:, :, PLAIN].detach()).exp()
         state = gap(self.change, 2).square() * precision + 2 * gap(self.log_deviation, 2).square()
-        rewards = gap(self.reward).square() + gap(self.last_reward).square()
+        rewards = sum(
+            gap(each).square() / (1 + each[:, PLAIN].detach().square())
+            for each in (self.reward, self.last_reward)
+        )
         outcome = rewards / reward_deviation(self.batch.horizon) ** 2
         outcome = outcome + self.config.model_end_weight * gap(self.end_logit).square()
         return 0.5 * (state.sum(dim=-1).mean() + outcome.mean())
@@ -76,7 +83,7 @@ class Forecast(NamedTuple):
             # The likeliest action to be allowed always is, so that there is one.
             next_forbidden = logit > logit.amin(dim=1, keepdim=True).clamp(min=0)
         return self.batch._replace(
-            reward=reward.clamp(min=-1).clamp(max=self.batch.bound),
+            reward=reward.clamp(min=self.batch.worst).clamp(max=self.batch.bound),
             next_observation=following.clamp(-limit, limit),
             discount=discount,
             next_forbidden=next_forbidden,
@@ -91,7 +98,7 @@ class Forecast(NamedTuple):
             return predicted + (real - predicted[:, PLAIN])[:, None]
 
         return batch._replace(
-            reward=shifted(batch.reward, reward).clamp(min=-1).clamp(max=batch.bound),
+            reward=shifted(batch.reward, reward).clamp(min=batch.worst).clamp(max=batch.bound),
             next_observation=shifted(batch.next_observation, self.change.mean(dim=0) * self.typical_change),
             discount=shifted(batch.discount, discount).clamp(0, self.config.discount),
         )

@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from mex_torch.data.experience import Batch, Experience
+from mex_torch.data.batch import Batch, Outcome
+from mex_torch.data.experience import Experience
 from mex_torch.data.leverage import action_bins
 from mex_torch.data.replay import Transition
 from mex_torch.envs.actions import DiscreteActions
@@ -54,18 +55,21 @@ class Noise(NamedTuple):
 class NeuralModel(Hypothesis):
     """An ensemble of dynamics networks, with a Q-function that is trained on its rollouts as the planner."""
 
-    is_pure, updates_before_compiling = True, 100
+    is_pure = has_robust_units = True
+    updates_before_compiling = 100
     own_settings = (
         "planning_steps",
         *ModelConfig.model_fields,
-        *(name for name in QFunction.own_settings if name != "return_steps"),
+        *(name for name in QFunction.own_settings if name not in ("return_steps", "trace_distance")),
     )
 
     def __init__(self, spaces: Spaces, settings: Settings, generator: torch.Generator) -> None:
         require_likelihood(settings)
         self._actions, self._features = spaces.actions, spaces.features
         self._settings = settings
-        self.planner = q_function(spaces, settings.model_copy(update={"radius": 0.0}), generator)
+        self.planner = q_function(
+            spaces, settings.model_copy(update={"radius": 0.0, "value_term": "leverage"}), generator
+        )
         self.model = Ensemble(spaces, settings, generator).to(settings.device)
         self._pixels, self.decoder = spaces.observations.pixels, None
         if self._pixels:
@@ -156,7 +160,9 @@ class NeuralModel(Hypothesis):
         step = first.imagine(draws[0])
         following = step.next_observation[:, OPTIMISTIC]
         if len(draws) == 1:
-            rest = self.planner.values(following, step.next_forbidden)[:, OPTIMISTIC].clamp(max=step.bound)
+            rest = self.planner.values(following, step.next_forbidden, step.knee)[OPTIMISTIC].clamp(
+                max=step.bound
+            )
         else:
             rest = self._imagined_return(self._ask_greedy(following, step.next_forbidden, step), draws[1:])
         return (step.reward[:, OPTIMISTIC] + step.discount[:, OPTIMISTIC] * rest).clamp(max=step.bound)
@@ -166,7 +172,9 @@ class NeuralModel(Hypothesis):
         return forecast
 
     def _ask_greedy(self, observation: Tensor, forbidden: Tensor | None, like: Batch) -> Forecast:
-        return self._ask(observation, self.planner.greedy(observation, forbidden)[:, OPTIMISTIC], like)
+        return self._ask(
+            observation, self.planner.greedy(observation, forbidden, like.knee)[OPTIMISTIC], like
+        )
 
     def upkeep(self, batch: Batch) -> None:
         """The planner learns from the real step, and rollouts start from its states."""
@@ -182,7 +190,7 @@ class NeuralModel(Hypothesis):
         config, observation = self._settings, self._rollout_state.clone()
         forbidden = None if batch.forbidden is None else self._rollout_forbidden.clone()
         with torch.no_grad():
-            greedy = _own_head(self.planner.greedy(observation, forbidden))
+            greedy = _own_head(torch.stack(self.planner.greedy(observation, forbidden, batch.knee), dim=1))
             is_random = noise.chances[0].view(-1, *[1] * (greedy.ndim - 1)) < config.model_random_actions
             action = torch.where(is_random, self._as_actions(noise.actions, forbidden), greedy)
             step = self._ask(observation, action, batch._replace(forbidden=forbidden)).imagine(noise.model)
@@ -195,7 +203,11 @@ class NeuralModel(Hypothesis):
         self._train_planner(step._replace(extras=noise.planner))
 
     def _train_planner(self, step: Batch) -> None:
-        self.planner_optimiser.ascend(-self.planner.bellman_loss(self.planner.errors(step), step).sum())
+        """Its Q learns in the plain model, and its D from how the optimistic one differs."""
+        by_head = step.reward, step.next_observation, step.discount
+        plain, optimistic = (Outcome(*(each[:, head] for each in by_head)) for head in (PLAIN, OPTIMISTIC))
+        step = step._replace(**plain._asdict(), optimistic=optimistic)
+        self.planner_optimiser.ascend(-self.planner.terms(step).mean_loss.sum())
         self.planner.upkeep(step)
 
     def _as_actions(self, uniform: Tensor, forbidden: Tensor | None) -> Tensor:
@@ -212,7 +224,7 @@ class NeuralModel(Hypothesis):
 
     def act(self, view: View) -> Tensor:
         """The greedy action of the rollouts, with no search beyond it."""
-        return self.planner.greedy(view.features, view.forbidden)[0, OPTIMISTIC]
+        return self.planner.greedy(view.features, view.forbidden, view.knee)[OPTIMISTIC][0]
 
     def start_values(self, view: View) -> StartValues:
         return self.planner.start_values(view)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from mex_torch.data.experience import Batch
+from mex_torch.data.batch import Batch
 from mex_torch.data.replay import Transition
 from mex_torch.hypotheses.base import Hypothesis, Spaces, StartValues, View
 from mex_torch.hypotheses.likelihood import (

@@ -1,0 +1,77 @@
+"""Outliers, penalties and constants, on tasks whose best return is known."""
+
+import math
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium import spaces
+from helpers import board
+from tasks import ONE_TORQUE, OneStep
+
+
+class Sign(gymnasium.Env):
+    """Say whether a number is positive, ten times. A third action costs `penalty`."""
+
+    observation_space, action_space = spaces.Box(-np.inf, np.inf, (1,)), spaces.Discrete(3)
+
+    def __init__(self, penalty=1.0, constant=0.0, faulty_readings=0.0, terminates=False):
+        self.penalty, self.constant, self.faulty_readings = penalty, constant, faulty_readings
+        self.terminates = terminates
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps = 0
+        return self.show(), {}
+
+    def show(self):
+        self.x = self.np_random.uniform(-1, 1)
+        return np.float32([9999 if self.np_random.random() < self.faulty_readings else self.x])
+
+    def step(self, action):
+        reward = self.constant + (-self.penalty if action == 2 else action == (self.x > 0))
+        self.steps += 1
+        is_last = self.steps == 10
+        return self.show(), reward, is_last and self.terminates, is_last and not self.terminates, {}
+
+
+TROUBLES = [
+    {"penalty": 1e4},
+    {"faulty_readings": 0.01},
+    {"constant": 1000},
+    {"constant": -1000, "terminates": True},
+]
+
+
+@pytest.mark.parametrize(
+    "agent",
+    [
+        "mex-mf",
+        *(pytest.param(each, marks=pytest.mark.slow) for each in ("ps-mf", "ucb-mf", "mex-rnn", "mex-mb")),
+    ],
+)
+@pytest.mark.parametrize("trouble", TROUBLES, ids=str)
+def test_it_learns_whatever_the_scale(train, agent, trouble):
+    steps = {"mex-rnn": 10_000, "mex-mb": 2_000}.get(agent, 3_000)
+    run = train(lambda: Sign(**trouble), agent=agent, steps=steps, eval_episodes=30, planning_steps=1)
+    assert run.summary["eval_return"] - 10 * trouble.get("constant", 0) > 9.3
+
+
+@pytest.mark.parametrize("continuous", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("loss", "gambles"), [(1000, False), (10, True)])
+def test_a_rare_catastrophe_counts_in_full(train, continuous, loss, gambles):
+    """The gamble's median is 2 and the sure reward 1. One gamble in fifty loses."""
+    rng = np.random.default_rng(0)
+
+    def reward(action):
+        return 1.0 if np.ravel(action)[0] <= 0 else -loss if rng.random() < 0.02 else 2.0
+
+    run = train(
+        OneStep(ONE_TORQUE if continuous else spaces.Discrete(2), reward), steps=2_000, eval_episodes=0
+    )
+    assert (np.ravel(run.policy.predict(0)[0])[0] > 0) == gambles
+
+
+def test_predicted_values_include_the_constant(train):
+    run = train(lambda: Sign(constant=1000), steps=1_000, discount=0.5, eta=math.inf, dither=0.2)
+    assert board(run.run_dir).Scalars("value/predicted")[-1].value == pytest.approx(2002, abs=0.3)
