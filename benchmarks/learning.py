@@ -56,6 +56,23 @@ MODEL_FREE: dict[str, Task] = {
     "HalfCheetah": ReturnTask("HalfCheetah-v5", 20_000, ["default", "dithered"]),
 }
 
+_REPEATED = {"wrappers": ["mex_torch.envs.wrappers:RepeatAction(2)"]}
+
+# These need the extras box2d, mujoco and dm-control.
+ORDINARY: dict[str, Task] = {
+    "LunarLander": ReturnTask("LunarLander-v3", 100_000, ["default"]),
+    "Taxi-no-mask": ReturnTask("Taxi-v4", 100_000, ["default"], {"action_mask": "ignore"}),
+    "BipedalWalker": ReturnTask("BipedalWalker-v3", 100_000, ["default"]),
+    **{
+        f"{body}-100k": ReturnTask(f"{body}-v5", 100_000, ["default"])
+        for body in ("Hopper", "Walker2d", "HalfCheetah", "Ant")
+    },
+    **{
+        task: ReturnTask(f"shimmy:dm_control/{task}-v0", 50_000, ["default"], _REPEATED)
+        for task in ("walker-walk", "cheetah-run")
+    },
+}
+
 MODEL_BASED: dict[str, Task] = {
     "DeepSea": DeepSeaTask(["default", "eta-inf", "literal"]),
     "FrozenLake": ReturnTask(
@@ -87,7 +104,7 @@ LATENT: dict[str, Task] = {
 }
 
 TASKS = {
-    "mex-mf": MODEL_FREE | SAMPLE_EFFICIENCY | {"TMaze": TMazeTask()},
+    "mex-mf": MODEL_FREE | ORDINARY | SAMPLE_EFFICIENCY | {"TMaze": TMazeTask()},
     "mex-mb": MODEL_BASED | SAMPLE_EFFICIENCY,
     "mex-rnn": NEEDING_MEMORY,
     "mex-pomdp": LATENT,

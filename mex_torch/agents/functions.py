@@ -31,11 +31,21 @@ def _excess(state: Trained, batch: Batch) -> Tensor | float:
 
 @torch.no_grad()
 def _act(
-    state: Trained, inputs: Tensor, forbidden: Any, memory: Any, knee: Tensor, noise: Any, *, view: View
+    state: Trained,
+    inputs: Tensor,
+    forbidden: Any,
+    memory: Any,
+    knee: Tensor,
+    is_plain: Tensor,
+    noise: Any,
+    *,
+    view: View,
 ) -> Tensor:
     features = state.perception.encoder(inputs)
     return state.f.act(
-        view._replace(features=features, forbidden=forbidden, memory=memory, knee=knee, noise=noise)
+        view._replace(
+            features=features, forbidden=forbidden, memory=memory, knee=knee, is_plain=is_plain, noise=noise
+        )
     )
 
 

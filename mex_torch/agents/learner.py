@@ -97,6 +97,13 @@ class Learner:
             self._compiles = True
             self._accelerate()
 
+    @property
+    def _plays_plainly(self) -> np.bool_:
+        """Q's own mistakes are corrected only where it plays. The theory's rounds are all played by f."""
+        every, experience = self.settings.plain_every, self.experience
+        is_turn = every and experience.replay.episodes_ended % every == every - 1
+        return np.bool_(is_turn and experience.robust_scale.has_gained and not self.rounds.holds_policy)
+
     def _hold_scale(self) -> None:
         if self.rounds.holds_policy:
             self._held_scale = copy.deepcopy(self.experience.observation_scale)
@@ -115,7 +122,7 @@ class Learner:
             return actions.sample(self._rng, forbidden)
         view, noise = self._host_view(observation, forbidden, step), self.hypothesis.action_noise(self._rng)
         action = self._functions.act.as_array(
-            view.features, view.forbidden, view.memory, view.knee, noise, view=view
+            view.features, view.forbidden, view.memory, view.knee, view.is_plain, noise, view=view
         )
         # Only NaN can win an argmax for a forbidden action.
         if (
@@ -243,6 +250,7 @@ class Learner:
             values.unit,
             values.horizon,
             np.float64(self.experience.robust_scale.knee),
+            self._plays_plainly,
             step,
             memory,
         )

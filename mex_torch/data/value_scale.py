@@ -75,7 +75,7 @@ class RobustValueScale(ValueScale):
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        self.offset = self._unit = self._knee = self._lowest = self._highest = 0.0
+        self.offset = self._unit = self._typical_return = self._lowest = self._highest = 0.0
         self._shortest, self._was_truncated = (
             math.inf,
             False,
@@ -85,6 +85,10 @@ class RobustValueScale(ValueScale):
     @property
     def has_terminated(self) -> bool:
         return self._shortest < math.inf
+
+    @property
+    def has_gained(self) -> bool:
+        return self._highest > 0
 
     @property
     def _has_one_length(self) -> bool:
@@ -132,7 +136,7 @@ class RobustValueScale(ValueScale):
             self._lowest, self._highest = min(0.0, float(rewards.min())), max(0.0, float(rewards.max()))
         gains, costs = rewards[rewards > 0], -rewards[rewards < 0]
         if not len(gains) + len(costs):
-            self._unit = self._knee = 0.0
+            self._unit = self._typical_return = 0.0
             return
         # A good policy avoids the large costs, so it is the gains, or else the small costs, that are typical.
         cost = float(np.quantile(costs, 0.25, method="lower")) if len(costs) else math.inf
@@ -141,10 +145,10 @@ class RobustValueScale(ValueScale):
         mean_size = float(np.minimum(abs(rewards), config.reward_outlier * typical).mean())
         # A policy that learns to spend nothing must not shrink the unit, or optimism could never afford more.
         largest = self.horizon * config.reward_outlier * gain if len(gains) else math.inf
-        self._knee = max(
-            typical, self.horizon * mean_size, 0.0 if is_warming_up else min(self._knee, largest)
+        self._typical_return = max(
+            typical, self.horizon * mean_size, 0.0 if is_warming_up else min(self._typical_return, largest)
         )
-        self._unit = max(gain, self._knee)
+        self._unit = max(gain, self._typical_return)
 
     def _choose_offset(self, rewards: np.ndarray, ends: int) -> None:
         """The nearest to zero of the usual rewards. Where episodes end early, a constant is the task."""
@@ -163,7 +167,7 @@ class RobustValueScale(ValueScale):
     @property
     def knee(self) -> float:
         """In value units: a Q-network's output is linear in smaller values, and logarithmic above."""
-        return self._settings.knee_share * (self._knee / self._unit if self._unit else 1.0)
+        return self._settings.knee_share * (self._typical_return / self._unit if self._unit else 1.0)
 
     @property
     def ceiling(self) -> float:
@@ -185,4 +189,13 @@ class RobustValueScale(ValueScale):
             setattr(self, name, state[name.lstrip("_")])
 
 
-_STORED = ("offset", "is_stale", "_unit", "_knee", "_lowest", "_highest", "_shortest", "_was_truncated")
+_STORED = (
+    "offset",
+    "is_stale",
+    "_unit",
+    "_typical_return",
+    "_lowest",
+    "_highest",
+    "_shortest",
+    "_was_truncated",
+)

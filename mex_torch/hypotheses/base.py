@@ -39,6 +39,7 @@ class View(NamedTuple):
     unit: float  # one value unit, in the env's rewards
     horizon: float = 1.0
     knee: Any = 1.0  # as in `Batch`
+    is_plain: Any = False  # whether this episode is to be played without optimism, if the class can
     step: int = 0  # within its episode
     memory: Tensor | None = None  # what `remember` gave at the step before
     noise: Any = None  # what `action_noise` gave

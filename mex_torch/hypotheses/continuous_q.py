@@ -192,10 +192,10 @@ class ContinuousQ(QFunction):
         optimism would grow until it spoiled the fit.
         """
         uniform, normal = view.noise
-        actions = torch.cat([super().act(view)[None], 2 * uniform - 1])
+        actions = torch.cat([self.greedy_action(view)[None], 2 * uniform - 1])
         f = self._q(view.features, actions, view.knee)
         if self.has_optimism:
-            f = f + self._playing(self.optimism(_pairs(view.features, actions)))[:, 0]
+            f = f + ~view.is_plain * self._playing(self.optimism(_pairs(view.features, actions)))[:, 0]
         best = actions.index_select(0, f.argmax(dim=0, keepdim=True))[0]
         return (best + self._settings.action_noise * normal).clamp(-1, 1)
 

@@ -18,7 +18,6 @@ from mex_torch.data.batch import Batch
 from mex_torch.data.experience import Experience
 from mex_torch.hypotheses import bellman
 from mex_torch.hypotheses.base import Choose, Hypothesis, StartValues, View
-from mex_torch.hypotheses.bellman import OPTIMISTIC
 from mex_torch.hypotheses.likelihood import confidence_radius, reward_deviation
 from mex_torch.hypotheses.priors import Members, optimism_network
 from mex_torch.hypotheses.reference import Reference
@@ -168,7 +167,11 @@ class QFunction(Hypothesis):
             self.members.draw(choose)
 
     def act(self, view: View) -> Tensor:
-        return self.greedy(view.features, view.forbidden, view.knee)[OPTIMISTIC][0]
+        return self.greedy_action(view)
+
+    def greedy_action(self, view: View) -> Tensor:
+        optimistic, plain = self.greedy(view.features, view.forbidden, view.knee)
+        return torch.where(view.is_plain, plain, optimistic)[0]
 
     def start_values(self, view: View) -> StartValues:
         return StartValues(*(each.item() for each in self.values(view.features, view.forbidden, view.knee)))

@@ -271,7 +271,7 @@ def _experience(old: State, episodes_ended: int) -> State:
     }
     # The unit stays as the networks knew it, until the data show that it was an outlier's.
     rewards, unit = np.append(replay["reward"].numpy(), 0), values["largest_size"]
-    robust = values | {"offset": 0.0, "is_stale": False, "unit": unit, "knee": unit}
+    robust = values | {"offset": 0.0, "is_stale": False, "unit": unit, "typical_return": unit}
     robust |= {"lowest": float(rewards.min()), "highest": float(rewards.max()), "was_truncated": True}
     robust["shortest"] = int(step[terminated].min()) + 1 if terminated.any() else math.inf
     return old | {

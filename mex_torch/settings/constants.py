@@ -34,6 +34,9 @@ class DataConfig(Section):
     warm_up_steps: PositiveCount = _is(200, "uniform actions and no updates, until the scales mean something")
     burst_steps: PositiveCount = _is(16, "the most steps whose updates are made together, which is faster")
     full_rate_steps: Natural = _is(10_000, "after these, updates_per_step auto is halved for discrete mf")
+    plain_every: Natural = _is(
+        2, "once a reward has been gained, one episode in this many is played by Q alone"
+    )
     burst_growth: PositiveCount = _is(250, "steps after which a burst is one longer. Early data matter more")
     recent_steps: PositiveCount = _is(1_000, "how far back a recent transition is")
     recent_share: Annotated[float, Field(ge=0, le=0.5)] = _is(0.25, "of a batch")
@@ -47,7 +50,7 @@ class DataConfig(Section):
     feature_limit: Positive = _is(8.0, "deviations, within which a feature is squashed")
     feature_slack: Weight = _is(0.75, "deviations, by which its mean or deviation must move to be rescaled")
     reward_outlier: Positive = _is(30.0, "typical rewards: the most that one counts for in the value unit")
-    knee_share: Positive = _is(1.0, "of a typical return, past which a Q-network's output is logarithmic")
+    knee_share: Positive = _is(0.3, "of a typical return, past which a Q-network's output is logarithmic")
     value_headroom: Weight = _is(
         2.0, "value units above the best return seen. It must outweigh a unit of costs"
     )

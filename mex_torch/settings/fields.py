@@ -33,8 +33,8 @@ def _check_import_path(value: str) -> str:
 
 # A convolution costs many times what the other layers do.
 IMAGE_DEFAULTS = {"batch_size": 32}
-# With several continuous actions, a critic has far more to fit.
-BODY_DEFAULTS = {"hidden": (128, 128)}
+# With several continuous actions, a critic has far more to fit, and its highest values matter most.
+BODY_DEFAULTS = {"hidden": (128, 128), "knee_share": 1.0}
 
 # Stands in config.toml for an env that was passed from Python, and so has no id to rebuild it from.
 PYTHON_OBJECT = "<python object>"

@@ -224,7 +224,7 @@ class NeuralModel(Hypothesis):
 
     def act(self, view: View) -> Tensor:
         """The greedy action of the rollouts, with no search beyond it."""
-        return self.planner.greedy(view.features, view.forbidden, view.knee)[OPTIMISTIC][0]
+        return self.planner.greedy_action(view)
 
     def start_values(self, view: View) -> StartValues:
         return self.planner.start_values(view)
