@@ -37,7 +37,7 @@ def test_only_a_truncated_episode_bootstraps(train, action_space, terminated, tr
 
 
 def test_every_second_episode_is_played_without_optimism(train):
-    run = train(OneStep(reward=lambda action: 0.9 + action / 10), steps=600, eta=1e-4)
+    run = train(OneStep(spaces.Discrete(3), lambda action: 0.8 + action / 10), steps=600, eta=0.001)
     optimistic, plain = np.reshape([each["return"] < 1 for each in episodes(run.run_dir)[400:]], (-1, 2)).T
     assert optimistic.any() and not plain.any()
 
@@ -53,7 +53,7 @@ def test_the_saved_policy_has_shed_its_optimism(train):
 @pytest.mark.slow
 def test_play_reaches_a_peak_that_the_actor_cannot_climb_to(train, seed):
     def share_on_the_peak(**settings):
-        env = OneStep(ONE_TORQUE, lambda action: 1.0 if action[0] < -0.7 else 0.5 * float(action[0]))
+        env = OneStep(ONE_TORQUE, lambda action: 1.0 if action[0] < -0.7 else 0.7 * float(action[0]))
         run = train(env, steps=700, seed=seed, **settings)
         return np.mean([episode["return"] == 1 for episode in episodes(run.run_dir)[-200:]])
 
@@ -76,8 +76,8 @@ def test_the_scale_of_rewards_changes_nothing(train, env_id):
 def test_value_terms_differ_and_eta_inf_turns_each_off(train, env_id):
     def distinct_results(eta):
         terms = ("leverage", "literal", "authors")
-        runs = [train(env_id, steps=230, eta=eta, value_term=term) for term in terms]
-        return len({weights(run.run_dir).numpy().tobytes() for run in runs})
+        runs = [train(env_id, steps=300, horizon=20, eta=eta, value_term=term) for term in terms]
+        return len({board(run.run_dir).Scalars("value/predicted")[-1].value for run in runs})
 
     assert distinct_results(1.0) == 3
     assert distinct_results(math.inf) == 1

@@ -1,5 +1,6 @@
 """Outliers, penalties and constants, on tasks whose best return is known."""
 
+import itertools
 import math
 
 import gymnasium
@@ -75,3 +76,13 @@ def test_a_rare_catastrophe_counts_in_full(train, continuous, loss, gambles):
 def test_predicted_values_include_the_constant(train):
     run = train(lambda: Sign(constant=1000), steps=1_000, discount=0.5, eta=math.inf, dither=0.2)
     assert board(run.run_dir).Scalars("value/predicted")[-1].value == pytest.approx(2002, abs=0.3)
+
+
+@pytest.mark.parametrize(("losses", "action"), [({50}, 1), ({50, 400}, 0)])
+def test_a_huge_loss_counts_once_it_has_recurred(train, losses, action):
+    tries = itertools.count()
+
+    def reward(action):
+        return 1.0 if not action else -1e4 if next(tries) in losses else 2.0
+
+    assert train(OneStep(reward=reward), steps=1_200, eval_episodes=0).policy.predict(0)[0] == action

@@ -202,9 +202,8 @@ class Experience:
             self._discounts.take(terminated),
             replay.forbidden(path, 1) if replay.masked else None,
         )
-        rewards = (
-            (replay.reward.take(path) - values.offset - values.end_cost * terminated) / values.unit
-        ).astype(np.float32)
+        rewards = replay.reward.take(path) - values.offset - values.end_cost * terminated
+        rewards = (np.maximum(rewards, values.reward_floor) / values.unit).astype(np.float32)
         fields: dict[str, Any] = {
             "observation": inputs[:, 0],
             "action": actions[:, 0],

@@ -45,6 +45,10 @@ class ValueScale:
         return 0.0
 
     @property
+    def reward_floor(self) -> float:
+        return -math.inf
+
+    @property
     def unit(self) -> float:
         """One value unit, in the env's rewards. Any unit will do until there is a reward."""
         return self._largest_size or 1.0
@@ -76,10 +80,10 @@ class RobustValueScale(ValueScale):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self.offset = self._unit = self._typical_return = self._lowest = self._highest = 0.0
-        self._shortest, self._was_truncated = (
-            math.inf,
-            False,
-        )  # of the episodes that terminated, and any other
+        self._highest_ongoing = 0.0  # of the rewards that did not end an episode
+        self._largest_two = [0.0, 0.0]  # sizes of rewards, in ascending order
+        self._shortest = math.inf  # of the episodes that terminated
+        self._was_truncated = False
         self.is_stale = False  # whether a reward has come that is unlike any before
 
     @property
@@ -122,6 +126,10 @@ class RobustValueScale(ValueScale):
             episode.running_return - self._offsets(episode.steps) - ending, transition, episode.steps
         )
         reward = transition.reward - self.offset - ending
+        if reward > self._highest_ongoing and not transition.terminated:
+            self._highest_ongoing = reward
+        if abs(reward) > self._largest_two[0]:
+            self._largest_two = sorted([self._largest_two[1], abs(reward)])
         if not self._lowest <= reward <= self._highest:
             self.is_stale |= not 2 * self._lowest <= reward <= 2 * self._highest
             self._lowest, self._highest = min(self._lowest, reward), max(self._highest, reward)
@@ -134,6 +142,8 @@ class RobustValueScale(ValueScale):
         rewards = rewards - self.offset - self.end_cost * terminated
         if is_warming_up:
             self._lowest, self._highest = min(0.0, float(rewards.min())), max(0.0, float(rewards.max()))
+            self._highest_ongoing = float(rewards[~terminated].max(initial=0))
+            self._largest_two = np.sort(np.append([0.0], abs(rewards)))[-2:].tolist()
         gains, costs = rewards[rewards > 0], -rewards[rewards < 0]
         if not len(gains) + len(costs):
             self._unit = self._typical_return = 0.0
@@ -172,8 +182,14 @@ class RobustValueScale(ValueScale):
     @property
     def ceiling(self) -> float:
         """The largest value that the data could support, in value units. It caps the plain fit's targets."""
-        for_ever = self._highest / (1 - self._discount) if self._discount < 1 else math.inf
-        return min(for_ever, self._settings.value_ceiling * max(self._best, self._highest)) / self.unit
+        for_ever = self._highest_ongoing / (1 - self._discount) if self._discount < 1 else math.inf
+        plausible = self._settings.value_ceiling * max(self._best, self._highest)
+        return min(max(for_ever, self._highest), plausible) / self.unit
+
+    @property
+    def reward_floor(self) -> float:
+        """A loss that is larger than any other reward may be a fault. It counts in full once it recurs."""
+        return -self._largest_two[0]
 
     @property
     def worst(self) -> float:
@@ -196,6 +212,8 @@ _STORED = (
     "_typical_return",
     "_lowest",
     "_highest",
+    "_highest_ongoing",
+    "_largest_two",
     "_shortest",
     "_was_truncated",
 )

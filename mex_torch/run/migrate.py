@@ -273,6 +273,8 @@ def _experience(old: State, episodes_ended: int) -> State:
     rewards, unit = np.append(replay["reward"].numpy(), 0), values["largest_size"]
     robust = values | {"offset": 0.0, "is_stale": False, "unit": unit, "typical_return": unit}
     robust |= {"lowest": float(rewards.min()), "highest": float(rewards.max()), "was_truncated": True}
+    robust["highest_ongoing"] = float(replay["reward"][~replay["terminated"]].numpy().max(initial=0))
+    robust["largest_two"] = np.sort(np.append(abs(rewards), 0))[-2:].tolist()
     robust["shortest"] = int(step[terminated].min()) + 1 if terminated.any() else math.inf
     return old | {
         "replay": replay,
