@@ -7,6 +7,8 @@ from tasks import Walk
 
 from mex_torch import MexError
 from mex_torch.envs.wrappers import (
+    ActionCost,
+    AddIrrelevantFeatures,
     AddNoise,
     Flicker,
     HideFeatures,
@@ -125,3 +127,34 @@ def test_a_repeated_action_earns_the_sum_and_stops_with_the_episode():
     observations = [plain.step(action)[0] for action in (1, 1, 1, 0, 0)]
     assert (first[1:4], second[1:4]) == ((3, False, False), (2, False, True))
     assert np.array_equal([first[0], second[0]], observations[2::2])
+
+
+def test_irrelevant_features_are_white_or_drift_and_leave_the_task_alone():
+    def play(env):
+        env.reset(seed=0)
+        return [
+            np.array(each)
+            for each in zip(*(env.step(np.float32([1]))[:2] for _ in range(5_000)), strict=True)
+        ]
+
+    plain, rewards = play(gymnasium.make("Pendulum-v1"))
+    seen, same_rewards = play(AddIrrelevantFeatures(gymnasium.make("Pendulum-v1"), 1, 1, 0.9))
+    assert (seen[:, :3] == plain).all() and (rewards == same_rewards).all()
+    assert seen[:, 3:].std(axis=0) == pytest.approx([1, 1], abs=0.1)
+    assert (seen[1:, 3:] * seen[:-1, 3:]).mean(axis=0) / seen[:, 3:].var(axis=0) == pytest.approx(
+        [0, 0.9], abs=0.04
+    )
+
+
+@pytest.mark.parametrize("env_id", ["CartPole-v1", "FrozenLake-v1"])
+def test_irrelevant_features_are_in_their_space(env_id):
+    env = AddIrrelevantFeatures(gymnasium.make(env_id))
+    assert env.reset(seed=0)[0] in env.observation_space and env.step(0)[0] in env.observation_space
+
+
+def test_an_action_costs_its_norm():
+    env = ActionCost(gymnasium.make("mex/Maze-v0", continuous=True), 0.2)
+    env.reset(seed=0)
+    assert env.step(np.float32([0.3, -0.4]))[1] == pytest.approx(-0.1)
+    with pytest.raises(MexError, match="Box of actions"):
+        ActionCost(gymnasium.make("mex/Maze-v0"), 0.2)

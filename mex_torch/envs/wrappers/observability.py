@@ -1,7 +1,4 @@
-"""Wrappers that make any env partially observable, or give an agent some memory of it.
-
-From the command line: `--wrappers 'mex_torch.envs.wrappers:HideFeatures([1, 3])'`.
-"""
+"""Wrappers that make any env partially observable, or give an agent some memory of it."""
 
 import copy
 from collections import deque
@@ -19,24 +16,6 @@ from mex_torch.exact import POMDP, PSR, to_psr
 from mex_torch.exact.model import Model, whole_number
 
 _LONGEST_HISTORY = 256
-
-
-class RepeatAction(gymnasium.Wrapper, RecordConstructorArgs):
-    """Each action is played `times` times, or until the episode ends, and earns the sum of their rewards."""
-
-    def __init__(self, env: gymnasium.Env, times: int) -> None:
-        RecordConstructorArgs.__init__(self, times=times)
-        super().__init__(env)
-        self.times = whole_number("times", times, 1)
-
-    def step(self, action: Any) -> Any:
-        total = 0.0
-        for _ in range(self.times):
-            observation, reward, terminated, truncated, info = self.env.step(action)
-            total += float(reward)
-            if terminated or truncated:
-                break
-        return observation, total, terminated, truncated, info
 
 
 class HideFeatures(gymnasium.ObservationWrapper, RecordConstructorArgs):
