@@ -30,7 +30,7 @@ class Timing(NamedTuple):
 
 
 def sized(env: str, width: int) -> dict[str, Any]:
-    return {"env": env, "hidden": [width] * 2, "batch_size": width}
+    return {"env": env, "hidden": [width] * 2, "batch_size": width, "updates_per_step": 1}
 
 
 def beside_sbx(env: str, algorithm: str) -> dict[str, Timing]:

@@ -124,7 +124,7 @@ def test_outliers_do_not_flatten_a_feature(glitches, code):
     faulty = clean.copy()
     faulty[list(glitches), :2], faulty[glitches[0], 2] = code, code
     inputs = scaled(faulty)([[-0.5, 0, 0], [0.5, 1, 1], [code] * 3])
-    assert (inputs[1] - inputs[0] > 1.5).all()
+    assert (inputs[1] - inputs[0] > 1).all()
     assert abs(inputs[2]) == pytest.approx(8, rel=1e-3)
 
 

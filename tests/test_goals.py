@@ -54,6 +54,7 @@ def test_a_return_stops_a_run_at_the_first_evaluation_that_reaches_it(train):
     assert summary["solved"]
 
 
+@pytest.mark.slow
 def test_a_broken_run_is_solved_at_the_same_episode_and_goes_on_only_without_its_goal(train):
     whole = train(**SEA, goal="bsuite")
     solved_at = whole.summary["steps"]
@@ -91,6 +92,7 @@ method = [{}, {agent = "sb3-dqn", only = "easy"}]
 """
 
 
+@pytest.mark.slow
 def test_a_method_climbs_until_it_fails_and_the_report_counts_the_cost(tmp_path, capsys):
     (suite := tmp_path / "suite.toml").write_text(LADDER)
     out = tmp_path / "out"

@@ -147,6 +147,7 @@ def test_a_psr_with_no_deviation_has_its_pomdps_likelihood():
     torch.testing.assert_close(positive, signed, atol=1e-3, rtol=0)
 
 
+@pytest.mark.slow
 def test_only_signed_operators_can_learn_a_process_that_needs_them():
     """A rotation sets the chance that a run of ones goes on. Three states hold that only with signs."""
     steps = 8

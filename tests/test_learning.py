@@ -25,7 +25,7 @@ def test_deep_sea_is_solved_by_optimism_and_not_without(train, seed):
     assert treasures(train("mex/DeepSea-v0", eta=math.inf, **task)) == 0
 
 
-@pytest.mark.parametrize("action_space", [TWO_ACTIONS, ONE_TORQUE])
+@pytest.mark.parametrize("action_space", [TWO_ACTIONS, pytest.param(ONE_TORQUE, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     ("terminated", "truncated", "value"), [(True, False, 5.0), (False, True, 25.0), (True, True, 5.0)]
 )

@@ -62,6 +62,7 @@ def test_it_remembers_with_continuous_actions(train):
     assert mean_return(train(make, agent="mex-rnn", steps=4000, batch_size=64).policy, make) > 0.9
 
 
+@pytest.mark.slow
 def test_an_agent_with_no_memory_stays_at_chance(train):
     assert mean_return(train(Recall, steps=2000).policy, Recall) < 0.6
 

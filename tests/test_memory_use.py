@@ -39,6 +39,7 @@ def fill(experience, space, actions, steps, length):
     [(spaces.Box(0, 1, (4,)), 2, 10**6), (IMAGES, 2, 1), (spaces.MultiDiscrete([15, 15]), 10_000, 20)],
     ids=["endless", "short episodes of images", "many actions"],
 )
+@pytest.mark.slow
 def test_a_replay_stays_within_the_memory_that_was_foreseen(space, actions, length):
     capacity, adapters = 1_500, (Observations.of(space), actions_of(spaces.Discrete(actions)))
     settings = Settings(replay_size=capacity, members=1, batch_size=1, hidden=[1])  # there are no updates

@@ -76,6 +76,7 @@ class FewThenMany(Cue):
         return np.float32([cue + (self.shown > 410) * rng.uniform(-0.1, 0.1)])
 
 
+@pytest.mark.slow
 def test_networks_take_over_when_states_stop_recurring(train):
     assert ends_as_table(train(FewThenMany(), steps=205))
     run = train(FewThenMany(), steps=750, hidden=[16], learning_rate=1e-2)
@@ -147,6 +148,7 @@ def test_a_late_handover_is_announced(train, monkeypatch):
         train(FewThenMany(), steps=750, updates_per_step=0.01)
 
 
+@pytest.mark.slow
 def test_a_tables_held_out_likelihood_is_that_of_the_true_coin(train):
     class Coin(Cue):
         def pay(self, action, answer):

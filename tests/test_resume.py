@@ -89,6 +89,7 @@ def default_sighup():
     signal.signal(signal.SIGHUP, before)
 
 
+@pytest.mark.slow
 def test_a_run_killed_at_each_write_in_turn_resumes_exactly(train, tmp_path):
     settings = {"steps": 40, "checkpoint_every": 25, "eval_every": 24, **SMALL}  # one waits at the checkpoint
     unbroken = train("tasks:Walk-v0", **settings).run_dir

@@ -149,6 +149,7 @@ def test_a_group_is_one_step_of_all_of_a_rounds_episodes(agent):
 
 
 @pytest.mark.parametrize("agent", ["mex-mf", "ucb-rnn"])
+@pytest.mark.slow
 def test_the_trajectory_average_learns(train, agent):
     run = train(Cue(), agent=agent, steps=1_000, bellman_loss="average", eval_episodes=30, **SMALL)
     assert run.summary["eval_return"] == 1

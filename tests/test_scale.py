@@ -10,6 +10,8 @@ from gymnasium import spaces
 from helpers import board
 from tasks import ONE_TORQUE, OneStep
 
+from mex_torch import Agent
+
 
 class Sign(gymnasium.Env):
     """Say whether a number is positive, ten times. A third action costs `penalty`."""
@@ -86,3 +88,16 @@ def test_a_huge_loss_counts_once_it_has_recurred(train, losses, action):
         return 1.0 if not action else -1e4 if next(tries) in losses else 2.0
 
     assert train(OneStep(reward=reward), steps=1_200, eval_episodes=0).policy.predict(0)[0] == action
+
+
+@pytest.mark.parametrize(("leap", "is_kept"), [(3, True), (1e9, False)])
+def test_values_keep_their_meaning_when_a_far_larger_reward_is_found(leap, is_kept):
+    agent = Agent("mex-mf", *[spaces.Discrete(2)] * 2, eta=math.inf, knee_leap=leap, replay_size=1_000)
+    for step in range(450):
+        agent.observe(0, step % 2, -0.001, 0, True, False) if step % 3 else agent.observe(
+            0, 0, 0, 0, True, False
+        )
+    for _ in range(4):
+        agent.observe(1, 0, 1.0, 0, True, False)
+    value = agent.learner.start_values(agent.spaces.observations.encode_one(0), None).plain
+    assert (abs(value) < 0.1) == is_kept

@@ -75,6 +75,11 @@ def is_carried_over(old, new):
         return repr(old) == repr(new)
     old, new = np.array(old)[: len(new)], np.array(new)
     plain = old[..., old.shape[2] // 2 :]
+    if old.shape == new.shape and not np.array_equal(
+        old, new
+    ):  # a critic's weights undo the gain on its action
+        gain = np.sqrt(old.shape[1] - 1).clip(1, 3)
+        return np.array_equal(old[:, :-1], new[:, :-1]) and np.allclose(old[:, -1], gain * new[:, -1])
     return np.array_equal(old, new) or np.array_equal(plain, new)
 
 

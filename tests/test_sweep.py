@@ -83,6 +83,7 @@ def test_a_suite_crosses_tasks_with_methods_and_flags_win(tmp_path):
 
 
 @pytest.mark.parametrize("suite", sorted(ROOT.glob("envs/*.toml")), ids=lambda path: path.name)
+@pytest.mark.slow
 def test_each_kind_of_run_in_our_suites_starts(tmp_path, suite):
     def start(folder, given):
         if given.get("agent") in BASELINES:
@@ -164,6 +165,7 @@ def test_an_error_that_repeats_is_spelled_out_once(tmp_path, capsys):
     assert (output.count("Unknown env"), errors.count("Unknown env"), errors.count("The same.")) == (1, 1, 2)
 
 
+@pytest.mark.slow
 def test_a_killed_worker_is_resumed_with_its_threads_pinned(train, tmp_path):
     sweep = start_sweep(tmp_path, *stalling_task(tmp_path), env=os.environ | {"OMP_NUM_THREADS": "7"})
     worker = psutil.Process(stalled_worker(tmp_path, sweep))
@@ -177,6 +179,7 @@ def test_a_killed_worker_is_resumed_with_its_threads_pinned(train, tmp_path):
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
+@pytest.mark.slow
 def test_workers_save_and_end_with_their_sweep(tmp_path, number, status):
     sweep = start_sweep(tmp_path, *stalling_task(tmp_path, steps=10**5), "--seeds", "2", "--stack", "2")
     worker = psutil.Process(stalled_worker(tmp_path, sweep))

@@ -165,7 +165,7 @@ class Learner:
         )
         learns = ends_round if self.rounds.holds_policy else ends_burst
         if ends_burst or learns:
-            self.experience.catch_up()
+            self._catch_up()
         if learns:
             # Choose between a table and networks only after the warm-up.
             if replay.added >= settings.warm_up_steps and not self.hypothesis.suits_data():
@@ -176,6 +176,13 @@ class Learner:
                 self._compile_if_due()
             self._hold_scale()
         self.hypothesis.prepare(self.rule.choose, ends_episode, ends_round)
+
+    def _catch_up(self) -> None:
+        scale = self.experience.robust_scale
+        before = scale.knee_in_rewards
+        self.experience.catch_up()
+        if self.updates and 0 < before * self.settings.knee_leap < scale.knee_in_rewards:
+            self.hypothesis.shrink_values(before / scale.knee_in_rewards)
 
     def _updates_due(self) -> int:
         """In all, by now."""

@@ -102,7 +102,7 @@ class _FeatureScale:
         spread = np.maximum(spread[:, 0], before * lasts)
         is_usual = distances <= config.feature_outlier * spread[:, None]
         deviation = np.max(
-            [columns.std(axis=1, where=is_usual), 2 * spread / config.feature_limit, deviation * lasts],
+            [columns.std(axis=1, where=is_usual), spread / config.feature_spread, deviation * lasts],
             axis=0,
         )
         new = np.array([columns.mean(axis=1, where=is_usual), deviation, spread])

@@ -79,7 +79,7 @@ class RobustValueScale(ValueScale):
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        self.offset = self._unit = self._typical_return = self._lowest = self._highest = 0.0
+        self.offset = self._unit = self._typical_return = self._knee = self._lowest = self._highest = 0.0
         self._highest_ongoing = 0.0  # of the rewards that did not end an episode
         self._largest_two = [0.0, 0.0]  # sizes of rewards, in ascending order
         self._shortest = math.inf  # of the episodes that terminated
@@ -129,6 +129,7 @@ class RobustValueScale(ValueScale):
         if reward > self._highest_ongoing and not transition.terminated:
             self._highest_ongoing = reward
         if abs(reward) > self._largest_two[0]:
+            self.is_stale |= abs(reward) > 2 * self._largest_two[0]
             self._largest_two = sorted([self._largest_two[1], abs(reward)])
         if not self._lowest <= reward <= self._highest:
             self.is_stale |= not 2 * self._lowest <= reward <= 2 * self._highest
@@ -146,7 +147,7 @@ class RobustValueScale(ValueScale):
             self._largest_two = np.sort(np.append([0.0], abs(rewards)))[-2:].tolist()
         gains, costs = rewards[rewards > 0], -rewards[rewards < 0]
         if not len(gains) + len(costs):
-            self._unit = self._typical_return = 0.0
+            self._unit = self._typical_return = self._knee = 0.0
             return
         # A good policy avoids the large costs, so it is the gains, or else the small costs, that are typical.
         cost = float(np.quantile(costs, 0.25, method="lower")) if len(costs) else math.inf
@@ -159,6 +160,8 @@ class RobustValueScale(ValueScale):
             typical, self.horizon * mean_size, 0.0 if is_warming_up else min(self._typical_return, largest)
         )
         self._unit = max(gain, self._typical_return)
+        # Far above the knee, small errors in a network's output are large ones in a sparse reward's value.
+        self._knee = max(config.knee_share * self._typical_return, gain if len(gains) > 1 else 0.0)
 
     def _choose_offset(self, rewards: np.ndarray, ends: int) -> None:
         """The nearest to zero of the usual rewards. Where episodes end early, a constant is the task."""
@@ -177,7 +180,12 @@ class RobustValueScale(ValueScale):
     @property
     def knee(self) -> float:
         """In value units: a Q-network's output is linear in smaller values, and logarithmic above."""
-        return self._settings.knee_share * (self._typical_return / self._unit if self._unit else 1.0)
+        return self._knee / self._unit if self._unit else self._settings.knee_share
+
+    @property
+    def knee_in_rewards(self) -> float:
+        """It is 0 until there has been a reward."""
+        return self._knee
 
     @property
     def ceiling(self) -> float:
@@ -210,6 +218,7 @@ _STORED = (
     "is_stale",
     "_unit",
     "_typical_return",
+    "_knee",
     "_lowest",
     "_highest",
     "_highest_ongoing",

@@ -111,6 +111,9 @@ class Hypothesis(ABC):
     def calibrate(self, batch: Batch) -> None:  # noqa: B027
         """Updates any scale that `terms` must have from this very batch."""
 
+    def shrink_values(self, factor: float) -> None:  # noqa: B027
+        """The knee has leapt, so a Q-network's outputs must be multiplied by `factor` to mean what they did."""
+
     def action_noise(self, rng: np.random.Generator) -> Any:
         """Random draws for the next `act`, as arrays."""
         return None

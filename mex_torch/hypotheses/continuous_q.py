@@ -3,6 +3,7 @@
 Q's targets and the actors' schedule follow TD3 (Fujimoto et al., arXiv 1802.09477).
 """
 
+import math
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from mex_torch.hypotheses.q_function import Fit, Optimism, QFunction
 from mex_torch.networks import MLP, Average
 from mex_torch.networks.optimiser import Adam
 from mex_torch.settings import Settings
+from mex_torch.settings.constants import QConfig
 from mex_torch.storage import State
 
 _TWINS = 2
@@ -31,19 +33,20 @@ class Noise(NamedTuple):
     actor_rows: Any  # the states that the actors learn from, or none if it is not their turn
 
 
-def _pairs(observation: Tensor, action: Tensor) -> Tensor:
-    """A critic's inputs. `action` may have a leading axis of members."""
-    return torch.cat([observation.expand(*action.shape[:-1], -1), action], dim=-1)
+def action_gain(features: int, actions: int, config: QConfig) -> float:
+    """Scales a critic's action inputs, which many features would otherwise drown."""
+    return min(max(1.0, math.sqrt(features / actions)), config.largest_action_gain)
 
 
 class ContinuousQ(QFunction):
     """Q is twin critics with an actor. D is one critic, and has an actor that follows `Q + D`."""
 
-    is_pure = True
+    is_pure, later_update_rate = True, 0.5
 
     def __init__(self, features: int, actions: int, settings: Settings, generator: torch.Generator) -> None:
         super().__init__(features, actions, settings, generator)
         self._updates, device = 0, settings.device
+        self._action_gain = action_gain(features, actions, settings)
         self.online = MLP([features + actions, *settings.hidden, 1], _TWINS, generator, settings).to(device)
         self.target = self.online.frozen_copy()
         self.actor = MLP([features, *settings.hidden, actions], 1, generator, settings).to(device)
@@ -59,6 +62,10 @@ class ContinuousQ(QFunction):
             chain(*(each.weights for each in actors)), settings.learning_rate, settings
         )
 
+    def _pairs(self, observation: Tensor, action: Tensor) -> Tensor:
+        """A critic's inputs. `action` may have a leading axis of members."""
+        return torch.cat([observation.expand(*action.shape[:-1], -1), self._action_gain * action], dim=-1)
+
     def draw_noise(self, rng: np.random.Generator, batch_size: int) -> Noise:
         self._updates += 1
         rows = np.arange(0 if self._updates % self._settings.actor_delay else batch_size)
@@ -70,7 +77,7 @@ class ContinuousQ(QFunction):
         return uniform, rng.standard_normal(self._actions, np.float32)
 
     def _fit(self, batch: Batch) -> Fit:
-        config, outputs = self._settings, self.online(_pairs(batch.observation, batch.action))[..., 0]
+        config, outputs = self._settings, self.online(self._pairs(batch.observation, batch.action))[..., 0]
         with torch.no_grad():
             following, _ = bellman.next_observations(batch)
             unsquashed = self.actor(following.flatten(end_dim=1))[0].unflatten(0, following.shape[:2])
@@ -83,7 +90,7 @@ class ContinuousQ(QFunction):
             )
             action = (bellman.at_step(actions, last) + noise).clamp(-1, 1)
             twins = bellman.as_value(
-                self.target(_pairs(bellman.at_step(following, last), action))[..., 0], batch.knee
+                self.target(self._pairs(bellman.at_step(following, last), action))[..., 0], batch.knee
             )
             # Overestimates are ruinous where a fall ends the episode. Elsewhere pessimism slows learning.
             assert batch.has_terminated is not None
@@ -97,14 +104,14 @@ class ContinuousQ(QFunction):
     def _optimism(self, batch: Batch, fit: Fit) -> Optimism:
         size, probes = len(batch.action), 2 * batch.extras.probes - 1
         observations = torch.cat([batch.observation, batch.observation[::2]])
-        d = self.optimism(_pairs(observations, torch.cat([batch.action, probes])))
+        d = self.optimism(self._pairs(observations, torch.cat([batch.action, probes])))
         with torch.no_grad():
             target = self._optimism_target(batch, fit)
         return Optimism(self._value(fit.q, d, probes, batch), d[:, :size, 0] - target)
 
     def _q(self, observation: Tensor, action: Tensor, knee: Any) -> Tensor:
         """[..., batch], by the first twin."""
-        inputs = _pairs(observation, action)
+        inputs = self._pairs(observation, action)
         return bellman.as_value(self.online.first(inputs.flatten(end_dim=-2)).view(inputs.shape[:-1]), knee)
 
     def _policies(self, observation: Tensor, known: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -118,7 +125,7 @@ class ContinuousQ(QFunction):
         value = self._q(observation, plain[0], knee)
         loss = (self._q(observation, optimistic, knee) - value).clamp(max=0)
         at_optimistic, at_plain = (
-            self._limited(self.optimism_target(_pairs(observation, each))[..., 0])
+            self._limited(self.optimism_target(self._pairs(observation, each))[..., 0])
             for each in (optimistic, plain)
         )
         return value, at_plain + (loss + at_optimistic - at_plain).relu()
@@ -126,7 +133,8 @@ class ContinuousQ(QFunction):
     def _f(self, observation: Tensor, action: Tensor, knee: Any) -> Tensor:
         """[members, batch], with a gradient to D alone."""
         return (
-            self._q(observation, action, knee).detach() + self.optimism(_pairs(observation, action))[..., 0]
+            self._q(observation, action, knee).detach()
+            + self.optimism(self._pairs(observation, action))[..., 0]
         )
 
     def _value(self, q: Tensor, d: Tensor, probes: Tensor, batch: Batch) -> Tensor:
@@ -176,13 +184,13 @@ class ContinuousQ(QFunction):
             return batch.horizon * value.mean() - penalty
 
         plain = self.actor(batch.observation)[0]
-        objective = penalised(self.online(_pairs(batch.observation, plain.tanh())), plain)
+        objective = penalised(self.online(self._pairs(batch.observation, plain.tanh())), plain)
         if not self.has_optimism:
             return objective
         states = batch.observation[::2]
         optimistic = plain[::2].detach() + self.optimistic_actor(states)
         q = self._q(states, optimistic.tanh(), batch.knee)
-        f = q + self.optimism(_pairs(states, optimistic.tanh()))[..., 0]
+        f = q + self.optimism(self._pairs(states, optimistic.tanh()))[..., 0]
         return objective + penalised(f * (1 + q.detach().square()).rsqrt(), optimistic)
 
     def act(self, view: View) -> Tensor:
@@ -195,7 +203,7 @@ class ContinuousQ(QFunction):
         actions = torch.cat([self.greedy_action(view)[None], 2 * uniform - 1])
         f = self._q(view.features, actions, view.knee)
         if self.has_optimism:
-            f = f + ~view.is_plain * self._playing(self.optimism(_pairs(view.features, actions)))[:, 0]
+            f = f + ~view.is_plain * self._playing(self.optimism(self._pairs(view.features, actions)))[:, 0]
         best = actions.index_select(0, f.argmax(dim=0, keepdim=True))[0]
         return (best + self._settings.action_noise * normal).clamp(-1, 1)
 
@@ -207,7 +215,7 @@ class ContinuousQ(QFunction):
         optimistic, plain = self.greedy(observation, forbidden, knee)
         f = self._q(observation, optimistic, knee)
         if self.has_optimism:
-            f = f + self._playing(self.optimism(_pairs(observation, optimistic)))[:, 0]
+            f = f + self._playing(self.optimism(self._pairs(observation, optimistic)))[:, 0]
         return f, self._q(observation, plain, knee)
 
     def policy_network(self) -> MLP:

@@ -112,6 +112,10 @@ class DiscreteQ(QFunction):
         super().upkeep(batch)
         self.average.update(self.online)
 
+    def shrink_values(self, factor: float) -> None:
+        super().shrink_values(factor)
+        self.average.network.scale_outputs(factor)
+
     def _by_action(self, observation: Tensor, forbidden: Tensor | None, knee: Any) -> tuple[Tensor, Tensor]:
         """[batch, actions]: f and Q."""
         q = _allowed(self._q(observation, knee), forbidden)

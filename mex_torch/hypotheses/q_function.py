@@ -121,6 +121,11 @@ class QFunction(Hypothesis):
         if self.has_optimism:
             self.optimism_target.move_towards(self.optimism, self._settings.optimism_target_rate)
 
+    def shrink_values(self, factor: float) -> None:
+        """Otherwise Q's old values, and its errors, would dwarf the reward that has just been found."""
+        self.online.scale_outputs(factor)
+        self.target.scale_outputs(factor)
+
     @abstractmethod
     def greedy(self, observation: Tensor, forbidden: Tensor | None, knee: Any) -> tuple[Tensor, Tensor]:
         """The actions of f and of Q."""

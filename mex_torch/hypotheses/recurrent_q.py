@@ -78,6 +78,9 @@ class RecurrentQ(Hypothesis):
         previous = as_previous(action[None], self._actions)
         return torch.cat([self._step(view.features, view.memory)[1], previous], dim=1)
 
+    def shrink_values(self, factor: float) -> None:
+        self.q.shrink_values(factor)
+
     def action_noise(self, rng: np.random.Generator) -> Any:
         return self.q.action_noise(rng)
 

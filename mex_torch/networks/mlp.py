@@ -79,6 +79,11 @@ class MLP(Network):
             [(weight.detach()[:1], bias.detach()[:1]) for weight, bias in self.layers], inputs[None]
         )[0]
 
+    @torch.no_grad()
+    def scale_outputs(self, factor: float) -> None:
+        for weights in self.layers[-1]:
+            weights.mul_(factor)
+
     def without_torch(self) -> Callable[[np.ndarray], np.ndarray]:
         """The first member's `forward`, if it is frozen. On few inputs it is several times as fast."""
         *hidden, last = [

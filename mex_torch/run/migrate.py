@@ -18,7 +18,9 @@ from tensorboard.compat.proto.event_pb2 import Event
 
 from mex_torch import storage
 from mex_torch.envs.actions import actions_from_layout
+from mex_torch.hypotheses.continuous_q import action_gain
 from mex_torch.run import event_log
+from mex_torch.settings.constants import QConfig
 from mex_torch.storage import State
 
 # Format 1's defaults, which it did not record.
@@ -206,6 +208,11 @@ def _keep_plain_heads(q_function: State, optimiser: State) -> None:
             names = [name for name in old if "weight" in name or "bias" in name]
             kept = dict(zip(names, plain([old[name] for name in names], members), strict=True))
             q_function[part] = kept | {name: old[name] for name in old.keys() & {"updates"}}
+    if is_continuous:
+        actions = q_function["actor"][f"bias{count // 2 - 1}"].shape[-1]
+        gain = action_gain(q_function["actor"]["weight0"].shape[1], actions, QConfig())
+        for part in ("online", "target"):
+            q_function[part]["weight0"][:, -actions:] /= gain
     for moment in ("mean", "square"):
         optimiser[moment] = [*optimiser[moment][:-count], *plain(optimiser[moment][-count:], critics)]
         if is_continuous:
@@ -271,7 +278,7 @@ def _experience(old: State, episodes_ended: int) -> State:
     }
     # The unit stays as the networks knew it, until the data show that it was an outlier's.
     rewards, unit = np.append(replay["reward"].numpy(), 0), values["largest_size"]
-    robust = values | {"offset": 0.0, "is_stale": False, "unit": unit, "typical_return": unit}
+    robust = values | {"offset": 0.0, "is_stale": False, "unit": unit, "typical_return": unit, "knee": unit}
     robust |= {"lowest": float(rewards.min()), "highest": float(rewards.max()), "was_truncated": True}
     robust["highest_ongoing"] = float(replay["reward"][~replay["terminated"]].numpy().max(initial=0))
     robust["largest_two"] = np.sort(np.append(abs(rewards), 0))[-2:].tolist()

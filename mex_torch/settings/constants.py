@@ -33,7 +33,7 @@ class DataConfig(Section):
 
     warm_up_steps: PositiveCount = _is(200, "uniform actions and no updates, until the scales mean something")
     burst_steps: PositiveCount = _is(16, "the most steps whose updates are made together, which is faster")
-    full_rate_steps: Natural = _is(10_000, "after these, updates_per_step auto is halved for discrete mf")
+    full_rate_steps: Natural = _is(10_000, "after these, updates_per_step auto is halved for mf")
     plain_every: Natural = _is(
         2, "once a reward has been gained, one episode in this many is played by Q alone"
     )
@@ -48,9 +48,13 @@ class DataConfig(Section):
         10.0, "typical distances from the median, past which a feature's value is one"
     )
     feature_limit: Positive = _is(8.0, "deviations, within which a feature is squashed")
+    feature_spread: Positive = _is(
+        1.2, "the most deviations in a typical distance, so that a sparse feature stays small"
+    )
     feature_slack: Weight = _is(0.75, "deviations, by which its mean or deviation must move to be rescaled")
     reward_outlier: Positive = _is(30.0, "typical rewards: the most that one counts for in the value unit")
     knee_share: Positive = _is(0.3, "of a typical return, past which a Q-network's output is logarithmic")
+    knee_leap: Annotated[float, Field(ge=1)] = _is(3.0, "if the knee grows by more at once, Q is rescaled")
     value_headroom: Weight = _is(
         2.0, "value units above the best return seen. It must outweigh a unit of costs"
     )
@@ -106,6 +110,9 @@ class QConfig(Section):
     )
     gap_widening: Decay = _is(0.7, "advantage learning (Baird 1995), for gaps that outlast fitting error")
     optimism_gap_widening: Decay = _is(0.3, "the same for D, which must change its mind more often")
+    largest_action_gain: Positive = _is(
+        3.0, "by which a critic's action inputs are scaled up to match the features"
+    )
     actor_delay: PositiveCount = _is(2, "updates for each step of the actor")
     target_noise: Weight = _is(0.2, "the deviation of noise on the target's action, as in TD3")
     target_noise_limit: Weight = _is(0.5, "where that noise is clipped")
