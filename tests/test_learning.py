@@ -54,7 +54,7 @@ def test_the_saved_policy_has_shed_its_optimism(train):
 def test_play_reaches_a_peak_that_the_actor_cannot_climb_to(train, seed):
     def share_on_the_peak(**settings):
         env = OneStep(ONE_TORQUE, lambda action: 1.0 if action[0] < -0.7 else 0.7 * float(action[0]))
-        run = train(env, steps=700, seed=seed, **settings)
+        run = train(env, steps=700, seed=seed, action_noise=0, **settings)
         return np.mean([episode["return"] == 1 for episode in episodes(run.run_dir)[-200:]])
 
     assert share_on_the_peak() > 0.3

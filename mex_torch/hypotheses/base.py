@@ -112,7 +112,7 @@ class Hypothesis(ABC):
         """Updates any scale that `terms` must have from this very batch."""
 
     def shrink_values(self, factor: float) -> None:  # noqa: B027
-        """The knee has leapt, so a Q-network's outputs must be multiplied by `factor` to mean what they did."""
+        """The knee has leapt. A Q-network's outputs, times `factor`, mean what they did before."""
 
     def action_noise(self, rng: np.random.Generator) -> Any:
         """Random draws for the next `act`, as arrays."""
