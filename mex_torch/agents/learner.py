@@ -28,6 +28,7 @@ from mex_torch.hypotheses.base import Hypothesis, Spaces, StartValues, View
 from mex_torch.networks.optimiser import Adam
 from mex_torch.objective import Terms
 from mex_torch.rules import RULES
+from mex_torch.rules.base import Rule
 from mex_torch.rules.predictions import Layer, Predictions
 from mex_torch.settings import Settings
 from mex_torch.storage import State
@@ -36,6 +37,23 @@ from mex_torch.storage import State
 _DIVERGED_LOSS, _DIVERGED_WEIGHT = 1e8, 1e4
 _UPDATES_BETWEEN_CHECKS = 100  # a check makes the CPU wait for the device
 _LATE_HANDOVER = 1_000  # steps
+
+
+def _in_effect(settings: Settings, rule: type[Rule]) -> Settings:
+    """With whatever only another rule needs turned off, so that the hypothesis does not build it."""
+    unused: dict[str, float] = {}
+    if not rule.draws:
+        unused |= {"members": 1, "prior_scale": 0.0}
+    if not rule.constrains:
+        unused |= {"radius": 0.0}
+    return settings.model_copy(update=unused)
+
+
+def _came_from_nan(action: np.ndarray, forbidden: np.ndarray | None) -> bool:
+    if action.ndim:
+        return not math.isfinite(sum(action.tolist()))
+    # Only NaN can win an argmax for a forbidden action.
+    return forbidden is not None and bool(forbidden[action])
 
 
 class Learner:
@@ -48,8 +66,7 @@ class Learner:
         self._generator = torch.Generator().manual_seed(seed)
         self._perception = Perception(spaces.observations, settings, self._generator)
         self._new_rule = partial(RULES[rule], settings, self._generator)
-        unused: dict[str, float] = {} if RULES[rule].draws else {"members": 1, "prior_scale": 0.0}
-        in_effect = settings.model_copy(update=unused | ({} if RULES[rule].constrains else {"radius": 0.0}))
+        in_effect = _in_effect(settings, RULES[rule])
         self._compiles = settings.compile is True
         hypothesis = CLASSES[hypothesis_class](
             spaces._replace(features=self._perception.encoder.size), in_effect, self._generator
@@ -124,12 +141,7 @@ class Learner:
         action = self._functions.act.as_array(
             view.features, view.forbidden, view.memory, view.knee, view.is_plain, noise, view=view
         )
-        # Only NaN can win an argmax for a forbidden action.
-        if (
-            not math.isfinite(sum(action.tolist()))
-            if action.ndim
-            else forbidden is not None and forbidden[action]
-        ):
+        if _came_from_nan(action, forbidden):
             raise self._diverged()
         dither = self.settings.dither
         return actions.dither(action, dither, self._rng, forbidden) if dither else action
