@@ -1,13 +1,11 @@
-"""The replay, leverage and scales, against brute force."""
+"""The replay and scales, against brute force."""
 
 import numpy as np
 import pytest
-import torch
 from gymnasium import spaces
 from tasks import TWO_ACTIONS
 
 from mex_torch.data.experience import Experience
-from mex_torch.data.leverage import action_bins
 from mex_torch.data.observation_scale import ObservationScale
 from mex_torch.data.replay import Replay, Transition
 from mex_torch.data.sampler import Sequences
@@ -53,49 +51,6 @@ def test_a_full_replay_keeps_the_latest_transitions_and_stops_growing():
         assert replay.observations.take(replay.state[[slot]]) == expected.observation
         assert replay.observations.take(replay.next_state[[slot]]) == expected.next_observation
         assert (replay.action[slot], replay.reward[slot]) == (expected.action, expected.reward)
-
-
-@pytest.mark.parametrize("dense", [False, True])
-def test_leverage_of_recurring_states_is_the_matrix_formula(dense):
-    rng = np.random.default_rng(0)
-    states, actions = rng.geometric(0.1, 700).clip(max=40) - 1, rng.integers(2, size=700)
-    codes = rng.standard_normal((40, 5)) if dense else np.eye(40)
-    leverage = experience_of(codes[states], actions).leverage
-
-    features = np.eye(80)[2 * states + actions]
-    expected = np.linalg.inv(0.008 * np.eye(80) + features.T @ features).diagonal().reshape(40, 2)
-    np.testing.assert_allclose(leverage.of_all_actions(np.arange(700)), expected[states], rtol=1e-5)
-
-
-def test_evicted_transitions_are_no_longer_counted():
-    states = np.array([0] * 110 + [1] * 15)
-    leverage = experience_of(np.eye(2)[states], np.zeros(125, int), replay_size=40).leverage
-    assert sorted(leverage.visits(np.arange(40))) == [15] * 15 + [25] * 25
-
-
-@pytest.mark.parametrize("dimensions", [2, 30])
-def test_leverage_of_continuous_states_fades_with_data(dimensions):
-    def mean_leverage(size):
-        rng = np.random.default_rng(0)
-        experience = experience_of(rng.standard_normal((size, dimensions)), rng.integers(2, size=size))
-        return experience.leverage.of_all_actions(np.arange(size)).mean()
-
-    assert mean_leverage(25_000) < 0.3 * mean_leverage(2_500)
-
-
-def test_leverage_is_highest_far_from_the_data():
-    rng = np.random.default_rng(0)
-    observations = rng.standard_normal((3000, 2))
-    leverage = experience_of(observations, rng.integers(2, size=3000)).leverage.of_all_actions(
-        np.arange(3000)
-    )
-    distance = np.linalg.norm(observations, axis=1)
-    assert leverage[distance > 2.5].mean() > 5 * leverage[distance < 1].mean()
-
-
-def test_continuous_actions_are_binned_by_their_largest_component():
-    actions = torch.tensor([[0.2, -0.3], [0.9, -0.5], [0.1, 0.4], [-0.6, 0.5], [0.0, -1.0]])
-    assert action_bins(actions, 1 / 3).tolist() == [0, 1, 2, 3, 4]
 
 
 def scaled(observations, **settings):
@@ -254,17 +209,6 @@ def test_images_lose_their_background_and_are_scaled_by_channel():
     expected = np.zeros((5, 5, 2))
     expected[1, 2, 0], expected[4, 0, 1] = (4 - 3.5) / 4, (3 - 101.5) / 200
     np.testing.assert_allclose(scale.normalise(adapter.encode(images[0])).reshape(5, 5, 2), expected)
-
-
-def test_cells_too_wide_to_be_neighbourhoods_count_for_little():
-    def resolution(dimensions):
-        rng = np.random.default_rng(0)
-        # The same number of features either way: what matters is how many directions the data fill.
-        observations = rng.random((3000, dimensions)) @ rng.standard_normal((dimensions, 30))
-        return experience_of(observations, rng.integers(2, size=3000)).leverage.resolution
-
-    assert resolution(1) == 1
-    assert resolution(30) < 0.1
 
 
 def test_batches_that_are_drawn_together_are_whole_and_differ():

@@ -4,6 +4,7 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env
+from scipy.spatial.distance import pdist
 
 from mex_torch import MexError
 from mex_torch.envs.maze import LAYOUT
@@ -48,6 +49,22 @@ def test_following_the_corridors_reaches_the_goal(continuous):
         _, reward, terminated, truncated, _ = env.step(action)
         rewards, is_over = [*rewards, reward], terminated or truncated
     assert terminated and sum(rewards) == rewards[-1] == 1
+
+
+def has_look_alikes(layout):
+    maze = gymnasium.make("mex/Maze-v0", layout=layout).unwrapped
+    places = (
+        np.argwhere(np.kron([[cell != "#" for cell in row] for row in layout], np.ones((4, 4)))) / 4 + 1 / 8
+    )
+    views = []
+    for maze.position in places:
+        views.append(maze._ranges())
+    return ((pdist(views, "chebyshev") < 0.3) & (pdist(places, "chebyshev") > 1.1)).any()
+
+
+def test_no_two_places_look_alike():
+    assert not has_look_alikes(LAYOUT)
+    assert has_look_alikes(["#" * 12, "#S" + "." * 8 + "G#", "#" * 12])
 
 
 def test_random_play_does_not_reach_the_goal():

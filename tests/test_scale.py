@@ -101,3 +101,29 @@ def test_values_keep_their_meaning_when_a_far_larger_reward_is_found(leap, is_ke
         agent.observe(1, 0, 1.0, 0, True, False)
     value = agent.learner.start_values(agent.spaces.observations.encode_one(0), None).plain
     assert (abs(value) < 0.1) == is_kept
+
+
+@pytest.mark.parametrize("agent_name", ["mex-mf", "mex-rnn", "mex-mb"])
+@pytest.mark.parametrize("follows", [True, False])
+def test_a_change_of_the_features_scale_does_not_change_the_policy(monkeypatch, agent_name, follows):
+    rng, line = np.random.default_rng(0), spaces.Box(-np.inf, np.inf, (2,))
+    agent = Agent(
+        agent_name,
+        line,
+        ONE_TORQUE,
+        warm_up_steps=50,
+        learning_rate=1e-9,
+        updates_per_step=0.02,
+        output_init=1,
+    )
+    if not follows:
+        monkeypatch.setattr(agent.learner.hypothesis, "rescale_inputs", lambda *_: None)
+
+    def actions_after(observations):
+        for observation in observations.astype(np.float32):
+            agent.observe(observation, np.float32([0]), 1.0, observation, False, True)
+        return agent.policy().predict(np.float32([[-0.5, 0.5], [0, 0], [1, -1]]))[0]
+
+    before = actions_after(rng.standard_normal((150, 2)))
+    after = actions_after(rng.normal([2, 0], [2, 1], (300, 2)))
+    assert (abs(after - before).max() < 0.02) == follows

@@ -32,6 +32,7 @@ REWORKED = {
     "length",
 }
 REWORKED |= {"discount", "features", "members", "reference", "frequencies", "phases", "amplitudes"}
+REWORKED |= {"leverage"}  # it is counted afresh from the replay
 
 
 def name_of(path):

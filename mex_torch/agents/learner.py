@@ -15,6 +15,7 @@ from mex_torch.agents.mask_model import MaskModel
 from mex_torch.agents.perception import Perception
 from mex_torch.agents.policy import Policy
 from mex_torch.agents.rounds import Rounds
+from mex_torch.agents.schedule import Schedule
 from mex_torch.agents.table import CLASSES
 from mex_torch.agents.update import Trained
 from mex_torch.data.batch import Batch
@@ -75,7 +76,7 @@ class Learner:
             spaces.observations, spaces.actions, in_effect, self._rng, hypothesis.has_memory
         )
         self._adopt(hypothesis)
-        self.rounds = Rounds(settings)
+        self.rounds, self._schedule = Rounds(settings), Schedule(self.experience, settings)
         self.updates = self._handovers = 0
         self.terms: Terms | None = None  # of the latest update
         self._memory: np.ndarray | None = None  # the hypothesis's recurrent state, in the episode in progress
@@ -171,18 +172,17 @@ class Learner:
     def _learn(self, ends_episode: bool) -> None:
         replay, settings = self.experience.replay, self.settings
         ends_round = ends_episode and self.rounds.end_episode(replay.episodes_ended, replay.longest_episode)
-        longest = min(settings.burst_steps, replay.capacity) if self.hypothesis.learns_in_bursts else 1
-        ends_burst = replay.added - self.experience.counted >= min(
-            longest, 1 + replay.added // settings.burst_growth
-        )
+        ends_burst = self._schedule.ends_burst(self.hypothesis)
         learns = ends_round if self.rounds.holds_policy else ends_burst
+        statistics = (self._held_scale or self.experience.observation_scale).features.statistics
         if ends_burst or learns:
             self._catch_up()
         if learns:
+            self._follow_scale(statistics)
             # Choose between a table and networks only after the warm-up.
             if replay.added >= settings.warm_up_steps and not self.hypothesis.suits_data():
                 self._hand_over()
-            if (due := self._updates_due()) > self.updates:
+            if (due := self._schedule.updates_due(self.hypothesis)) > self.updates:
                 for batch in self.hypothesis.sample(self.experience, due - self.updates):
                     self.update(batch)
                 self._compile_if_due()
@@ -191,18 +191,19 @@ class Learner:
 
     def _catch_up(self) -> None:
         scale = self.experience.robust_scale
-        before = scale.knee_in_rewards
+        before, steps = scale.knee_in_rewards, self.experience.replay.added - self.experience.counted
         self.experience.catch_up()
+        self._schedule.add_steps(self.hypothesis, steps)
         if self.updates and 0 < before * self.settings.knee_leap < scale.knee_in_rewards:
             self.hypothesis.shrink_values(before / scale.knee_in_rewards)
 
-    def _updates_due(self) -> int:
-        """In all, by now."""
-        config = self.settings
-        steps = self.experience.replay.added - config.warm_up_steps
-        if config.updates_per_step != "auto":
-            return int(steps * config.updates_per_step)
-        return int(steps - max(0, steps - config.full_rate_steps) * (1 - self.hypothesis.later_update_rate))
+    def _follow_scale(self, earlier: np.ndarray) -> None:
+        """The networks last read features that were scaled by the `earlier` statistics."""
+        if self.updates and (change := self.experience.observation_scale.features.change_since(earlier)):
+            factor, shift = (torch.tensor(each, dtype=torch.float32, device=self._device) for each in change)
+            self.hypothesis.rescale_inputs(factor, shift)
+            if self._mask_model:
+                self._mask_model.network.rescale_inputs(factor, shift)
 
     def update(self, sample: Batch) -> None:
         functions, replay = self._functions, self.experience.replay
@@ -325,6 +326,7 @@ class Learner:
             "rule": self.rule.state_dict(),
             "mask_model": self._mask_model.state_dict() if self._mask_model else None,
             "updates": self.updates,
+            "search_updates": self._schedule.search_updates,
             "terms": self.terms._asdict() if self.terms else None,
             "experience": self.experience.state_dict(),
             "memory": None if self._memory is None else torch.from_numpy(self._memory),
@@ -337,7 +339,7 @@ class Learner:
     def load_state_dict(self, state: State) -> None:
         self._perception.load_state_dict(state["perception"])
         self._handovers, self.updates = state["handovers"], state["updates"]
-        self.rounds.h = state["exploration_step"]
+        self.rounds.h, self._schedule.search_updates = state["exploration_step"], state["search_updates"]
         for _ in range(self._handovers):
             self._adopt(self.hypothesis.successor())
         self.hypothesis.load_state_dict(state["hypothesis"])

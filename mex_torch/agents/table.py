@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from mex_torch.agents.defaults import by_spaces
 from mex_torch.envs.actions import DiscreteActions
 from mex_torch.errors import MexError, unknown_name
 from mex_torch.hypotheses.base import Hypothesis, Spaces
@@ -15,7 +16,7 @@ from mex_torch.hypotheses.neural.hypothesis import NeuralModel
 from mex_torch.hypotheses.recurrent_q import RecurrentQ
 from mex_torch.hypotheses.tabular.hypothesis import TabularModel
 from mex_torch.rules import RULES
-from mex_torch.settings import BASELINES, BODY_DEFAULTS, IMAGE_DEFAULTS, Settings
+from mex_torch.settings import BASELINES, Settings
 
 # A subclass of `Hypothesis`, or a function that chooses one by the spaces.
 HypothesisClass = Callable[[Spaces, Settings, torch.Generator], Hypothesis]
@@ -57,9 +58,5 @@ def declarations(settings: Settings) -> type[Hypothesis]:
 
 def agent_defaults(settings: Settings, spaces: Spaces | None = None) -> dict[str, Any]:
     """The defaults that differ from those of `Settings` itself."""
-    defaults = dict(declarations(settings).defaults)
-    if spaces and spaces.observations.images:
-        defaults |= IMAGE_DEFAULTS
-    if spaces and not isinstance(spaces.actions, DiscreteActions) and spaces.actions.size > 1:
-        defaults |= BODY_DEFAULTS
+    defaults = declarations(settings).defaults | (by_spaces(spaces) if spaces else {})
     return defaults | ({"discount": 1.0} if settings.measure == "regret" else {})

@@ -9,6 +9,7 @@ import torch
 
 from mex_torch.data.batch import Batch, Later, Windows
 from mex_torch.data.device_rows import DeviceRows
+from mex_torch.data.guidance import Guidance
 from mex_torch.data.leverage import Leverage
 from mex_torch.data.memory import MemoryEstimate
 from mex_torch.data.observation_scale import ObservationScale
@@ -22,6 +23,7 @@ from mex_torch.storage import State, bytes_as_tensor
 
 _STEPS_BETWEEN_RESERVATIONS = 100
 _CALIBRATION_ROWS, _GOLDEN_RATIO = 8_192, (1 + 5**0.5) / 2
+_JUDGED_REWARDS = 2_048
 _NUMBERS_DRAWN_AT_ONCE = 2**17  # more would not stay in the processor's cache
 
 
@@ -36,6 +38,7 @@ _SHARED = {
     "worst",
     "has_terminated",
     "pairs",
+    "annealing",
     "start_observation",
     "start_forbidden",
 }
@@ -75,13 +78,14 @@ class Experience:
         self.memory = MemoryEstimate(observations, actions, settings)
         self.memory.check(capacity)
         self.replay = Replay(capacity, observations, actions, settings.discount)
-        self.leverage = Leverage(self.replay, observations, actions.bins, settings)
-        self.sampler = Sampler(self.replay, self.leverage, settings, rng, in_windows)
+        self.extreme_scale, self.robust_scale = ValueScale(settings), RobustValueScale(settings)
+        self.value_scale: ValueScale = self.robust_scale  # whichever the hypothesis works in
+        self.guidance = Guidance(self.replay, self.robust_scale, settings)
+        self.leverage = Leverage(self.replay, self.guidance, observations, actions.bins, settings)
+        self.sampler = Sampler(self.replay, self.leverage, self.guidance, settings, rng, in_windows)
         is_on_device = _is_remote(device) and not observations.indices
         self._device_rows = DeviceRows(self.replay.observations, device) if is_on_device else None
         self.observation_scale = ObservationScale(observations)
-        self.extreme_scale, self.robust_scale = ValueScale(settings), RobustValueScale(settings)
-        self.value_scale: ValueScale = self.robust_scale  # whichever the hypothesis works in
         self._starts: deque[tuple[bytes, np.ndarray]] = deque(maxlen=settings.remembered_starts)
         self._next_redraw = self._next_calibration = 1
         self._calibration_rows = max(64, min(_CALIBRATION_ROWS, 2**21 // observations.dtype.itemsize))
@@ -112,29 +116,35 @@ class Experience:
         numbers, self.counted = np.arange(self.counted, replay.added), replay.added
         slots = numbers % replay.capacity
         self._calibrate(has_news=self.observation_scale.update(replay.observations.take(replay.state[slots])))
+        self.guidance.count(numbers)
         if self._device_rows:
             self._device_rows.store(np.union1d(replay.state[slots], replay.next_state[slots]))
         if replay.added < self._next_redraw:
             self.leverage.count(numbers)
         else:
             self.leverage.redraw(self.observation_scale, self.rng)
+            self.leverage.measure_noise(self.robust_scale)
             # Each time the data grow by half, which spreads a redraw's cost evenly over the steps.
             self._next_redraw = replay.added + len(replay) // 2 + 1
+
+    def _fair_sample(self, most: int) -> np.ndarray:
+        """Slots, spaced by the golden ratio, which falls in step with no episode length."""
+        return np.unique((np.arange(most) * _GOLDEN_RATIO % 1 * len(self.replay)).astype(int))
 
     def _calibrate(self, has_news: bool) -> None:
         """Whenever the data have grown by a tenth, at the end of the warm-up, and after a surprise."""
         replay, size, warm_up = self.replay, len(self.replay), self._settings.warm_up_steps
         is_due, is_warming_up = replay.added >= self._next_calibration, self._next_calibration <= warm_up
         if is_due or has_news:
-            # Spaced by the golden ratio, which falls in step with no episode length.
-            spaced = (np.arange(self._calibration_rows) * _GOLDEN_RATIO % 1 * size).astype(int)
-            slots = np.union1d(spaced, replay.slots(np.arange(min(size, self._settings.burst_steps))))
+            latest = replay.slots(np.arange(min(size, self._settings.burst_steps)))
+            slots = np.union1d(self._fair_sample(self._calibration_rows), latest)
             self.observation_scale.calibrate(
                 replay.observations.take(replay.state[slots]), self._settings, is_warming_up
             )
         if is_due or self.robust_scale.is_stale:
             self.robust_scale.calibrate(replay.reward[:size], replay.terminated[:size], is_warming_up)
         if is_due:
+            self.guidance.judge_costs(self._fair_sample(_JUDGED_REWARDS))
             following = replay.added + size // 10 + 1
             self._next_calibration = min(following, warm_up) if replay.added < warm_up else following
 
@@ -202,7 +212,7 @@ class Experience:
             self._discounts.take(terminated),
             replay.forbidden(path, 1) if replay.masked else None,
         )
-        rewards = replay.reward.take(path) - values.offset - values.end_cost * terminated
+        rewards = values.centred(replay.reward.take(path), terminated)
         rewards = (np.maximum(rewards, values.reward_floor) / values.unit).astype(np.float32)
         fields: dict[str, Any] = {
             "observation": inputs[:, 0],
@@ -222,6 +232,7 @@ class Experience:
             "worst": np.float64(self.robust_scale.worst),
             "has_terminated": np.bool_(self.robust_scale.has_terminated),
             "pairs": np.float64(self.leverage.pairs),
+            "annealing": np.float32(self._annealing),
             "slot": slots,
             "group": self.sampler.group_labels(slots),
         }
@@ -234,6 +245,13 @@ class Experience:
         if self._settings.value_term == "literal":
             fields |= self._start_fields()
         return Batch(**fields)
+
+    @property
+    def _annealing(self) -> float:
+        """Adam's noise must fall as evidence grows, or it topples a good policy."""
+        if self.value_scale is not self.robust_scale:  # these classes keep changing what they fit
+            return 1.0
+        return float((1 + self.guidance.steps / self._settings.annealing_steps) ** -0.5)
 
     def _start_fields(self) -> dict[str, Any]:
         """Until there are enough, they repeat, so that the shape is fixed."""
@@ -261,6 +279,7 @@ class Experience:
         return {
             "replay": self.replay.state_dict(),
             "leverage": self.leverage.state_dict(),
+            "guidance": self.guidance.state_dict(),
             "observation_scale": self.observation_scale.state_dict(),
             "value_scale": self.extreme_scale.state_dict(),
             "robust_scale": self.robust_scale.state_dict(),
@@ -277,8 +296,12 @@ class Experience:
         self.sampler.rebuild()
         if self._device_rows:
             self._device_rows.reload()
-        self.leverage.load_state_dict(state["leverage"])
         self.observation_scale.load_state_dict(state["observation_scale"])
+        self.guidance.load_state_dict(state["guidance"])
+        if state["leverage"] is not None:
+            self.leverage.load_state_dict(state["leverage"])
+        elif len(self.replay):
+            self.leverage.redraw(self.observation_scale, self.rng)
         self.extreme_scale.load_state_dict(state["value_scale"])
         self.robust_scale.load_state_dict(state["robust_scale"])
         self._next_calibration = state["next_calibration"]

@@ -10,6 +10,7 @@ from mex_torch.settings.constants import DataConfig
 from mex_torch.storage import State
 
 _NEGLIGIBLE = 1e-20
+_MOST_FOLLOWED = 4.0  # deviations
 _CLIP = 1e15  # deviations. Features are clipped there first, so that nothing overflows
 
 
@@ -71,6 +72,10 @@ class ObservationScale:
             image.load_state_dict(stored)
 
 
+def _deviations(statistics: np.ndarray) -> np.ndarray:
+    return np.where(statistics[1] > _NEGLIGIBLE, statistics[1], 1)
+
+
 class _FeatureScale:
     """Standardises by statistics that leave outliers out, and squashes `z` to `z / √(1 + (z/limit)²)`.
 
@@ -78,25 +83,25 @@ class _FeatureScale:
     """
 
     def __init__(self, size: int, precision: np.dtype) -> None:
-        self._precision, self._binary = precision, np.ones(size, np.bool_)
+        self._precision, self.binary = precision, np.ones(size, np.bool_)
         self._set(np.zeros((3, size)), limit=1.0)
 
     def update(self, features: np.ndarray) -> bool:
-        if not self._binary.any():
+        if not self.binary.any():
             return False
-        changed = self._binary & ((features != 0) & (features != 1)).any(axis=0)
-        self._binary ^= changed
+        changed = self.binary & ((features != 0) & (features != 1)).any(axis=0)
+        self.binary ^= changed
         return bool(changed.any())
 
     def calibrate(self, features: np.ndarray, config: DataConfig, afresh: bool) -> None:
-        columns = features.T[~self._binary].astype(np.float64)
+        columns = features.T[~self.binary].astype(np.float64)
         distances = abs(columns - np.quantile(columns, 0.5, axis=1, method="lower", keepdims=True))
         # Among those that are off the median, since a feature such as a contact force is mostly at it.
         moved = np.count_nonzero(distances, axis=1, keepdims=True)
         spread = np.take_along_axis(np.sort(distances), len(features) - 1 - moved // 4, axis=1)
         # A policy that holds a feature still must not make its other values outliers. So the spread and
         # the deviation only grow, unless they prove to have been an outlier's.
-        old = self._statistics[:, ~self._binary]
+        old = self.statistics[:, ~self.binary]
         _, deviation, before = old
         lasts = (before < config.feature_outlier**3 * spread[:, 0]) & (not afresh)
         spread = np.maximum(spread[:, 0], before * lasts)
@@ -108,20 +113,33 @@ class _FeatureScale:
         new = np.array([columns.mean(axis=1, where=is_usual), deviation, spread])
         # Any change shifts what the networks have learned, so a feature's scale stays until it is well out.
         stays = lasts & (abs(new[:2] - old[:2]) <= config.feature_slack * old[1]).all(axis=0)
-        self._statistics[:, ~self._binary] = np.where(stays, old, new)
-        self._set(self._statistics, config.feature_limit)
+        statistics = self.statistics.copy()
+        statistics[:, ~self.binary] = np.where(stays, old, new)
+        self._set(statistics, config.feature_limit)
 
     def _set(self, statistics: np.ndarray, limit: float) -> None:
         """Its rows are the centre, the deviation, and the typical distance from the median."""
-        self._statistics, self.limit = statistics, limit
-        centre, deviation = statistics[0], np.where(statistics[1] > _NEGLIGIBLE, statistics[1], 1)
-        self.is_identity, largest = bool(self._binary.all()), np.finfo(self._precision).max
+        self.statistics, self.limit = statistics, limit
+        centre, deviation = statistics[0], _deviations(statistics)
+        self.is_identity, largest = bool(self.binary.all()), np.finfo(self._precision).max
         reach = np.minimum(deviation, largest / 2 / _CLIP) * _CLIP
         ends = (centre + np.array([[-1], [1]]) * reach).clip(-largest, largest)
         # As rows, since NumPy is quickest on arrays of one shape.
         self.rows = np.array([*ends, centre, 1 / (limit * deviation)], self._precision)[:, None]
         self._lowest, self._highest, self._centre, self._factor = self.rows
         self._one, self._limit = np.ones_like(self._centre), np.full_like(self._centre, limit)
+
+    def change_since(self, earlier: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+        """Given earlier `statistics`: `factor·z + shift` is what a scaled feature `z` was then.
+
+        None if nothing has changed. A feature that has far outgrown its scale was squashed, and is left out.
+        """
+        if earlier is self.statistics or np.array_equal(earlier[:2], self.statistics[:2]):
+            return None
+        old, new = _deviations(earlier), _deviations(self.statistics)
+        factor, shift = new / old, (self.statistics[0] - earlier[0]) / old
+        was_linear = (factor <= _MOST_FOLLOWED) & (abs(shift) <= _MOST_FOLLOWED)
+        return np.where(was_linear, factor, 1), np.where(was_linear, shift, 0)
 
     def normalise(self, features: np.ndarray) -> np.ndarray:
         if self.is_identity:
@@ -135,13 +153,13 @@ class _FeatureScale:
 
     def state_dict(self) -> State:
         return {
-            "binary": torch.tensor(self._binary),
-            "statistics": torch.tensor(self._statistics),
+            "binary": torch.tensor(self.binary),
+            "statistics": torch.tensor(self.statistics),
             "limit": self.limit,
         }
 
     def load_state_dict(self, state: State) -> None:
-        self._binary[:] = state["binary"].numpy()
+        self.binary[:] = state["binary"].numpy()
         self._set(state["statistics"].numpy().copy(), state["limit"])
 
 

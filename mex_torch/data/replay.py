@@ -16,6 +16,8 @@ from mex_torch.storage import State
 # An episode has one more observation than it has steps.
 _SPARE_ROWS = 0.125
 
+_MOST_ACTION_FEATURES = 32
+
 _COLUMNS = ("state", "action", "reward", "next_state", "terminated", "truncated", "episode", "step")
 
 
@@ -133,6 +135,13 @@ class Replay:
     def forbidden(self, slots: np.ndarray, side: int) -> np.ndarray:
         """[batch, actions]: in the state (side 0), or in the next state (side 1)."""
         return np.unpackbits(self._forbidden_bits[slots, side], axis=-1, count=self.actions).view(np.bool_)
+
+    def action_features(self, slots: np.ndarray) -> np.ndarray:
+        """[batch, ·]: continuous actions as they are, or discrete ones one-hot in a limited width."""
+        actions = self.action[slots]
+        if actions.ndim > 1:
+            return actions.astype(np.float64)
+        return np.eye(min(self.actions, _MOST_ACTION_FEATURES))[actions % _MOST_ACTION_FEATURES]
 
     def slots(self, steps_back: np.ndarray) -> np.ndarray:
         """Where the transitions are that came `steps_back` before the latest."""

@@ -40,6 +40,9 @@ class ValueScale:
     def end_cost(self) -> float:
         return 0.0
 
+    def centred(self, rewards: np.ndarray, terminated: np.ndarray) -> np.ndarray:
+        return rewards - self.offset - self.end_cost * terminated
+
     @property
     def baseline(self) -> float:
         return 0.0
@@ -140,7 +143,7 @@ class RobustValueScale(ValueScale):
         config, self.is_stale = self._settings, False
         if is_warming_up:
             self._choose_offset(rewards, ends=int(terminated.sum()))
-        rewards = rewards - self.offset - self.end_cost * terminated
+        rewards = self.centred(rewards, terminated)
         if is_warming_up:
             self._lowest, self._highest = min(0.0, float(rewards.min())), max(0.0, float(rewards.max()))
             self._highest_ongoing = float(rewards[~terminated].max(initial=0))

@@ -9,14 +9,15 @@ from gymnasium import spaces
 
 from mex_torch.errors import MexError
 
+# No two places in it look alike, so it needs no memory.
 LAYOUT = (
     "#########",
     "#S..#...#",
-    "###.#.#.#",
+    "##..#.#.#",
     "#...#.#.#",
-    "#.###.#.#",
+    "#.##..#.#",
     "#.....#G#",
-    "#.##.####",
+    "####..###",
     "#.#.....#",
     "#########",
 )

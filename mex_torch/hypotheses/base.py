@@ -66,7 +66,7 @@ class Hypothesis(ABC):
     bootstraps = True  # whether its values run on past a time limit
     plans_by_step = False  # if so, it need not be shown the step when regret is measured
     has_robust_units = False  # if so, its value unit is a typical return, and rewards may be far larger
-    later_update_rate = 1.0  # updates a step by default, once data are no longer scarce
+    adapts_update_rate = False  # if so, it makes more updates while it searches, and fewer once data abound
     learns_in_bursts = True  # otherwise each step's updates come before the next action
     # Whether `calibrate`, `terms`, `upkeep`, `plan`, `excess`, `act` and `remember` read and change only
     # tensors, whose shapes recur. They then run faster. A subclass does not inherit it.
@@ -113,6 +113,9 @@ class Hypothesis(ABC):
 
     def shrink_values(self, factor: float) -> None:  # noqa: B027
         """The knee has leapt. A Q-network's outputs, times `factor`, mean what they did before."""
+
+    def rescale_inputs(self, factor: Tensor, shift: Tensor) -> None:  # noqa: B027
+        """The features' scale has changed. `factor·x + shift` is what each leading one, `x`, was before."""
 
     def action_noise(self, rng: np.random.Generator) -> Any:
         """Random draws for the next `act`, as arrays."""

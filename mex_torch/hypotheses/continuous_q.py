@@ -41,14 +41,14 @@ def action_gain(features: int, actions: int, config: QConfig) -> float:
 class ContinuousQ(QFunction):
     """Q is twin critics with an actor. D is one critic, and has an actor that follows `Q + D`."""
 
-    is_pure, later_update_rate = True, 0.5
+    is_pure = adapts_update_rate = True
 
     def __init__(self, features: int, actions: int, settings: Settings, generator: torch.Generator) -> None:
         super().__init__(features, actions, settings, generator)
         self._updates, device = 0, settings.device
         self._action_gain = action_gain(features, actions, settings)
         self.online = MLP([features + actions, *settings.hidden, 1], _TWINS, generator, settings).to(device)
-        self.target = self.online.frozen_copy()
+        self._add_target()
         self.actor = MLP([features, *settings.hidden, actions], 1, generator, settings).to(device)
         self.average, actors = Average(self.actor, settings), [self.actor]
         if self.has_optimism:
@@ -59,7 +59,7 @@ class ContinuousQ(QFunction):
             )
             actors.append(self.optimistic_actor.to(device))
         self.actor_optimiser = Adam(
-            chain(*(each.weights for each in actors)), settings.learning_rate, settings
+            chain(*(each.weights for each in actors)), settings.actor_rate * settings.learning_rate, settings
         )
 
     def _pairs(self, observation: Tensor, action: Tensor) -> Tensor:
@@ -172,7 +172,7 @@ class ContinuousQ(QFunction):
     def upkeep(self, batch: Batch) -> None:
         super().upkeep(batch)
         if self.trains_actor(batch):
-            self.actor_optimiser.ascend(self._actors_objective(batch))
+            self.actor_optimiser.ascend(self._actors_objective(batch), batch.annealing)
             self.average.update(self.actor)
 
     def _actors_objective(self, batch: Batch) -> Tensor:

@@ -27,12 +27,12 @@ def _taken(by_action: Tensor, action: Tensor) -> Tensor:
 class DiscreteQ(QFunction):
     """Q is a double Q-network, which learns from multi-step returns."""
 
-    is_pure, later_update_rate = True, 0.5
+    is_pure = adapts_update_rate = True
 
     def __init__(self, features: int, actions: int, settings: Settings, generator: torch.Generator) -> None:
         super().__init__(features, actions, settings, generator)
         self.online = MLP([features, *settings.hidden, actions], 1, generator, settings).to(settings.device)
-        self.target = self.online.frozen_copy()
+        self._add_target()
         self.average = Average(self.online, settings)
         if self.has_optimism:
             self._add_optimism(features, actions, generator)

@@ -22,6 +22,7 @@ from mex_torch.hypotheses.likelihood import confidence_radius, reward_deviation
 from mex_torch.hypotheses.priors import Members, optimism_network
 from mex_torch.hypotheses.reference import Reference
 from mex_torch.networks import MLP, action_features
+from mex_torch.networks.mlp import rescale_inputs
 from mex_torch.objective import Terms
 from mex_torch.settings import Settings
 from mex_torch.settings.constants import QConfig
@@ -57,6 +58,11 @@ class QFunction(Hypothesis):
         self.has_optimism = settings.eta < math.inf or bool(settings.prior_scale) or settings.members > 1
         self.members = Members(settings, generator) if settings.members > 1 else None
         self.reference = Reference(features + actions, settings) if settings.radius else None  # for ucb
+
+    def _add_target(self) -> None:
+        # From exactly 0, Q has no gradient until a reward comes. Fitting zeros would kill its units.
+        self.online.scale_outputs(0)
+        self.target = self.online.frozen_copy()
 
     def _add_optimism(self, inputs: int, outputs: int, generator: torch.Generator) -> None:
         self.optimism = optimism_network([inputs, *self._narrow, outputs], self._settings, generator)
@@ -125,6 +131,10 @@ class QFunction(Hypothesis):
         """Otherwise Q's old values, and its errors, would dwarf the reward that has just been found."""
         self.online.scale_outputs(factor)
         self.target.scale_outputs(factor)
+
+    def rescale_inputs(self, factor: Tensor, shift: Tensor) -> None:
+        """Otherwise a good policy would suddenly see the world shifted, and could collapse."""
+        rescale_inputs(self.saved_parts().values(), factor, shift)
 
     @abstractmethod
     def greedy(self, observation: Tensor, forbidden: Tensor | None, knee: Any) -> tuple[Tensor, Tensor]:

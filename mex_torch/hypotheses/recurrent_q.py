@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from mex_torch.data.batch import Batch, within_windows
 from mex_torch.data.experience import Experience
@@ -80,6 +81,12 @@ class RecurrentQ(Hypothesis):
 
     def shrink_values(self, factor: float) -> None:
         self.q.shrink_values(factor)
+
+    def rescale_inputs(self, factor: Tensor, shift: Tensor) -> None:
+        for recurrence in (self.recurrence, self.average.network):
+            recurrence.rescale_inputs(factor, shift)
+        memory = (self.recurrence.width, 0)  # which leads the summary
+        self.q.rescale_inputs(pad(factor, memory, value=1), pad(shift, memory))
 
     def action_noise(self, rng: np.random.Generator) -> Any:
         return self.q.action_noise(rng)

@@ -1,7 +1,7 @@
 """Networks with a leading member axis: several independent networks for little more than the cost of one."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import pairwise
 from typing import Any, Generic, Self, TypeVar
@@ -84,6 +84,18 @@ class MLP(Network):
         for weights in self.layers[-1]:
             weights.mul_(factor)
 
+    @torch.no_grad()
+    def rescale_inputs(self, factor: Tensor, shift: Tensor) -> None:
+        """Keeps its outputs as they were, now that each leading input `x` stands for `factor·x + shift`."""
+        weight, bias = self.layers[0]
+        rows, size = weight[:, : len(factor)], weight.norm()
+        bias.add_(shift[None] @ rows)
+        rows *= factor[:, None]
+        if len(self.layers) > 1:  # layer norm undoes this, and larger weights would learn more slowly
+            shrinking = (size / weight.norm()).clamp(max=1)
+            weight.mul_(shrinking)
+            bias.mul_(shrinking)
+
     def without_torch(self) -> Callable[[np.ndarray], np.ndarray]:
         """The first member's `forward`, if it is frozen. On few inputs it is several times as fast."""
         *hidden, last = [
@@ -102,6 +114,13 @@ class MLP(Network):
         network = MLP([shapes[0][1], *(shape[2] for shape in shapes)], shapes[0][0], torch.Generator())
         network.load_state_dict(weights)
         return network.requires_grad_(False)
+
+
+def rescale_inputs(parts: Iterable[object], factor: Tensor, shift: Tensor) -> None:
+    """Of every MLP among `parts`, or inside one."""
+    for module in nn.ModuleList(each for each in parts if isinstance(each, nn.Module)).modules():
+        if isinstance(module, MLP):
+            module.rescale_inputs(factor, shift)
 
 
 def _through(layers: Sequence[tuple[Tensor, Tensor]], hidden: Tensor) -> Tensor:

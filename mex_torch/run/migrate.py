@@ -185,6 +185,7 @@ def _agent(old: State, episodes: int) -> State:
         "memory": memory,
         "exploration_step": h,
         "acted_under": None,
+        "search_updates": 0.0,
     }
 
 
@@ -283,11 +284,21 @@ def _experience(old: State, episodes_ended: int) -> State:
     robust["highest_ongoing"] = float(replay["reward"][~replay["terminated"]].numpy().max(initial=0))
     robust["largest_two"] = np.sort(np.append(abs(rewards), 0))[-2:].tolist()
     robust["shortest"] = int(step[terminated].min()) + 1 if terminated.any() else math.inf
+    gains = numbers[rewards[slots] > 0]
+    guided = float(np.diff(gains, prepend=-1).clip(max=values["longest"]).sum())
+    guidance = {
+        "led_to_gains": guided,
+        "latest": added - 1,
+        "costs_guide": False,
+        "time_costs": False,
+        "lucky": [],
+    }
     return old | {
         "replay": replay,
         "counted": added,
         "observation_scale": _scale(old["observation_scale"]),
-        "leverage": old["leverage"] | {"scale": _scale(old["leverage"]["scale"])},
+        "leverage": None,  # it is counted afresh
+        "guidance": guidance,
         "robust_scale": robust,
         "next_calibration": added + 1 + (size // 10 if added >= _WARM_UP_STEPS else 0),
     }

@@ -2,9 +2,7 @@
 
 from mex_torch.settings.fields import (
     BASELINES,
-    BODY_DEFAULTS,
     EVALUATION,
-    IMAGE_DEFAULTS,
     PYTHON_OBJECT,
     RUNNING,
     SECTIONS,
@@ -15,9 +13,7 @@ from mex_torch.settings.fields import (
 
 __all__ = [
     "BASELINES",
-    "BODY_DEFAULTS",
     "EVALUATION",
-    "IMAGE_DEFAULTS",
     "PYTHON_OBJECT",
     "RUNNING",
     "SECTIONS",

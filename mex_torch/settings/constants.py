@@ -40,7 +40,7 @@ class DataConfig(Section):
     burst_growth: PositiveCount = _is(250, "steps after which a burst is one longer. Early data matter more")
     recent_steps: PositiveCount = _is(1_000, "how far back a recent transition is")
     recent_share: Annotated[float, Field(ge=0, le=0.5)] = _is(0.25, "of a batch")
-    rare_share: Annotated[float, Field(ge=0, le=0.5)] = _is(0.25, "of a batch, at the most")
+    rare_share: Annotated[float, Field(ge=0, le=0.25)] = _is(0.25, "of a batch, at the most")
     rare_candidates: PositiveCount = _is(8, "a rare transition is the least visited of this many")
     fewest_windows: PositiveCount = _is(4, "in a batch of sequences")
     remembered_starts: PositiveCount = _is(16, "first states that the literal value term averages over")
@@ -60,16 +60,29 @@ class DataConfig(Section):
     )
     value_ceiling: Positive = _is(3.0, "times the best return seen: the most that Q's targets may expect")
     exact_ridge: Positive = _is(0.008, "leverage's lambda where states are counted exactly")
-    pooled_ridge: Positive = _is(0.15, "and where a cell pools states, so that nearby cells say much of it")
-    cell_directions: PositiveCount = _is(
-        8, "enough random projections that distant states seldom share a cell"
+    noise_leverage: Weight = _is(8.0, "for noisy rewards there. At 8, optimism is a return's standard error")
+    pooled_leverage: Weight = _is(6.0, "of a cell that pools states and has been visited once")
+    cell_directions: PositiveCount = _is(32, "random ones, on which more features than this are projected")
+    cell_budget: PositiveCount = _is(512, "cells allowed however few the data")
+    cell_visits: PositiveCount = _is(8, "the fewest on average, or V would reward memorising single states")
+    cell_radius: Positive = _is(0.14, "of the data's spread. A wider cell is no neighbourhood")
+    resolution_power: Weight = _is(3.0, "how fast leverage falls as cells widen past that")
+    guiding_horizons: Positive = _is(
+        10.0, "of guided steps, by which leverage has lost half of its extra strength"
     )
-    cell_budget: PositiveCount = _is(256, "cells allowed however few the data")
-    cell_visits: PositiveCount = _is(16, "the fewest on average, or V would reward memorising single states")
-    cell_widening: Annotated[float, Field(gt=1)] = _is(
-        1.25, "the factor by which cells grow until they are few"
+    scarce_horizons: Weight = _is(30.0, "of guided steps, below which gains are lucky and the agent searches")
+    search_update_rate: Weight = _is(
+        2.0, "updates a step for mf while it searches. It is 1 where states recur"
     )
-    resolution_power: Weight = _is(3.0, "how fast leverage falls as cells widen")
+    lucky_share: Annotated[float, Field(ge=0, le=0.25)] = _is(
+        0.125, "of a batch, from the steps before lucky gains"
+    )
+    lucky_steps: Natural = _is(10_000, "for which a lucky gain is replayed, so that a faulty one is let go")
+    annealing_steps: PositiveCount = _is(
+        10_000, "a network's learning rate is divided by the root of 1 + guided steps / this"
+    )
+    granger_deviations: Weight = _is(5.0, "beyond chance, by which actions must predict a feature's changes")
+    granger_share: Share = _is(0.01, "and the least that they must explain. Other features are not counted")
     centre_bin: Share = _is(1 / 3, "a continuous action with no larger component is in the central bin")
 
 
@@ -113,6 +126,7 @@ class QConfig(Section):
     largest_action_gain: Positive = _is(
         3.0, "by which a critic's action inputs are scaled up to match the features"
     )
+    actor_rate: Positive = _is(1.0, "the actors' learning rate, as a share of the critics'")
     actor_delay: PositiveCount = _is(2, "updates for each step of the actor")
     target_noise: Weight = _is(0.2, "the deviation of noise on the target's action, as in TD3")
     target_noise_limit: Weight = _is(0.5, "where that noise is clipped")

@@ -31,11 +31,6 @@ def _check_import_path(value: str) -> str:
     return value
 
 
-# A convolution costs many times what the other layers do.
-IMAGE_DEFAULTS = {"batch_size": 32}
-# With several continuous actions, a critic has far more to fit, and its highest values matter most.
-BODY_DEFAULTS = {"hidden": (128, 128), "knee_share": 1.0, "trace_distance": 0.6, "full_rate_steps": 50_000}
-
 # Stands in config.toml for an env that was passed from Python, and so has no id to rebuild it from.
 PYTHON_OBJECT = "<python object>"
 
@@ -137,8 +132,8 @@ class _Learning(Section):
     )
     updates_per_step: Annotated[float, Field(gt=0)] | Literal["auto"] = Field(
         "auto",
-        description="gradient updates for each environment step. auto is 1, and for mf "
-        "0.5 after 10,000 steps (50,000 with several continuous actions). Agents with memory make 0.25",
+        description="gradient updates for each environment step. auto is 1. For mf it is up to 2 while "
+        "rewards are scarce, and 0.5 once data abound. Agents with memory make 0.25",
     )
     planning_steps: PositiveCount | Literal["auto"] = Field(
         "auto",

@@ -199,8 +199,9 @@ INLINE void lstm_step_backward(int64_t rows, int64_t width, const float *restric
 
 /* One step up the gradient. `step` has been counted already. */
 KERNEL adam(int64_t size, float *restrict weights, const float *restrict gradient, float *restrict mean,
-            float *restrict square, const float *step, double rate, double beta1, double beta2, float eps) {
-    float step_size = rate / (1 - pow(beta1, *step)), correction = 1 / sqrt(1 - pow(beta2, *step));
+            float *restrict square, const float *step, const float *rate, double beta1, double beta2,
+            float eps) {
+    float step_size = *rate / (1 - pow(beta1, *step)), correction = 1 / sqrt(1 - pow(beta2, *step));
     float rate1 = 1 - beta1, rate2 = 1 - beta2;
     FOR(i, size) {
         mean[i] = LERP(mean[i], -gradient[i], rate1);

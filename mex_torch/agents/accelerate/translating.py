@@ -219,7 +219,10 @@ def _foreach_lerp(_: None, tensors: list[Tensor], goals: list[Tensor], rates: An
 
 def _adam(_: None, *arguments: Any) -> Functions:
     *lists, _, steps, rate, beta1, beta2, decay, eps, amsgrad, maximize, scale, found_inf = arguments
-    require(maximize and not (decay or amsgrad) and scale is found_inf is None and isinstance(rate, float))
+    require(maximize and not (decay or amsgrad) and scale is found_inf is None)
+    if not isinstance(rate, Tensor):
+        rate = torch.tensor(rate)
+    require(rate.dtype == torch.float32)
     for tensors in zip(*lists, steps, strict=True):
         require_dense(*tensors)
         yield calling("adam", tensors[0].numel(), *tensors, rate, beta1, beta2, eps)

@@ -25,6 +25,7 @@ from mex_torch.hypotheses.neural.ensemble import Ensemble
 from mex_torch.hypotheses.neural.forecast import Draws, Forecast
 from mex_torch.hypotheses.q_function import QFunction
 from mex_torch.networks import MLP
+from mex_torch.networks.mlp import rescale_inputs
 from mex_torch.networks.optimiser import Adam
 from mex_torch.objective import Terms
 from mex_torch.rules.predictions import Layer, Predictions
@@ -207,8 +208,16 @@ class NeuralModel(Hypothesis):
         by_head = step.reward, step.next_observation, step.discount
         plain, optimistic = (Outcome(*(each[:, head] for each in by_head)) for head in (PLAIN, OPTIMISTIC))
         step = step._replace(**plain._asdict(), optimistic=optimistic)
-        self.planner_optimiser.ascend(-self.planner.terms(step).mean_loss.sum())
+        self.planner_optimiser.ascend(-self.planner.terms(step).mean_loss.sum(), step.annealing)
         self.planner.upkeep(step)
+
+    def shrink_values(self, factor: float) -> None:
+        self.planner.shrink_values(factor)
+
+    def rescale_inputs(self, factor: Tensor, shift: Tensor) -> None:
+        rescale_inputs([self.model, self.decoder], factor, shift)
+        self.model.typical_change[: len(factor)] /= factor
+        self.planner.rescale_inputs(factor, shift)
 
     def _as_actions(self, uniform: Tensor, forbidden: Tensor | None) -> Tensor:
         if not isinstance(self._actions, DiscreteActions):

@@ -1,0 +1,110 @@
+"""How much the rewards have said about where to go. While they have said little, only optimism can guide."""
+
+from collections import deque
+
+import numpy as np
+
+from mex_torch.data.replay import Replay
+from mex_torch.data.value_scale import RobustValueScale
+from mex_torch.settings.constants import DataConfig
+from mex_torch.storage import State
+
+_UNEXPLAINED_SHARE = 0.05  # of the costs' variance, past which they depend on more than the action
+_FEWEST_COSTS = 20  # from which that is judged
+
+
+class Guidance:
+    """Counts guided steps: those within a horizon before a gain, or all if costs vary with the state.
+
+    A cost of time or of effort points to no goal.
+    """
+
+    def __init__(self, replay: Replay, values: RobustValueScale, config: DataConfig) -> None:
+        self._replay, self._values, self._config = replay, values, config
+        self._led_to_gains, self._latest = 0.0, -1  # a count of steps, and the number of the last of them
+        self._costs_guide = self._time_costs = False
+        self._lucky = deque[int]()  # the numbers of recent gains, while gains are few
+
+    @property
+    def steps(self) -> float:
+        return self._replay.added if self._costs_guide else self._led_to_gains
+
+    @property
+    def need(self) -> float:
+        """For optimism: 1 until there is any guidance, and then falling towards 0."""
+        return 1 / (1 + self.steps / (self._config.guiding_horizons * self._values.horizon))
+
+    @property
+    def is_scarce(self) -> bool:
+        """Whether few steps are guided, in number and as a share."""
+        return self.steps < min(self._replay.added / 2, self._config.scarce_horizons * self._values.horizon)
+
+    def count(self, numbers: np.ndarray) -> None:
+        """Takes in the transitions with these `numbers`, which have just been stored."""
+        replay, slots = self._replay, numbers % self._replay.capacity
+        rewards, terminated = self._rewards(slots), replay.terminated[slots]
+        # An ending also says something, if it is punished or it stops a cost of time.
+        news = numbers[(rewards > 0) | (terminated & ((rewards < 0) | self._time_costs))]
+        for number in news.tolist():
+            self._led_to_gains += min(number - self._latest, self._values.horizon)
+            self._latest = number
+        if self.is_scarce:
+            self._lucky.extend(numbers[rewards > 0].tolist())
+        oldest = (
+            max(replay.oldest, replay.added - self._config.lucky_steps) if self.is_scarce else replay.added
+        )
+        while self._lucky and self._lucky[0] < oldest:
+            self._lucky.popleft()
+
+    def judge_costs(self, slots: np.ndarray) -> None:
+        """On a fair sample of the replay."""
+        rewards = self._rewards(slots)
+        is_cost = (rewards <= 0) & ~self._replay.terminated[slots]
+        costs, actions = rewards[is_cost], self._replay.action_features(slots[is_cost])
+        self._time_costs = bool(np.median(rewards) < 0)
+        self._costs_guide = len(costs) >= _FEWEST_COSTS and not _follow_from(actions, costs)
+
+    def lead_ups(self, rng: np.random.Generator, batches: int, size: int) -> np.ndarray:
+        """[batches, up to size]: the slots of steps that led to a lucky gain, and mostly of the last few."""
+        if not (self._lucky and size):
+            return np.zeros((batches, 0), np.int64)
+        gains = rng.choice(self._lucky, batches * size) % self._replay.capacity
+        reach = np.minimum(self._replay.step[gains] + 1, self._values.horizon)
+        slots, _ = self._replay.episodes.back(gains, (reach * rng.random(len(gains)) ** 2).astype(int))
+        return slots.reshape(batches, size)
+
+    def _rewards(self, slots: np.ndarray) -> np.ndarray:
+        return self._values.centred(self._replay.reward[slots], self._replay.terminated[slots])
+
+    def state_dict(self) -> State:
+        return {
+            "led_to_gains": self._led_to_gains,
+            "latest": self._latest,
+            "costs_guide": self._costs_guide,
+            "time_costs": self._time_costs,
+            "lucky": list(self._lucky),
+        }
+
+    def load_state_dict(self, state: State) -> None:
+        self._led_to_gains, self._latest = state["led_to_gains"], state["latest"]
+        self._costs_guide, self._time_costs = state["costs_guide"], state["time_costs"]
+        self._lucky = deque(state["lucky"])
+
+
+def _follow_from(actions: np.ndarray, costs: np.ndarray) -> bool:
+    """Whether a constant and the usual measures of effort explain the costs."""
+    costs = costs.clip(
+        min=np.quantile(costs, 0.01, method="higher")
+    )  # or one outlier would be all the variance
+    if not np.ptp(costs):
+        return True
+    efforts = [
+        np.ones(len(costs)),
+        actions,
+        abs(actions),
+        np.square(actions),
+        np.linalg.norm(actions, axis=1),
+    ]
+    predictors = np.column_stack(efforts)
+    unexplained = costs - predictors @ np.linalg.lstsq(predictors, costs)[0]
+    return bool(unexplained.var() <= _UNEXPLAINED_SHARE * costs.var())

@@ -1,0 +1,141 @@
+"""Leverage and its cells, against closed forms and on tasks whose noise is known."""
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+from scipy.spatial.distance import cdist
+from test_data import experience_of
+
+from mex_torch import Agent
+from mex_torch.data.leverage import action_bins
+from mex_torch.data.leverage.cells import Balls
+from mex_torch.envs.wrappers import AddIrrelevantFeatures
+
+
+@pytest.mark.parametrize("dense", [False, True])
+def test_leverage_of_recurring_states_is_the_matrix_formula(dense):
+    rng = np.random.default_rng(0)
+    states, actions = rng.geometric(0.1, 700).clip(max=40) - 1, rng.integers(2, size=700)
+    codes = rng.standard_normal((40, 5)) if dense else np.eye(40)
+    leverage = experience_of(codes[states], actions).leverage
+
+    features = np.eye(80)[2 * states + actions]
+    expected = np.linalg.inv(0.008 * np.eye(80) + features.T @ features).diagonal().reshape(40, 2)
+    np.testing.assert_allclose(leverage.of_all_actions(np.arange(700)), expected[states], rtol=1e-5)
+
+
+def test_evicted_transitions_are_no_longer_counted():
+    states = np.array([0] * 110 + [1] * 15)
+    leverage = experience_of(np.eye(2)[states], np.zeros(125, int), replay_size=40).leverage
+    assert sorted(leverage.visits(np.arange(40))) == [15] * 15 + [25] * 25
+
+
+@pytest.mark.parametrize("dimensions", [2, 30])
+def test_leverage_of_continuous_states_fades_with_data(dimensions):
+    def mean_leverage(size):
+        rng = np.random.default_rng(0)
+        experience = experience_of(rng.standard_normal((size, dimensions)), rng.integers(2, size=size))
+        return experience.leverage.of_all_actions(np.arange(size)).mean()
+
+    assert mean_leverage(25_000) < 0.3 * mean_leverage(2_500)
+
+
+def test_leverage_is_highest_far_from_the_data():
+    rng = np.random.default_rng(0)
+    observations = rng.standard_normal((3000, 2))
+    leverage = experience_of(observations, rng.integers(2, size=3000)).leverage.of_all_actions(
+        np.arange(3000)
+    )
+    distance = np.linalg.norm(observations, axis=1)
+    assert leverage[distance > 2.5].mean() > 5 * leverage[distance < 1].mean()
+
+
+def test_continuous_actions_are_binned_by_their_largest_component():
+    actions = torch.tensor([[0.2, -0.3], [0.9, -0.5], [0.1, 0.4], [-0.6, 0.5], [0.0, -1.0]])
+    assert action_bins(actions, 1 / 3).tolist() == [0, 1, 2, 3, 4]
+
+
+def test_cells_too_wide_to_be_neighbourhoods_count_for_little():
+    def resolution(dimensions):
+        rng = np.random.default_rng(0)
+        # The same number of features either way: what matters is how many directions the data fill.
+        observations = rng.random((3000, dimensions)) @ rng.standard_normal((dimensions, 30))
+        return experience_of(observations, rng.integers(2, size=3000)).leverage.resolution
+
+    assert resolution(1) == 1
+    assert resolution(30) < 0.1
+
+
+def test_balls_cover_every_point_and_keep_apart():
+    points = np.random.default_rng(0).standard_normal((600, 3))
+    balls = Balls.covering(points[:300], 40)
+    cells, centres = balls.assign(points), balls.state_dict()["centres"].numpy()
+    distances = cdist(points, centres)
+    assert len(centres) > 40 and distances.min(axis=1).max() <= balls.radius + 1e-9
+    assert (cells == distances.argmin(axis=1)).all()
+    assert np.sort(cdist(centres, centres))[:, 1].min() >= balls.radius - 1e-9
+
+
+def after_random_play(env, steps):
+    agent = Agent(
+        "mex-mf", env.observation_space, env.action_space, warm_up_steps=steps + 1, replay_size=steps
+    )
+    observation, _ = env.reset(seed=0)
+    for _ in range(steps):
+        action = agent.act(observation)
+        following, reward, terminated, truncated, _ = env.step(action)
+        agent.observe(observation, action, reward, following, terminated, truncated)
+        observation = env.reset()[0] if terminated or truncated else following
+    return agent.learner.experience.leverage
+
+
+@pytest.mark.parametrize("env_id", ["MountainCar-v0", "Pendulum-v1", "Acrobot-v1", "mex/SwingUp-v0"])
+def test_it_ignores_just_the_features_that_no_action_affects(env_id):
+    env = gymnasium.make(env_id)
+    ignored = after_random_play(AddIrrelevantFeatures(env), 2_000).ignored
+    assert ignored.tolist() == [False] * env.observation_space.shape[0] + [True] * 16
+
+
+def test_states_recur_once_their_noise_is_ignored():
+    leverage = after_random_play(AddIrrelevantFeatures(gymnasium.make("FrozenLake-v1")), 1_500)
+    assert leverage.is_exact and leverage.cells <= 11  # the squares that are neither holes nor the goal
+
+
+class WalkWithTV(gymnasium.Env):
+    """Two actions move along a line, and the third changes the picture on a TV."""
+
+    observation_space, action_space = (
+        gymnasium.spaces.Box(-np.inf, np.inf, (5,)),
+        gymnasium.spaces.Discrete(3),
+    )
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.state = np.zeros(5, np.float32)
+        return self.state.copy(), {}
+
+    def step(self, action):
+        if action == 2:
+            self.state[1:] = self.np_random.standard_normal(4)
+        else:
+            self.state[0] += action - 0.5 + self.np_random.normal(0, 0.1)
+        return self.state.copy(), 0.0, False, False, {}
+
+
+def test_a_noisy_tv_is_ignored_though_an_action_switches_it():
+    assert after_random_play(WalkWithTV(), 1_500).ignored.tolist() == [False, True, True, True, True]
+
+
+@pytest.mark.parametrize("deviation", [0.0, 0.2])
+def test_optimism_fades_as_the_root_of_the_count_where_rewards_are_noisy(deviation):
+    rng, one_state = np.random.default_rng(0), gymnasium.spaces.Discrete(1)
+    agent = Agent("mex-mf", one_state, gymnasium.spaces.Discrete(2), warm_up_steps=5_000, replay_size=5_000)
+    for step in range(1_700):
+        agent.observe(0, int(step % 17 == 0), rng.normal(step % 17 == 0, deviation), 0, True, False)
+    experience = agent.learner.experience
+    counts = np.array([1_600, 100])
+    bonus = experience.leverage.of_all_actions(np.array([0]))[0] * counts.sum() / (8 * counts)
+    without_noise = counts.sum() / (8 * counts**2)
+    standard_error = deviation / experience.value_scale.unit / np.sqrt(counts)
+    np.testing.assert_allclose(bonus, without_noise + standard_error, rtol=0.25)
