@@ -19,6 +19,9 @@ _BODY = {
     "candidate_actions": 0,
     "warm_up_steps": 1_000,
     "full_rate_steps": 50_000,
+    # Where nothing falls, noise is cheap, and no fall has to be traced back to its cause.
+    "endless_noise_gain": 2.0,
+    "endless_trace_share": 0.5,
 }
 
 # A critic of so many features stays inaccurate for long, and a quick actor or target would follow its errors.

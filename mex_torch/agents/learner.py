@@ -138,7 +138,10 @@ class Learner:
         actions, step = self._spaces.actions, self.experience.replay.steps_before(observation)
         if self._is_warming_up or self.rounds.acts_uniformly(step):
             return actions.sample(self._rng, forbidden)
-        view, noise = self._host_view(observation, forbidden, step), self.hypothesis.action_noise(self._rng)
+        view, noise = (
+            self._host_view(observation, forbidden, step),
+            self.hypothesis.action_noise(self.experience),
+        )
         action = self._functions.act.as_array(
             view.features, view.forbidden, view.memory, view.knee, view.is_plain, noise, view=view
         )

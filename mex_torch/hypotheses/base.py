@@ -117,8 +117,8 @@ class Hypothesis(ABC):
     def rescale_inputs(self, factor: Tensor, shift: Tensor) -> None:  # noqa: B027
         """The features' scale has changed. `factor·x + shift` is what each leading one, `x`, was before."""
 
-    def action_noise(self, rng: np.random.Generator) -> Any:
-        """Random draws for the next `act`, as arrays."""
+    def action_noise(self, experience: Experience) -> Any:
+        """Random draws for the next `act`, as arrays from its `rng`."""
         return None
 
     def observe(self, transition: Transition, step: int, as_batch: Callable[[], Batch]) -> None:  # noqa: B027

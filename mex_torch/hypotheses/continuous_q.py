@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from mex_torch.data.batch import Batch
+from mex_torch.data.experience import Experience
 from mex_torch.data.leverage import action_bins
 from mex_torch.hypotheses import bellman
 from mex_torch.hypotheses.base import View
@@ -72,9 +73,11 @@ class ContinuousQ(QFunction):
         target = rng.standard_normal((batch_size, self._actions), np.float32)
         return Noise(target, rng.random(((batch_size + 1) // 2, self._actions), np.float32), rows)
 
-    def action_noise(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        uniform = rng.random((self._settings.candidate_actions, self._actions), np.float32)
-        return uniform, rng.standard_normal(self._actions, np.float32)
+    def action_noise(self, experience: Experience) -> tuple[np.ndarray, np.ndarray]:
+        config, rng = self._settings, experience.rng
+        gain = 1.0 if experience.robust_scale.has_terminated else config.endless_noise_gain
+        uniform = rng.random((config.candidate_actions, self._actions), np.float32)
+        return uniform, gain * rng.standard_normal(self._actions, np.float32)
 
     def _fit(self, batch: Batch) -> Fit:
         config, outputs = self._settings, self.online(self._pairs(batch.observation, batch.action))[..., 0]
@@ -83,7 +86,9 @@ class ContinuousQ(QFunction):
             unsquashed = self.actor(following.flatten(end_dim=1))[0].unflatten(0, following.shape[:2])
             actions = unsquashed.tanh()
             distances = batch.later and (batch.later.action - actions[:, :-1]).square().mean(dim=-1)
-            is_on_policy = None if distances is None else distances <= config.trace_distance**2
+            assert batch.has_terminated is not None
+            reach = config.trace_distance * (1 - ~batch.has_terminated * (1 - config.endless_trace_share))
+            is_on_policy = None if distances is None else distances <= reach.square()
             reward, discount, last = bellman.multi_step(batch, is_on_policy)
             noise = (config.target_noise * batch.extras.target).clamp(
                 -config.target_noise_limit, config.target_noise_limit
@@ -93,7 +98,6 @@ class ContinuousQ(QFunction):
                 self.target(self._pairs(bellman.at_step(following, last), action))[..., 0], batch.knee
             )
             # Overestimates are ruinous where a fall ends the episode. Elsewhere pessimism slows learning.
-            assert batch.has_terminated is not None
             next_value = torch.where(batch.has_terminated, twins.amin(dim=0), twins.mean(dim=0))
             target, q = (
                 reward + discount * next_value.clamp(max=batch.ceiling),

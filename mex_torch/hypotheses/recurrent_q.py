@@ -88,8 +88,8 @@ class RecurrentQ(Hypothesis):
         memory = (self.recurrence.width, 0)  # which leads the summary
         self.q.rescale_inputs(pad(factor, memory, value=1), pad(shift, memory))
 
-    def action_noise(self, rng: np.random.Generator) -> Any:
-        return self.q.action_noise(rng)
+    def action_noise(self, experience: Experience) -> Any:
+        return self.q.action_noise(experience)
 
     def act(self, view: View) -> Tensor:
         return self.q.act(view._replace(features=self._step(view.features, view.memory)[0]))

@@ -112,6 +112,7 @@ class QConfig(Section):
     authors_weight: Weight = _is(0.005, "of the authors' value term")
     return_steps: PositiveCount = _is(3, "the most real rewards in a target")
     trace_distance: Weight = _is(1.0, "they stop at a continuous action this far from the plain policy's")
+    endless_trace_share: Weight = _is(1.0, "of that, while no episode has terminated")
     target_rate: Share = _is(0.02, "the Polyak rate of Q's target network")
     optimism_target_rate: Share = _is(0.1, "and of D's, which must carry news back quickly")
     optimism_decay: Share = _is(
@@ -121,6 +122,7 @@ class QConfig(Section):
     action_noise: Weight = _is(
         0.15, "the deviation of noise on continuous actions, which shows critics their slope"
     )
+    endless_noise_gain: Positive = _is(1.0, "times that, while no episode has terminated")
     gap_widening: Decay = _is(0.7, "advantage learning (Baird 1995), for gaps that outlast fitting error")
     optimism_gap_widening: Decay = _is(0.3, "the same for D, which must change its mind more often")
     largest_action_gain: Positive = _is(
