@@ -73,6 +73,17 @@ ORDINARY: dict[str, Task] = {
     },
 }
 
+_IRRELEVANT = {"wrappers": ["mex_torch.envs.wrappers:AddIrrelevantFeatures"]}
+_BESIDE_DITHER = ["default", "dithered"]
+
+SPARSE: dict[str, Task] = {
+    "SwingUp-irrelevant": ThresholdTask("mex/SwingUp-v0", 100, _BESIDE_DITHER, 20_000, 1_000, _IRRELEVANT),
+    "Car-irrelevant": ThresholdTask(
+        "MountainCarContinuous-v0", 90, _BESIDE_DITHER, 20_000, 1_000, _IRRELEVANT
+    ),
+    "Maze": ThresholdTask("mex/Maze-v0", 0.9, _BESIDE_DITHER, 40_000, 2_000),
+}
+
 MODEL_BASED: dict[str, Task] = {
     "DeepSea": DeepSeaTask(["default", "eta-inf", "literal"]),
     "FrozenLake": ReturnTask(
@@ -104,7 +115,7 @@ LATENT: dict[str, Task] = {
 }
 
 TASKS = {
-    "mex-mf": MODEL_FREE | ORDINARY | SAMPLE_EFFICIENCY | {"TMaze": TMazeTask()},
+    "mex-mf": MODEL_FREE | ORDINARY | SPARSE | SAMPLE_EFFICIENCY | {"TMaze": TMazeTask()},
     "mex-mb": MODEL_BASED | SAMPLE_EFFICIENCY,
     "mex-rnn": NEEDING_MEMORY,
     "mex-pomdp": LATENT,

@@ -59,15 +59,18 @@ class ReturnTask:
 
 @dataclass(frozen=True)
 class ThresholdTask:
-    """Scored in steps until an evaluation first reaches `threshold`; infinite if none does in 20k."""
+    """Scored in steps until an evaluation first reaches `threshold`; infinite if none does in `steps`."""
 
     env: str
     threshold: float
     variants: list[str] = field(default_factory=lambda: ["default"])
+    steps: int = 20_000
+    eval_every: int = 250
+    settings: dict[str, Any] = field(default_factory=dict)
 
     def score(self, seed: int, **settings: Any) -> float:
-        settings |= {"eval_every": 250, "goal": self.threshold}
-        summary = mex_torch.train(env=self.env, steps=20_000, seed=seed, **settings).summary
+        settings |= self.settings | {"eval_every": self.eval_every, "goal": self.threshold}
+        summary = mex_torch.train(env=self.env, steps=self.steps, seed=seed, **settings).summary
         return summary["steps"] if summary["solved"] else math.inf
 
 

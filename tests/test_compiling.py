@@ -146,7 +146,10 @@ def test_the_lstm_and_its_gradients(left_to_torch, batch, steps):
     [ACCELERATED[0], *(pytest.param(*each, marks=pytest.mark.slow) for each in ACCELERATED[1:])],
     ids=str,
 )
-def test_a_compiled_run_learns_the_same_and_resumes_exactly(train, left_to_torch, env, settings):
+def test_a_compiled_run_learns_the_same_and_resumes_exactly(train, left_to_torch, monkeypatch, env, settings):
+    # A Q that starts at zero has ties, which rounding would break differently.
+    monkeypatch.setattr("mex_torch.networks.MLP.scale_outputs", lambda *_: None)
+
     def run(steps, **changes):
         return train(
             env, steps=steps, warm_up_steps=40, burst_growth=15, **SMALL | settings | changes
@@ -184,7 +187,7 @@ def test_a_run_compiles_once_it_is_long_enough_however_it_is_broken_up(train, so
 def test_an_agent_compiles_once_it_has_run_long_enough(soon, left_to_torch, tmp_path):
     env = gymnasium.make("CartPole-v1")
     agent, seen = (
-        Agent("mex-mf", env.observation_space, env.action_space, hidden=[8]),
+        Agent("mex-mf", env.observation_space, env.action_space, hidden=[8], updates_per_step=1),
         np.random.default_rng(0).random((251, 4)),
     )
     for step in range(240):

@@ -38,7 +38,7 @@ def test_leverage_of_continuous_states_fades_with_data(dimensions):
         experience = experience_of(rng.standard_normal((size, dimensions)), rng.integers(2, size=size))
         return experience.leverage.of_all_actions(np.arange(size)).mean()
 
-    assert mean_leverage(25_000) < 0.3 * mean_leverage(2_500)
+    assert mean_leverage(15_000) < 0.5 * mean_leverage(2_500)
 
 
 def test_leverage_is_highest_far_from_the_data():

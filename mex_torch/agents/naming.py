@@ -4,7 +4,9 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
+from mex_torch.agents.defaults import by_spaces
 from mex_torch.agents.table import agent_defaults
+from mex_torch.hypotheses.base import Spaces
 from mex_torch.settings import RUNNING, Settings
 from mex_torch.settings.text import as_text, printable
 
@@ -19,6 +21,12 @@ def is_default(settings: Settings, name: str) -> bool:
     if name in defaults and name not in settings.model_fields_set:
         return True
     return getattr(settings, name) == defaults.get(name, Settings.model_fields[name].default)
+
+
+def not_set_by(spaces: Spaces, settings: Settings) -> list[str]:
+    """The method's settings, less those that have the default for these spaces."""
+    defaults = by_spaces(spaces)
+    return [name for name in METHOD if name not in defaults or getattr(settings, name) != defaults[name]]
 
 
 def task_name(settings: Settings) -> str:

@@ -6,7 +6,7 @@ import time
 import tomllib
 from contextlib import closing, suppress
 
-from mex_torch.agents.naming import method_name, task_name
+from mex_torch.agents.naming import method_name, not_set_by, task_name
 from mex_torch.agents.policy import Policy
 from mex_torch.envs.normalisers import Statistics
 from mex_torch.errors import Diverged, MexError
@@ -152,7 +152,9 @@ class Runner:
 
     def _announce(self, progress: ProgressDisplay) -> None:
         settings, steps, envs = self._settings, self.loop.steps, self._envs
-        what = f"{method_name(settings)} on {task_name(settings)}"
+        what = (
+            f"{method_name(settings, not_set_by(self.loop.agent.spaces, settings))} on {task_name(settings)}"
+        )
         progress.say(f"Training {what}{f', from step {steps:,}' if steps else ''}, in {self.folder.path}")
         if not 0 < settings.eval_every < settings.steps:
             if isinstance(settings.goal, float):

@@ -1,7 +1,4 @@
-"""`u(s,a) = ρ / (λ + n(s,a))`, where `n` counts the state's cell and the action's bin.
-
-But for its strength ρ, that is `φᵀ(λI + Σφφᵀ)⁻¹φ` for features φ that mark the cell and the bin.
-"""
+"""`u(s,a)`, from counts of the state's cell and the action's bin. docs/exploration.md gives its forms."""
 
 import copy
 import math
@@ -21,6 +18,7 @@ from mex_torch.settings.constants import DataConfig
 from mex_torch.storage import State
 
 _NUMBERS_PROJECTED_AT_ONCE = 2**20  # a whole replay of images would not fit in memory as floats
+_LARGEST_PROJECTION, _FEWEST_DIRECTIONS = 2**16, 8  # it is saved, and applied at every step
 _SAMPLE = 8_192  # transitions, from which cells are laid out
 _MOST_TESTED = 256  # features. The test's time is cubic in them
 
@@ -91,7 +89,7 @@ class Leverage:
         replay, slots = self._replay, numbers % self._replay.capacity
         replaced = slots[numbers >= replay.capacity]
         np.subtract.at(self._counts, (self._cell[replaced], self._bin[replaced]), 1)
-        self._add(slots, self._cells.assign(self._project(replay.state[slots])))
+        self._add(slots, self._assign(replay.state[slots]))
 
     def _add(self, slots: np.ndarray, cells: np.ndarray) -> None:
         if self.cells > len(self._counts):
@@ -104,28 +102,32 @@ class Leverage:
 
     def redraw(self, scale: ObservationScale, rng: np.random.Generator) -> None:
         """Lay new cells that suit the data so far, and count the whole replay in them."""
-        replay, size, config = self._replay, len(self._replay), self._config
+        replay, size = self._replay, len(self._replay)
         rows, row_index = np.unique(replay.state[:size], return_inverse=True)
         sample = rng.choice(size, min(size, _SAMPLE), replace=False)
         self._scale, self.ignored[:] = copy.deepcopy(scale), False
         if 2 * len(rows) > size:
             self._ignore_uncontrollable(sample)
         self._draw_projection(rng)
-        points = self._project(rows)
+        points = np.concatenate([self._project(chunk) for chunk in self._chunks(replay.state[sample])])
         spread = math.sqrt(points.var(axis=0).sum()) or 1.0
         self._cells, self.resolution = ExactCells(spread), 1.0
         # Without their noise, observations may recur after all.
-        cells = self._cells.assign(points) if 2 * len(rows) <= size or self.ignored.any() else None
+        cells = self._assign(rows) if 2 * len(rows) <= size or self.ignored.any() else None
         if cells is None or 2 * self.cells > size:
-            # Few enough that counts grow, and optimism fades, whatever the dimension.
-            budget = max(config.cell_budget, 2 * math.sqrt(size))
-            count = max(1, int(min(budget, size / config.cell_visits)))
-            finest = Balls.covering(points[row_index[sample]], int(budget))
-            self.resolution = min(1.0, config.cell_radius * spread / finest.radius) ** config.resolution_power
-            self._cells = finest if count == int(budget) else Balls.covering(points[row_index[sample]], count)
-            cells = self._cells.assign(points)
+            self._lay_balls(points, spread)
+            cells = self._assign(rows)
         self._counts = np.zeros((self.cells, self._counts.shape[1]), np.float32)
         self._add(np.arange(size), cells[row_index])
+
+    def _lay_balls(self, points: np.ndarray, spread: float) -> None:
+        """Few enough that counts grow, and optimism fades, whatever the dimension."""
+        size, config = len(self._replay), self._config
+        budget = int(max(config.cell_budget, 2 * math.sqrt(size)))
+        self._cells = finest = Balls.covering(points, budget)
+        self.resolution = min(1.0, config.cell_radius * spread / finest.radius) ** config.resolution_power
+        if (affordable := max(1, size // config.cell_visits)) < budget:
+            self._cells = Balls.covering(points, affordable)
 
     def measure_noise(self, values: ValueScale) -> None:
         """Of rewards, about the mean of their own state and action. Only exact cells can show it."""
@@ -164,15 +166,23 @@ class Leverage:
         """A random rotation, which keeps distances; or with many inputs a projection, which nearly does."""
         observations = self._observations
         inputs = observations.features + observations.pixels + observations.categories
-        directions = rng.standard_normal((inputs, min(inputs, self._config.cell_directions)))
-        self._projection = np.linalg.qr(directions)[0]
+        most = min(self._config.cell_directions, max(_FEWEST_DIRECTIONS, _LARGEST_PROJECTION // inputs))
+        self._projection = np.linalg.qr(rng.standard_normal((inputs, min(inputs, most))))[0]
         self._projection[: observations.features][self.ignored] = 0
+
+    def _assign(self, rows: np.ndarray) -> np.ndarray:
+        return np.concatenate([self._cells.assign(self._project(chunk)) for chunk in self._chunks(rows)])
+
+    def _chunks(self, rows: np.ndarray) -> list[np.ndarray]:
+        observations = self._observations
+        columns = (
+            observations.features + observations.pixels + observations.indices + self._projection.shape[1]
+        )
+        size = max(1, _NUMBERS_PROJECTED_AT_ONCE // columns)
+        return [rows[first : first + size] for first in range(0, len(rows), size)]
 
     def _project(self, rows: np.ndarray) -> np.ndarray:
         observations = self._observations
-        columns = observations.features + observations.pixels + observations.indices
-        if len(rows) > 1 and len(rows) * columns > _NUMBERS_PROJECTED_AT_ONCE:
-            return np.concatenate([self._project(half) for half in np.array_split(rows, 2)])
         inputs = self._scale.normalise(self._replay.observations.take(rows))
         if not observations.indices:
             return inputs @ self._projection
