@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 from gymnasium import spaces
 from tasks import TWO_ACTIONS
 
@@ -11,6 +12,7 @@ from mex_torch.data.replay import Replay, Transition
 from mex_torch.data.sampler import Sequences
 from mex_torch.envs.actions import actions_of
 from mex_torch.envs.observations import Observations
+from mex_torch.networks import MLP
 from mex_torch.settings import Settings
 
 
@@ -228,3 +230,19 @@ def test_padded_windows_have_few_shapes_and_favour_no_transition():
     assert len({(batch.windows.slot.shape, batch.slot.shape) for batch in batches}) == 1
     counts = np.bincount(np.concatenate([batch.slot for batch in batches]))
     assert len(counts) == 200 and 0.65 < counts.min() / counts.mean() < counts.max() / counts.mean() < 1.4
+
+
+def test_one_hot_observations_give_the_same_outputs_as_places_and_as_rows():
+    codes = np.eye(71)[np.random.default_rng(0).integers(71, size=200), :70]  # some are all zeros
+    network = MLP([70, 8, 2], 1, torch.Generator().manual_seed(0), Settings())
+
+    def observations(codes, sparse):
+        (batch,) = experience_of(codes, np.zeros(200, int)).batches(1, sparse=sparse)
+        return torch.from_numpy(batch.observation)
+
+    places = observations(codes, sparse=True)
+    assert places.shape[1] == 1 and places.min() == -1
+    torch.testing.assert_close(network(places), network(observations(codes, sparse=False)))
+
+    codes[150, :2] = 1
+    assert observations(codes, sparse=True).shape[1] == 70

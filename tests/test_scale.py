@@ -42,6 +42,7 @@ TROUBLES = [
     {"penalty": 1e4},
     {"faulty_readings": 0.01},
     {"constant": 1000},
+    {"constant": 1000, "penalty": 1e4},
     {"constant": -1000, "terminates": True},
 ]
 

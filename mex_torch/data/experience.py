@@ -13,6 +13,7 @@ from mex_torch.data.guidance import Guidance
 from mex_torch.data.leverage import Leverage
 from mex_torch.data.memory import MemoryEstimate
 from mex_torch.data.observation_scale import ObservationScale
+from mex_torch.data.one_hot_rows import OneHotRows
 from mex_torch.data.replay import Replay, Transition
 from mex_torch.data.sampler import Sampler, Sequences
 from mex_torch.data.value_scale import RobustValueScale, ValueScale
@@ -85,13 +86,13 @@ class Experience:
         self.sampler = Sampler(self.replay, self.leverage, self.guidance, settings, rng, in_windows)
         is_on_device = _is_remote(device) and not observations.indices
         self._device_rows = DeviceRows(self.replay.observations, device) if is_on_device else None
+        self._one_hot = OneHotRows(self.replay.observations, observations, self.replay.most_rows)
         self.observation_scale = ObservationScale(observations)
         self._starts: deque[tuple[bytes, np.ndarray]] = deque(maxlen=settings.remembered_starts)
         self._next_redraw = self._next_calibration = 1
         self._calibration_rows = max(64, min(_CALIBRATION_ROWS, 2**21 // observations.dtype.itemsize))
         self.counted = 0  # the transitions that the observation scale and the leverage have taken in
-        numbers = settings.batch_size * (observations.features + observations.pixels + actions.bins)
-        self._batches_at_once = max(1, _NUMBERS_DRAWN_AT_ONCE // numbers)
+        self._width = observations.features + observations.pixels + actions.bins  # of a batch's row
 
     def add(self, transition: Transition, stream: int = 0) -> None:
         """`catch_up` must follow before any batch is drawn, and before the replay has gone round once."""
@@ -119,6 +120,8 @@ class Experience:
         self.guidance.count(numbers)
         if self._device_rows:
             self._device_rows.store(np.union1d(replay.state[slots], replay.next_state[slots]))
+        if self._one_hot.is_usable:
+            self._one_hot.store(np.union1d(replay.state[slots], replay.next_state[slots]))
         if replay.added < self._next_redraw:
             self.leverage.count(numbers)
         else:
@@ -157,10 +160,13 @@ class Experience:
         if self.replay.added < self.replay.capacity:
             self.memory.check(self.replay.capacity, self._rows_per_transition, self.leverage.cells)
 
-    def batches(self, count: int, return_steps: int = 1, padded: bool = False) -> Iterator[Batch]:
+    def batches(
+        self, count: int, return_steps: int = 1, padded: bool = False, sparse: bool = False
+    ) -> Iterator[Batch]:
         """Each transition comes with up to `return_steps − 1` later ones, unless the loss is by groups.
 
         With `padded`, a batch of windows has `batch_size` of their scored transitions, and a recurring shape.
+        With `sparse`, wide one-hot observations may come as the places of their ones, which an `MLP` takes.
         """
         size, sampler = self._settings.batch_size, self.sampler
         return_steps = return_steps if sampler.has_fixed_shapes else 1
@@ -171,9 +177,15 @@ class Experience:
         elif not sampler.has_fixed_shapes:
             yield from (self._batch(sampler.steps(size)) for _ in range(count))
         else:
-            for first in range(0, count, self._batches_at_once):
-                together = min(count - first, self._batches_at_once)
-                yield from _split(self._batch(sampler.steps(size, return_steps, together)), together)
+            sparse = sparse and self._one_hot.is_usable
+            at_once = max(
+                1, _NUMBERS_DRAWN_AT_ONCE // (size * (self.replay.actions if sparse else self._width))
+            )
+            for first in range(0, count, at_once):
+                together = min(count - first, at_once)
+                yield from _split(
+                    self._batch(sampler.steps(size, return_steps, together), sparse=sparse), together
+                )
 
     def _window_batch(self, return_steps: int, padded: bool) -> Batch:
         size = self._settings.batch_size
@@ -201,11 +213,11 @@ class Experience:
             return self._device_rows.inputs(rows, self.observation_scale)
         return self.observation_scale.normalise(self.replay.observations.take(rows))
 
-    def _batch(self, sequences: Sequences, is_counted: bool = True) -> Batch:
+    def _batch(self, sequences: Sequences, is_counted: bool = True, sparse: bool = False) -> Batch:
         replay, values, path, slots = self.replay, self.value_scale, sequences.slots, sequences.slots[:, 0]
-        inputs = self._inputs(self.rows_of(path).ravel(), is_counted).reshape(
-            len(slots), path.shape[1] + 1, -1
-        )
+        rows = self.rows_of(path)
+        inputs = self._one_hot.places[rows] if sparse else self._inputs(rows.ravel(), is_counted)
+        inputs = inputs.reshape(*rows.shape, -1)
         # A truncated episode could have gone on, so only termination stops the bootstrap.
         actions, terminated = replay.action.take(path, axis=0), replay.terminated.take(path)
         discounts, forbidden = (
@@ -289,6 +301,7 @@ class Experience:
             ],
             "next_redraw": self._next_redraw,
             "counted": self.counted,
+            "is_one_hot": self._one_hot.is_usable,
         }
 
     def load_state_dict(self, state: State) -> None:
@@ -296,6 +309,9 @@ class Experience:
         self.sampler.rebuild()
         if self._device_rows:
             self._device_rows.reload()
+        self._one_hot.is_usable &= state["is_one_hot"]
+        counted = np.arange(self.replay.oldest, state["counted"]) % self.replay.capacity
+        self._one_hot.store(np.union1d(self.replay.state[counted], self.replay.next_state[counted]))
         self.observation_scale.load_state_dict(state["observation_scale"])
         self.guidance.load_state_dict(state["guidance"])
         if state["leverage"] is not None:

@@ -59,7 +59,7 @@ class Replay:
         self.added = self.episodes_begun = self.longest_episode = 0
         self.in_progress: dict[int, Episode] = {}  # by stream
         self.masked = False  # whether any action has ever been forbidden
-        self._most_rows = min(observations.distinct, 2 * capacity)
+        self.most_rows = int(min(observations.distinct, 2 * capacity))
         self.observations = ObservationTable(observations.dtype, self._rows_to_reserve(1))
         self.state, self.next_state = np.zeros((2, capacity), np.int64)
         self.episode, self.step = np.zeros((2, capacity), np.int64)
@@ -81,7 +81,7 @@ class Replay:
         return self.episodes_begun - len(self.in_progress)
 
     def _rows_to_reserve(self, rows_per_transition: float) -> int:
-        return int(min(self._most_rows, self.capacity * (rows_per_transition + _SPARE_ROWS) + 1))
+        return int(min(self.most_rows, self.capacity * (rows_per_transition + _SPARE_ROWS) + 1))
 
     def reserve(self, rows_per_transition: float) -> None:
         """Early, while the table is small: growing it later would need room for two full copies."""

@@ -171,6 +171,10 @@ class RobustValueScale(ValueScale):
         is_free = not ends or (ends > 1 and self._has_one_length)
         is_free &= self._discount < 1 and self._settings.measure == "off"
         low, high = np.quantile(rewards, [0.02, 0.98], method="nearest").tolist()
+        # A good policy avoids a penalty that is far below the rest, so that must not hide their constant.
+        upper = rewards[(rewards > (low + high) / 2) & (rewards <= high)]
+        if 4 * len(upper) > len(rewards) and 0 < self._settings.reward_outlier * np.ptp(upper) < high - low:
+            low = float(upper.min())
         offset = min(max(0.0, low), high)
         offset = offset if is_free and abs(offset) > high - low else 0.0
         if offset != self.offset:

@@ -33,6 +33,7 @@ class DiscreteQ(QFunction):
         super().__init__(features, actions, settings, generator)
         self.online = MLP([features, *settings.hidden, actions], 1, generator, settings).to(settings.device)
         self._add_target()
+        self._takes_sparse = not (settings.prior_scale or self.reference)
         self.average = Average(self.online, settings)
         if self.has_optimism:
             self._add_optimism(features, actions, generator)

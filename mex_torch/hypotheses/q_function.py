@@ -51,6 +51,7 @@ class QFunction(Hypothesis):
     has_robust_units = True
     online: MLP  # Q
     target: MLP
+    _takes_sparse = False  # whether nothing but an MLP's first layer reads the observations
 
     def __init__(self, features: int, actions: int, settings: Settings, generator: torch.Generator) -> None:
         self._features, self._actions, self._settings = features, actions, settings
@@ -156,7 +157,9 @@ class QFunction(Hypothesis):
         return False
 
     def sample(self, experience: Experience, count: int) -> Iterator[Batch]:
-        for batch in experience.batches(count, self._settings.return_steps, padded=True):
+        for batch in experience.batches(
+            count, self._settings.return_steps, padded=True, sparse=self._takes_sparse
+        ):
             noise = self.draw_noise(experience.rng, len(batch.action))
             yield batch if noise is None else Batch._make((*batch[:-1], noise))
 

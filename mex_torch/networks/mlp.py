@@ -70,8 +70,15 @@ class MLP(Network):
         self.weights = list(self.parameters())
 
     def forward(self, inputs: Tensor) -> Tensor:
-        """[batch, inputs] or [members, batch, inputs] → [members, batch, outputs]."""
-        return _through(self.layers, inputs.expand(self.members, -1, -1))
+        """[batch, inputs] or [members, batch, inputs] → [members, batch, outputs].
+
+        One-hot inputs may come as integers, [batch, 1]: the place of each one, or −1 for all zeros.
+        """
+        if inputs.is_floating_point():
+            return _through(self.layers, inputs.expand(self.members, -1, -1))
+        (weight, bias), *rest = self.layers
+        rows = weight.index_select(1, inputs[:, 0].clamp(min=0))
+        return _through(rest, _activated(torch.addcmul(bias, rows, (inputs >= 0).float())))
 
     def first(self, inputs: Tensor) -> Tensor:
         """[batch, inputs] → [batch, outputs], by the first member alone. Its weights get no gradient."""
@@ -123,10 +130,13 @@ def rescale_inputs(parts: Iterable[object], factor: Tensor, shift: Tensor) -> No
             module.rescale_inputs(factor, shift)
 
 
+def _activated(hidden: Tensor) -> Tensor:
+    return torch.layer_norm(hidden, hidden.shape[-1:], eps=_EPSILON).relu()
+
+
 def _through(layers: Sequence[tuple[Tensor, Tensor]], hidden: Tensor) -> Tensor:
     for weight, bias in layers[:-1]:
-        hidden = torch.baddbmm(bias, hidden, weight)
-        hidden = torch.layer_norm(hidden, hidden.shape[-1:], eps=_EPSILON).relu()
+        hidden = _activated(torch.baddbmm(bias, hidden, weight))
     weight, bias = layers[-1]
     return torch.baddbmm(bias, hidden, weight)
 

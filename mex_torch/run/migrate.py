@@ -296,6 +296,7 @@ def _experience(old: State, episodes_ended: int) -> State:
     return old | {
         "replay": replay,
         "counted": added,
+        "is_one_hot": bool(old["observation_scale"]["features"]["binary"].all()),
         "observation_scale": _scale(old["observation_scale"]),
         "leverage": None,  # it is counted afresh
         "guidance": guidance,
