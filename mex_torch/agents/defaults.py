@@ -5,8 +5,8 @@ from typing import Any
 from mex_torch.envs.actions import DiscreteActions
 from mex_torch.hypotheses.base import Spaces
 
-# Convolutions are expensive.
-_IMAGES = {"batch_size": 32, "search_update_rate": 1.0}
+# Convolutions are expensive, and their errors on a new image would swamp a narrow gap between actions.
+_IMAGES = {"batch_size": 32, "search_update_rate": 1.0, "gap_widening": 0.9}
 
 # With more features, the networks have more to fit, and take longer to settle.
 _MANY_FEATURES = 8

@@ -37,14 +37,14 @@ def _act(
     memory: Any,
     knee: Tensor,
     is_plain: Tensor,
-    noise: Any,
+    extras: Any,
     *,
     view: View,
 ) -> Tensor:
     features = state.perception.encoder(inputs)
     return state.f.act(
         view._replace(
-            features=features, forbidden=forbidden, memory=memory, knee=knee, is_plain=is_plain, noise=noise
+            features=features, forbidden=forbidden, memory=memory, knee=knee, is_plain=is_plain, extras=extras
         )
     )
 

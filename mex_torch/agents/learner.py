@@ -138,12 +138,12 @@ class Learner:
         actions, step = self._spaces.actions, self.experience.replay.steps_before(observation)
         if self._is_warming_up or self.rounds.acts_uniformly(step):
             return actions.sample(self._rng, forbidden)
-        view, noise = (
+        view, extras = (
             self._host_view(observation, forbidden, step),
-            self.hypothesis.action_noise(self.experience),
+            self.hypothesis.acting_extras(self.experience),
         )
         action = self._functions.act.as_array(
-            view.features, view.forbidden, view.memory, view.knee, view.is_plain, noise, view=view
+            view.features, view.forbidden, view.memory, view.knee, view.is_plain, extras, view=view
         )
         if _came_from_nan(action, forbidden):
             raise self._diverged()
@@ -195,10 +195,16 @@ class Learner:
     def _catch_up(self) -> None:
         scale = self.experience.robust_scale
         before, steps = scale.knee_in_rewards, self.experience.replay.added - self.experience.counted
+        ignored = self.experience.leverage.ignored.tobytes()
         self.experience.catch_up()
+        if ignored != self.experience.leverage.ignored.tobytes():
+            self._ignore_features()
         self._schedule.add_steps(self.hypothesis, steps)
         if self.updates and 0 < before * self.settings.knee_leap < scale.knee_in_rewards:
             self.hypothesis.shrink_values(before / scale.knee_in_rewards)
+
+    def _ignore_features(self) -> None:
+        self.hypothesis.ignore_features(torch.tensor(self.experience.leverage.ignored, device=self._device))
 
     def _follow_scale(self, earlier: np.ndarray) -> None:
         """The networks last read features that were scaled by the `earlier` statistics."""
@@ -238,6 +244,7 @@ class Learner:
     def _hand_over(self) -> None:
         with fitting_in_memory():
             self._adopt(self.hypothesis.successor())
+        self._ignore_features()
         self._handovers += 1
         if (step := self.experience.replay.added) > _LATE_HANDOVER:
             warnings.warn(

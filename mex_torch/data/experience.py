@@ -1,5 +1,6 @@
 """All the data an agent has, served as batches in the networks' units."""
 
+import math
 from collections import deque
 from collections.abc import Iterator
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 from mex_torch.data.batch import Batch, Later, Windows
 from mex_torch.data.device_rows import DeviceRows
 from mex_torch.data.guidance import Guidance
-from mex_torch.data.leverage import Leverage
+from mex_torch.data.leverage import EpisodicLeverage, Leverage
 from mex_torch.data.memory import MemoryEstimate
 from mex_torch.data.observation_scale import ObservationScale
 from mex_torch.data.one_hot_rows import OneHotRows
@@ -74,6 +75,7 @@ class Experience:
     ) -> None:
         self._settings, self.rng, self._in_windows = settings, rng, in_windows
         self._discounts = np.array([settings.discount, 0], np.float32)
+        self._is_optimistic = settings.eta < math.inf and settings.value_term == "leverage"
         self._observation_dtype = observations.dtype
         capacity, device = min(settings.replay_size, settings.steps), torch.device(settings.device)
         self.memory = MemoryEstimate(observations, actions, settings)
@@ -83,6 +85,7 @@ class Experience:
         self.value_scale: ValueScale = self.robust_scale  # whichever the hypothesis works in
         self.guidance = Guidance(self.replay, self.robust_scale, settings)
         self.leverage = Leverage(self.replay, self.guidance, observations, actions.bins, settings)
+        self.episodic = EpisodicLeverage(self.replay, self.guidance, settings)
         self.sampler = Sampler(self.replay, self.leverage, self.guidance, settings, rng, in_windows)
         is_on_device = _is_remote(device) and not observations.indices
         self._device_rows = DeviceRows(self.replay.observations, device) if is_on_device else None
@@ -124,9 +127,11 @@ class Experience:
             self._one_hot.store(np.union1d(replay.state[slots], replay.next_state[slots]))
         if replay.added < self._next_redraw:
             self.leverage.count(numbers)
+            self.episodic.count(len(numbers))
         else:
             self.leverage.redraw(self.observation_scale, self.rng)
             self.leverage.measure_noise(self.robust_scale)
+            self.episodic.judge(observations_recur=self.leverage.is_exact)
             # Each time the data grow by half, which spreads a redraw's cost evenly over the steps.
             self._next_redraw = replay.added + len(replay) // 2 + 1
 
@@ -225,6 +230,8 @@ class Experience:
             replay.forbidden(path, 1) if replay.masked else None,
         )
         rewards = values.centred(replay.reward.take(path), terminated)
+        if self._is_optimistic and values is self.robust_scale:
+            rewards = self.guidance.with_cheaper_effort(rewards, terminated)
         rewards = (np.maximum(rewards, values.reward_floor) / values.unit).astype(np.float32)
         fields: dict[str, Any] = {
             "observation": inputs[:, 0],
@@ -291,6 +298,7 @@ class Experience:
         return {
             "replay": self.replay.state_dict(),
             "leverage": self.leverage.state_dict(),
+            "episodic": self.episodic.state_dict(),
             "guidance": self.guidance.state_dict(),
             "observation_scale": self.observation_scale.state_dict(),
             "value_scale": self.extreme_scale.state_dict(),
@@ -318,6 +326,7 @@ class Experience:
             self.leverage.load_state_dict(state["leverage"])
         elif len(self.replay):
             self.leverage.redraw(self.observation_scale, self.rng)
+        self.episodic.load_state_dict(state["episodic"])
         self.extreme_scale.load_state_dict(state["value_scale"])
         self.robust_scale.load_state_dict(state["robust_scale"])
         self._next_calibration = state["next_calibration"]

@@ -23,6 +23,7 @@ class Guidance:
         self._replay, self._values, self._config = replay, values, config
         self._led_to_gains, self._latest = 0.0, -1  # a count of steps, and the number of the last of them
         self._costs_guide = self._time_costs = False
+        self._largest_effort = 0.0  # of the usual costs, if continuous actions explain them
         self._lucky = deque[int]()  # the numbers of recent gains, while gains are few
 
     @property
@@ -63,6 +64,17 @@ class Guidance:
         costs, actions = rewards[is_cost], self._replay.action_features(slots[is_cost])
         self._time_costs = bool(np.median(rewards) < 0)
         self._costs_guide = len(costs) >= _FEWEST_COSTS and not _follow_from(actions, costs)
+        is_effort = len(costs) >= _FEWEST_COSTS and not self._costs_guide and self._replay.action.ndim > 1
+        self._largest_effort = -float(np.quantile(costs, 0.01, method="higher")) if is_effort else 0.0
+
+    def with_cheaper_effort(self, rewards: np.ndarray, terminated: np.ndarray) -> np.ndarray:
+        """A gain that is not yet mastered seldom repays its effort, and would never be practised."""
+        if not (self._largest_effort and self._values.has_gained):
+            return rewards
+        unpractised = 1 - self.steps / (self._config.practice_horizons * self._values.horizon)
+        unguided = min(1.0, 2 * (1 - self.steps / self._replay.added))
+        share = self._config.effort_relief * max(0.0, unpractised) * unguided
+        return rewards + share * ~terminated * np.clip(-rewards, 0, self._largest_effort)
 
     def lead_ups(self, rng: np.random.Generator, batches: int, size: int) -> np.ndarray:
         """[batches, up to size]: the slots of steps that led to a lucky gain, and mostly of the last few."""
@@ -80,6 +92,7 @@ class Guidance:
         return {
             "led_to_gains": self._led_to_gains,
             "latest": self._latest,
+            "largest_effort": self._largest_effort,
             "costs_guide": self._costs_guide,
             "time_costs": self._time_costs,
             "lucky": list(self._lucky),
@@ -88,7 +101,7 @@ class Guidance:
     def load_state_dict(self, state: State) -> None:
         self._led_to_gains, self._latest = state["led_to_gains"], state["latest"]
         self._costs_guide, self._time_costs = state["costs_guide"], state["time_costs"]
-        self._lucky = deque(state["lucky"])
+        self._lucky, self._largest_effort = deque(state["lucky"]), state["largest_effort"]
 
 
 def _follow_from(actions: np.ndarray, costs: np.ndarray) -> bool:

@@ -187,7 +187,7 @@ class RobustValueScale(ValueScale):
     @property
     def knee(self) -> float:
         """In value units: a Q-network's output is linear in smaller values, and logarithmic above."""
-        return self._knee / self._unit if self._unit else self._settings.knee_share
+        return self._knee / self.unit if self._unit else self._settings.knee_share
 
     @property
     def knee_in_rewards(self) -> float:

@@ -42,7 +42,7 @@ class View(NamedTuple):
     is_plain: Any = False  # whether this episode is to be played without optimism, if the class can
     step: int = 0  # within its episode
     memory: Tensor | None = None  # what `remember` gave at the step before
-    noise: Any = None  # what `action_noise` gave
+    extras: Any = None  # what `acting_extras` gave
 
 
 class StartValues(NamedTuple):
@@ -117,8 +117,11 @@ class Hypothesis(ABC):
     def rescale_inputs(self, factor: Tensor, shift: Tensor) -> None:  # noqa: B027
         """The features' scale has changed. `factor·x + shift` is what each leading one, `x`, was before."""
 
-    def action_noise(self, experience: Experience) -> Any:
-        """Random draws for the next `act`, as arrays from its `rng`."""
+    def ignore_features(self, ignored: Tensor) -> None:  # noqa: B027
+        """`ignored` marks those of the leading features that no action affects."""
+
+    def acting_extras(self, experience: Experience) -> Any:
+        """Arrays for the next `act`, such as random draws from the experience's `rng`."""
         return None
 
     def observe(self, transition: Transition, step: int, as_batch: Callable[[], Batch]) -> None:  # noqa: B027

@@ -18,6 +18,7 @@ from mex_torch.hypotheses import bellman
 from mex_torch.hypotheses.base import View
 from mex_torch.hypotheses.q_function import Fit, Optimism, QFunction
 from mex_torch.networks import MLP, Average
+from mex_torch.networks.mlp import MaskedMLP
 from mex_torch.networks.optimiser import Adam
 from mex_torch.settings import Settings
 from mex_torch.settings.constants import QConfig
@@ -55,7 +56,7 @@ class ContinuousQ(QFunction):
         if self.has_optimism:
             self._add_optimism(features + actions, 1, generator)
             # It gives the change from Q's actor, so where D is flat the two agree.
-            self.optimistic_actor = MLP(
+            self.optimistic_actor = MaskedMLP(
                 [features, *self._narrow, actions], settings.members, generator, settings
             )
             actors.append(self.optimistic_actor.to(device))
@@ -73,7 +74,7 @@ class ContinuousQ(QFunction):
         target = rng.standard_normal((batch_size, self._actions), np.float32)
         return Noise(target, rng.random(((batch_size + 1) // 2, self._actions), np.float32), rows)
 
-    def action_noise(self, experience: Experience) -> tuple[np.ndarray, np.ndarray]:
+    def acting_extras(self, experience: Experience) -> tuple[np.ndarray, np.ndarray]:
         config, rng = self._settings, experience.rng
         gain = 1.0 if experience.robust_scale.has_terminated else config.endless_noise_gain
         uniform = rng.random((config.candidate_actions, self._actions), np.float32)
@@ -203,7 +204,7 @@ class ContinuousQ(QFunction):
         The actor only climbs, so it misses a distant action that V has raised. Left untried, that action's
         optimism would grow until it spoiled the fit.
         """
-        uniform, normal = view.noise
+        uniform, normal = view.extras
         actions = torch.cat([self.greedy_action(view)[None], 2 * uniform - 1])
         f = self._q(view.features, actions, view.knee)
         if self.has_optimism:

@@ -1,12 +1,15 @@
 """The model-free hypothesis for discrete actions: networks with an output for each action."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from mex_torch.data.batch import Batch
+from mex_torch.data.experience import Experience
 from mex_torch.hypotheses import bellman
 from mex_torch.hypotheses.base import View
 from mex_torch.hypotheses.q_function import Fit, Optimism, QFunction
@@ -108,6 +111,34 @@ class DiscreteQ(QFunction):
             case "authors":
                 f = _allowed(q + d, batch.forbidden)
                 return bellman.authors_value(f.amax(dim=-1), f, batch, self._settings)
+
+    def _counts_within_episodes(self, experience: Experience) -> bool:
+        config = self._settings
+        return experience.episodic.applies and config.eta < math.inf and config.value_term == "leverage"
+
+    def sample(self, experience: Experience, count: int) -> Iterator[Batch]:
+        for batch in super().sample(experience, count):
+            if self._counts_within_episodes(experience):
+                fields: dict[str, Any] = {
+                    "leverage": experience.episodic.of_all_actions(np.asarray(batch.slot))
+                    * float(2 * batch.horizon / self._settings.leverage_weight),  # its bonus at η = 1
+                    "optimism_discount": np.float32(self._settings.episodic_discount),
+                }
+                batch = batch._replace(**fields)
+            yield batch
+
+    def acting_extras(self, experience: Experience) -> np.ndarray | None:
+        if not self._counts_within_episodes(experience):
+            return None
+        return experience.episodic.repeat_penalties() / np.float32(self._settings.eta)
+
+    def act(self, view: View) -> Tensor:
+        """D has no memory of the episode, so it would count again on a bonus that has been collected."""
+        if view.extras is None:
+            return self.greedy_action(view)
+        f, q = self._by_action(view.features, view.forbidden, view.knee)
+        plain = q - self._settings.plain_repeat_share * view.extras
+        return torch.where(view.is_plain, plain, f - view.extras).argmax(dim=-1)[0]
 
     def upkeep(self, batch: Batch) -> None:
         super().upkeep(batch)

@@ -8,14 +8,14 @@ from torch import Tensor, nn
 
 from mex_torch.data.batch import Batch
 from mex_torch.hypotheses.base import Choose
-from mex_torch.networks import MLP
+from mex_torch.networks.mlp import MaskedMLP
 from mex_torch.objective import Terms
 from mex_torch.settings import Settings
 
 _MASKS = 4_093  # a prime, so that no episode length lines up with it
 
 
-class WithPrior(MLP):
+class WithPrior(MaskedMLP):
     """It has a fixed random function added. Where data are, the network cancels it."""
 
     frequencies: Tensor
@@ -45,11 +45,11 @@ class WithPrior(MLP):
         return torch.baddbmm(super().forward(inputs), waves, self.amplitudes)
 
 
-def optimism_network(sizes: list[int], settings: Settings, generator: torch.Generator) -> MLP:
+def optimism_network(sizes: list[int], settings: Settings, generator: torch.Generator) -> MaskedMLP:
     """D, for each member."""
     if settings.prior_scale:
         return WithPrior(sizes, settings, generator).to(settings.device)
-    return MLP(sizes, settings.members, generator, settings).to(settings.device)
+    return MaskedMLP(sizes, settings.members, generator, settings).to(settings.device)
 
 
 class Members(nn.Module):

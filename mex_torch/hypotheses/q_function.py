@@ -22,7 +22,7 @@ from mex_torch.hypotheses.likelihood import confidence_radius, reward_deviation
 from mex_torch.hypotheses.priors import Members, optimism_network
 from mex_torch.hypotheses.reference import Reference
 from mex_torch.networks import MLP, action_features
-from mex_torch.networks.mlp import rescale_inputs
+from mex_torch.networks.mlp import MaskedMLP, rescale_inputs
 from mex_torch.objective import Terms
 from mex_torch.settings import Settings
 from mex_torch.settings.constants import QConfig
@@ -103,6 +103,8 @@ class QFunction(Hypothesis):
             difference = optimistic - batch.reward - batch.discount * plain_value
             return difference.clamp(-self._settings.value_headroom, self._settings.value_headroom)
         target = batch.discount * self._next_values(batch.next_observation, batch, fit.following)[1]
+        if batch.optimism_discount is not None:  # what is new changes with each step, so D cannot see far
+            target = batch.optimism_discount * target
         if self.members:  # as if each member counted a transition twice, or not at all
             target = target + (self.members.weights(batch) - 1) * fit.surprise.clamp(-1, 1)
         return target
@@ -136,6 +138,12 @@ class QFunction(Hypothesis):
     def rescale_inputs(self, factor: Tensor, shift: Tensor) -> None:
         """Otherwise a good policy would suddenly see the world shifted, and could collapse."""
         rescale_inputs(self.saved_parts().values(), factor, shift)
+
+    def ignore_features(self, ignored: Tensor) -> None:
+        """Only D does. Leverage does not depend on them, but the reward may."""
+        for part in self.saved_parts().values():
+            if isinstance(part, MaskedMLP):
+                part.ignore(ignored)
 
     @abstractmethod
     def greedy(self, observation: Tensor, forbidden: Tensor | None, knee: Any) -> tuple[Tensor, Tensor]:

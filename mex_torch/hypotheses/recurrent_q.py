@@ -88,8 +88,11 @@ class RecurrentQ(Hypothesis):
         memory = (self.recurrence.width, 0)  # which leads the summary
         self.q.rescale_inputs(pad(factor, memory, value=1), pad(shift, memory))
 
-    def action_noise(self, experience: Experience) -> Any:
-        return self.q.action_noise(experience)
+    def ignore_features(self, ignored: Tensor) -> None:
+        self.q.ignore_features(pad(ignored, (self.recurrence.width, 0)))
+
+    def acting_extras(self, experience: Experience) -> Any:
+        return self.q.acting_extras(experience)
 
     def act(self, view: View) -> Tensor:
         return self.q.act(view._replace(features=self._step(view.features, view.memory)[0]))

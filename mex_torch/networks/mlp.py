@@ -123,6 +123,27 @@ class MLP(Network):
         return network.requires_grad_(False)
 
 
+class MaskedMLP(MLP):
+    """One that can be made blind to some of its inputs."""
+
+    seen: Tensor  # [inputs]: 1 or 0
+
+    def __init__(
+        self, sizes: Sequence[int], members: int, generator: torch.Generator, config: NetworkConfig
+    ) -> None:
+        super().__init__(sizes, members, generator, config)
+        self.register_buffer("seen", torch.ones(sizes[0]))
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return super().forward(inputs * self.seen if inputs.is_floating_point() else inputs)
+
+    @torch.no_grad()
+    def ignore(self, ignored: Tensor) -> None:
+        """`ignored` marks leading inputs. Their weights are zeroed, so that they can return with no jump."""
+        self.seen[: len(ignored)] = ~ignored
+        self.layers[0][0].mul_(self.seen[:, None])
+
+
 def rescale_inputs(parts: Iterable[object], factor: Tensor, shift: Tensor) -> None:
     """Of every MLP among `parts`, or inside one."""
     for module in nn.ModuleList(each for each in parts if isinstance(each, nn.Module)).modules():

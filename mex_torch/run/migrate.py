@@ -287,6 +287,7 @@ def _experience(old: State, episodes_ended: int) -> State:
     gains = numbers[rewards[slots] > 0]
     guided = float(np.diff(gains, prepend=-1).clip(max=values["longest"]).sum())
     guidance = {
+        "largest_effort": 0.0,
         "led_to_gains": guided,
         "latest": added - 1,
         "costs_guide": False,
@@ -299,6 +300,7 @@ def _experience(old: State, episodes_ended: int) -> State:
         "is_one_hot": bool(old["observation_scale"]["features"]["binary"].all()),
         "observation_scale": _scale(old["observation_scale"]),
         "leverage": None,  # it is counted afresh
+        "episodic": {"applies": False, "is_first_visit": torch.zeros(0, dtype=torch.bool)},
         "guidance": guidance,
         "robust_scale": robust,
         "next_calibration": added + 1 + (size // 10 if added >= _WARM_UP_STEPS else 0),

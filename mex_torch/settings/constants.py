@@ -62,6 +62,11 @@ class DataConfig(Section):
     exact_ridge: Positive = _is(0.008, "leverage's lambda where states are counted exactly")
     noise_leverage: Weight = _is(8.0, "for noisy rewards there. At 8, optimism is a return's standard error")
     pooled_leverage: Weight = _is(6.0, "of a cell that pools states and has been visited once")
+    changing_share: Share = _is(
+        0.05, "of an episode's observations. If more are in no other episode, leverage is counted within each"
+    )
+    first_visit_bonus: Weight = _is(0.03, "value units then, for reaching an observation new to the episode")
+    repeat_penalty: Weight = _is(0.03, "and for each time that an action has been taken at this observation")
     cell_directions: PositiveCount = _is(32, "random ones, on which more features than this are projected")
     cell_budget: PositiveCount = _is(512, "cells allowed however few the data")
     cell_visits: PositiveCount = _is(8, "the fewest on average, or V would reward memorising single states")
@@ -70,6 +75,8 @@ class DataConfig(Section):
     guiding_horizons: Positive = _is(
         10.0, "of guided steps, by which leverage has lost half of its extra strength"
     )
+    effort_relief: Share = _is(0.9, "of a cost of effort, which is not counted just after the first gain")
+    practice_horizons: Positive = _is(300.0, "of guided steps, over which that share falls to 0")
     scarce_horizons: Weight = _is(30.0, "of guided steps, below which gains are lucky and the agent searches")
     search_update_rate: Weight = _is(
         2.0, "updates a step for mf while it searches. It is 1 where states recur"
@@ -118,6 +125,8 @@ class QConfig(Section):
     optimism_decay: Share = _is(
         0.15, "a step, of D past the headroom, so that it still points to what is near"
     )
+    episodic_discount: Share = _is(0.9, "times the discount, for D while leverage is counted within episodes")
+    plain_repeat_share: Share = _is(0.1, "of the repeat penalty, in plain episodes. It only breaks loops")
     optimism_width: PositiveCount = _is(64, "the widest that D's layers are")
     action_noise: Weight = _is(
         0.15, "the deviation of noise on continuous actions, which shows critics their slope"

@@ -219,6 +219,9 @@ class NeuralModel(Hypothesis):
         self.model.typical_change[: len(factor)] /= factor
         self.planner.rescale_inputs(factor, shift)
 
+    def ignore_features(self, ignored: Tensor) -> None:
+        self.planner.ignore_features(ignored)
+
     def _as_actions(self, uniform: Tensor, forbidden: Tensor | None) -> Tensor:
         if not isinstance(self._actions, DiscreteActions):
             return 2 * uniform - 1

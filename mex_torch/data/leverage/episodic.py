@@ -1,0 +1,80 @@
+"""Leverage within an episode, for worlds that are laid out afresh in each. docs/exploration.md explains it."""
+
+import math
+
+import numpy as np
+import torch
+
+from mex_torch.data.guidance import Guidance
+from mex_torch.data.replay import Replay
+from mex_torch.settings.constants import DataConfig
+from mex_torch.storage import State
+
+_LONGEST_STRETCH = 1_000  # steps. A longer episode counts as several
+_MOST_FIRST_VISITS = 0.75  # as a share of the steps. With more, there are no loops to avoid
+
+
+class EpisodicLeverage:
+    """Marks each transition that reaches an observation for the first time in its episode."""
+
+    def __init__(self, replay: Replay, guidance: Guidance, config: DataConfig) -> None:
+        self._replay, self._guidance, self._config = replay, guidance, config
+        self._is_first_visit = np.zeros(replay.capacity, np.bool_)  # by slot, and kept up while it applies
+        self.applies = False
+
+    def judge(self, observations_recur: bool) -> None:
+        """It applies if observations recur within episodes, and yet each episode brings some never seen."""
+        replay, applied, self.applies = self._replay, self.applies, False
+        if not observations_recur or replay.action.ndim > 1:
+            return
+        _, slots = replay.in_order()
+        is_first = self._is_first_visit[slots] = self._first_visits(slots)
+        episodes_by_row = np.bincount(replay.next_state[slots[is_first]])
+        # Good and Turing's estimate of the chance that an episode's next first visit is new to all of them.
+        keeps_changing = (episodes_by_row == 1).sum() > self._config.changing_share * is_first.sum()
+        self.applies = bool(keeps_changing and (applied or is_first.mean() <= _MOST_FIRST_VISITS))
+
+    def count(self, added: int) -> None:
+        """Takes in the latest `added` transitions."""
+        if self.applies:
+            slots = self._latest(added + _LONGEST_STRETCH)
+            self._is_first_visit[slots[-added:]] = self._first_visits(slots)[-added:]
+
+    def _latest(self, count: int) -> np.ndarray:
+        return self._replay.slots(np.arange(min(count, len(self._replay)))[::-1])
+
+    def _first_visits(self, slots: np.ndarray) -> np.ndarray:
+        """`slots` are in order of arrival."""
+        replay = self._replay
+        keys = np.stack(
+            [replay.episode[slots], replay.step[slots] // _LONGEST_STRETCH, replay.next_state[slots]]
+        )
+        order = np.lexsort(keys)
+        is_first = np.ones(len(slots), np.bool_)
+        is_first[order[1:]] = np.diff(keys[:, order]).any(axis=0)
+        return is_first & (replay.next_state[slots] != replay.state[slots])
+
+    def of_all_actions(self, slots: np.ndarray) -> np.ndarray:
+        """[batch, actions]: the bonus of the transitions in `slots`, and 0 for the actions not taken."""
+        bonus = np.zeros((len(slots), self._replay.actions), np.float32)
+        size = self._config.first_visit_bonus * self._guidance.need
+        bonus[np.arange(len(slots)), self._replay.action[slots]] = size * self._is_first_visit[slots]
+        return bonus
+
+    def repeat_penalties(self, stream: int = 0) -> np.ndarray:
+        """[actions]: for having taken each at the stream's current observation, earlier in its episode."""
+        replay = self._replay
+        repeats = np.zeros(replay.actions)
+        if episode := replay.in_progress.get(stream):
+            slots, row = self._latest(_LONGEST_STRETCH), replay.next_state[episode.latest % replay.capacity]
+            slots = slots[(replay.state[slots] == row) & (replay.episode[slots] == episode.number)]
+            repeats = np.bincount(replay.action[slots], minlength=replay.actions)
+        return (self._config.repeat_penalty * math.sqrt(self._guidance.need) * repeats).astype(np.float32)
+
+    def state_dict(self) -> State:
+        marks = self._is_first_visit[: len(self._replay) * self.applies]
+        return {"applies": self.applies, "is_first_visit": torch.tensor(marks)}
+
+    def load_state_dict(self, state: State) -> None:
+        self.applies, marks = state["applies"], state["is_first_visit"].numpy()
+        self._is_first_visit[: len(marks)] = marks
