@@ -22,6 +22,8 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "default": {},
     "eta-inf": {"eta": math.inf},
     "dithered": {"eta": math.inf, "dither": 0.1},
+    "dynamics-only": {"model_outcome_optimism": 0},
+    "outcomes-only": {"model_dynamics_optimism": 0},
     "literal": {"value_term": "literal"},
     "authors": {"value_term": "authors"},
 }
@@ -74,6 +76,9 @@ ORDINARY: dict[str, Task] = {
 }
 
 _IRRELEVANT = {"wrappers": ["mex_torch.envs.wrappers:AddIrrelevantFeatures"]}
+_WITH_COST = {"wrappers": ["mex_torch.envs.wrappers:ActionCost(0.2)", *_REPEATED["wrappers"]]}
+_IMAGE = {"wrappers": ["minigrid.wrappers:ImgObsWrapper"], "eval_episodes": 100}
+_SPARSE_CARTPOLE = "shimmy:dm_control/cartpole-swingup_sparse-v0"
 _BESIDE_DITHER = ["default", "dithered"]
 
 SPARSE: dict[str, Task] = {
@@ -81,7 +86,15 @@ SPARSE: dict[str, Task] = {
     "Car-irrelevant": ThresholdTask(
         "MountainCarContinuous-v0", 90, _BESIDE_DITHER, 20_000, 1_000, _IRRELEVANT
     ),
-    "Maze": ThresholdTask("mex/Maze-v0", 0.9, _BESIDE_DITHER, 40_000, 2_000),
+    **{
+        name + suffix: ThresholdTask("mex/Maze-v0", 0.9, _BESIDE_DITHER, steps, 2_000, actions | features)
+        for name, actions in (("Maze", {}), ("ContinuousMaze", {"env_kwargs": {"continuous": True}}))
+        for suffix, steps, features in (("", 40_000, {}), ("-irrelevant", 80_000, _IRRELEVANT))
+    },
+    "cartpole-sparse": ReturnTask(_SPARSE_CARTPOLE, 50_000, _BESIDE_DITHER, _REPEATED),
+    "cartpole-sparse-cost": ReturnTask(_SPARSE_CARTPOLE, 150_000, _BESIDE_DITHER, _WITH_COST),
+    "DoorKey": ReturnTask("minigrid:MiniGrid-DoorKey-8x8-v0", 150_000, _BESIDE_DITHER, _IMAGE),
+    "MultiRoom": ReturnTask("minigrid:MiniGrid-MultiRoom-N4-S5-v0", 500_000, _BESIDE_DITHER, _IMAGE),
 }
 
 MODEL_BASED: dict[str, Task] = {
@@ -92,6 +105,9 @@ MODEL_BASED: dict[str, Task] = {
     "Pendulum": ReturnTask("Pendulum-v1", 5_000, ["default", "eta-inf"]),
     "CartPole": ReturnTask("CartPole-v1", 10_000, ["default", "eta-inf"]),
     "MountainCarContinuous": ReturnTask("MountainCarContinuous-v0", 15_000, ["default", "eta-inf"]),
+    "SwingUp": ThresholdTask(
+        "mex/SwingUp-v0", 100, ["default", "dynamics-only", "outcomes-only", "eta-inf"], 5_000, 500
+    ),
 }
 
 NEEDING_MEMORY: dict[str, Task] = {

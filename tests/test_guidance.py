@@ -60,3 +60,33 @@ def test_a_lucky_win_does_not_make_a_losing_lottery_look_good():
     for step in range(3_600):
         agent.observe(0, step % 2, step % 2 * (20 * (rng.random() < 0.03) - 1), 0, True, False)
     assert agent.policy().predict(0)[0] == 0
+
+
+def effort_counted(gain_at, cost=lambda state, action: abs(action), **settings):
+    """The share of their costs that batches show."""
+    experience = fed(lambda step, *rest: 5 * gain_at(step) - cost(*rest), **settings).experience
+    (batch,) = experience.batches(1)
+    rewards = experience.replay.reward[batch.slot]
+    return np.median((batch.reward * batch.unit / rewards)[rewards < 0])
+
+
+def test_effort_is_cheaper_just_after_a_first_gain():
+    assert effort_counted(lambda step: step == 510) == pytest.approx(0.1, abs=0.01)
+    # 40 guided steps are half of 4 horizons.
+    half_way = effort_counted(lambda step: step in (510, 710), practice_horizons=4)
+    assert half_way == pytest.approx(1 - 0.9 / 2, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("gain_at", "arguments"),
+    [
+        (lambda step: False, {}),
+        (lambda step: step % 10 == 9, {}),
+        (lambda step: step in (510, 710), {"practice_horizons": 2}),
+        (lambda step: step == 510, {"cost": lambda state, action: state**2}),
+        (lambda step: step == 510, {"eta": math.inf}),
+    ],
+    ids=["no gain", "frequent gains", "practised", "a cost of the state", "no optimism"],
+)
+def test_otherwise_costs_count_in_full(gain_at, arguments):
+    assert effort_counted(gain_at, **arguments) == pytest.approx(1, abs=0.02)

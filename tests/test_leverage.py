@@ -77,29 +77,58 @@ def test_balls_cover_every_point_and_keep_apart():
     assert np.sort(cdist(centres, centres))[:, 1].min() >= balls.radius - 1e-9
 
 
-def after_random_play(env, steps):
-    agent = Agent(
-        "mex-mf", env.observation_space, env.action_space, warm_up_steps=steps + 1, replay_size=steps
-    )
+def after_random_play(env, steps, name="mex-mf"):
+    return learner_after_random_play(env, steps, name).experience.leverage
+
+
+def learner_after_random_play(env, steps, name="mex-mf"):
+    agent = Agent(name, env.observation_space, env.action_space, warm_up_steps=steps + 1, replay_size=steps)
     observation, _ = env.reset(seed=0)
     for _ in range(steps):
         action = agent.act(observation)
         following, reward, terminated, truncated, _ = env.step(action)
         agent.observe(observation, action, reward, following, terminated, truncated)
         observation = env.reset()[0] if terminated or truncated else following
-    return agent.learner.experience.leverage
+    return agent.learner
 
 
 @pytest.mark.parametrize("env_id", ["MountainCar-v0", "Pendulum-v1", "Acrobot-v1", "mex/SwingUp-v0"])
 def test_it_ignores_just_the_features_that_no_action_affects(env_id):
     env = gymnasium.make(env_id)
-    ignored = after_random_play(AddIrrelevantFeatures(env), 2_000).ignored
+    ignored = after_random_play(AddIrrelevantFeatures(env), 2_000).embedding.ignored
     assert ignored.tolist() == [False] * env.observation_space.shape[0] + [True] * 16
 
 
 def test_states_recur_once_their_noise_is_ignored():
     leverage = after_random_play(AddIrrelevantFeatures(gymnasium.make("FrozenLake-v1")), 1_500)
     assert leverage.is_exact and leverage.cells <= 11  # the squares that are neither holes nor the goal
+
+
+def test_optimism_is_blind_to_ignored_features_and_to_no_others():
+    f = learner_after_random_play(AddIrrelevantFeatures(gymnasium.make("MountainCar-v0")), 1_500).hypothesis
+    inputs = torch.randn(5, 18, generator=torch.Generator().manual_seed(0), requires_grad=True)
+    (slopes,) = torch.autograd.grad(f.optimism(inputs).sum(), inputs)
+    assert slopes.any(dim=0).tolist() == [True] * 2 + [False] * 16
+
+
+class Clock(gymnasium.Env):
+    """It shows the step modulo 3, so only the history tells its 9 steps apart."""
+
+    observation_space, action_space = gymnasium.spaces.Discrete(3), gymnasium.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        self.steps = 0
+        return 0, {}
+
+    def step(self, action):
+        self.steps += 1
+        return self.steps % 3, 0.0, self.steps == 9, False, {}
+
+
+def test_with_memory_a_cell_is_of_the_history():
+    summaries = {tuple(max(0, step - lag) % 3 for lag in (0, 1, 2, 4, 8, 16)) for step in range(9)}
+    assert after_random_play(Clock(), 500, "mex-rnn").cells == len(summaries) > 3
+    assert after_random_play(Clock(), 500).cells == 3
 
 
 class WalkWithTV(gymnasium.Env):
@@ -124,7 +153,7 @@ class WalkWithTV(gymnasium.Env):
 
 
 def test_a_noisy_tv_is_ignored_though_an_action_switches_it():
-    assert after_random_play(WalkWithTV(), 1_500).ignored.tolist() == [False, True, True, True, True]
+    assert after_random_play(WalkWithTV(), 1_500).embedding.ignored.tolist() == [False] + [True] * 4
 
 
 @pytest.mark.parametrize("deviation", [0.0, 0.2])

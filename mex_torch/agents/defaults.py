@@ -6,7 +6,14 @@ from mex_torch.envs.actions import DiscreteActions
 from mex_torch.hypotheses.base import Spaces
 
 # Convolutions are expensive, and their errors on a new image would swamp a narrow gap between actions.
-_IMAGES = {"batch_size": 32, "search_update_rate": 1.0, "gap_widening": 0.9}
+# They also take long to settle, and longer returns carry a reward past images that look alike.
+_IMAGES = {
+    "batch_size": 32,
+    "search_update_rate": 1.0,
+    "gap_widening": 0.9,
+    "annealing_steps": 100_000,
+    "return_steps": 6,
+}
 
 # With more features, the networks have more to fit, and take longer to settle.
 _MANY_FEATURES = 8

@@ -195,16 +195,18 @@ class Learner:
     def _catch_up(self) -> None:
         scale = self.experience.robust_scale
         before, steps = scale.knee_in_rewards, self.experience.replay.added - self.experience.counted
-        ignored = self.experience.leverage.ignored.tobytes()
+        ignored = self.experience.leverage.embedding.ignored.tobytes()
         self.experience.catch_up()
-        if ignored != self.experience.leverage.ignored.tobytes():
+        if ignored != self.experience.leverage.embedding.ignored.tobytes():
             self._ignore_features()
         self._schedule.add_steps(self.hypothesis, steps)
         if self.updates and 0 < before * self.settings.knee_leap < scale.knee_in_rewards:
             self.hypothesis.shrink_values(before / scale.knee_in_rewards)
 
     def _ignore_features(self) -> None:
-        self.hypothesis.ignore_features(torch.tensor(self.experience.leverage.ignored, device=self._device))
+        self.hypothesis.ignore_features(
+            torch.tensor(self.experience.leverage.embedding.ignored, device=self._device)
+        )
 
     def _follow_scale(self, earlier: np.ndarray) -> None:
         """The networks last read features that were scaled by the `earlier` statistics."""

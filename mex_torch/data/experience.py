@@ -84,7 +84,7 @@ class Experience:
         self.extreme_scale, self.robust_scale = ValueScale(settings), RobustValueScale(settings)
         self.value_scale: ValueScale = self.robust_scale  # whichever the hypothesis works in
         self.guidance = Guidance(self.replay, self.robust_scale, settings)
-        self.leverage = Leverage(self.replay, self.guidance, observations, actions.bins, settings)
+        self.leverage = Leverage(self.replay, self.guidance, observations, actions.bins, settings, in_windows)
         self.episodic = EpisodicLeverage(self.replay, self.guidance, settings)
         self.sampler = Sampler(self.replay, self.leverage, self.guidance, settings, rng, in_windows)
         is_on_device = _is_remote(device) and not observations.indices

@@ -12,6 +12,7 @@ from mex_torch.settings.parsing import parse_count
 Count = Annotated[int, BeforeValidator(parse_count)]
 PositiveCount = Annotated[int, Field(ge=1), BeforeValidator(parse_count)]
 Natural = Annotated[int, Field(ge=0), BeforeValidator(parse_count)]
+Switch = Annotated[int, Field(ge=0, le=1)]
 Positive = Annotated[float, Field(gt=0)]
 Weight = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -67,6 +68,10 @@ class DataConfig(Section):
     )
     first_visit_bonus: Weight = _is(0.03, "value units then, for reaching an observation new to the episode")
     repeat_penalty: Weight = _is(0.03, "and for each time that an action has been taken at this observation")
+    history_lags: Annotated[int, Field(ge=0, le=8)] = _is(
+        5, "earlier observations in rnn's cells: those 1, 2, 4, ... steps before"
+    )
+    history_visits: PositiveCount = _is(16, "the fewest on average, for histories to be counted exactly")
     cell_directions: PositiveCount = _is(32, "random ones, on which more features than this are projected")
     cell_budget: PositiveCount = _is(512, "cells allowed however few the data")
     cell_visits: PositiveCount = _is(8, "the fewest on average, or V would reward memorising single states")
@@ -183,6 +188,8 @@ class TableConfig(Section):
 class ModelConfig(Section):
     """constants of mb's networks"""
 
+    model_dynamics_optimism: Switch = _is(1, "0 keeps V's gradient from the dynamics, as an ablation")
+    model_outcome_optimism: Switch = _is(1, "and from rewards and ends")
     model_members: PositiveCount = _is(4, "networks in the ensemble of dynamics")
     model_value_weight: Weight = _is(0.125, "gives rewards the optimism that the model-free term gives Q")
     model_continuous_actions: Positive = _is(3.0, "how many actions a continuous space counts as, in V")

@@ -1,4 +1,4 @@
-"""Leverage within an episode, for worlds that are laid out afresh in each. docs/exploration.md explains it."""
+"""Leverage within an episode, for worlds that are laid out afresh in each. See docs/exploration.md."""
 
 import math
 
@@ -64,7 +64,7 @@ class EpisodicLeverage:
     def repeat_penalties(self, stream: int = 0) -> np.ndarray:
         """[actions]: for having taken each at the stream's current observation, earlier in its episode."""
         replay = self._replay
-        repeats = np.zeros(replay.actions)
+        repeats = np.zeros(replay.actions, np.int64)
         if episode := replay.in_progress.get(stream):
             slots, row = self._latest(_LONGEST_STRETCH), replay.next_state[episode.latest % replay.capacity]
             slots = slots[(replay.state[slots] == row) & (replay.episode[slots] == episode.number)]

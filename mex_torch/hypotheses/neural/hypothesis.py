@@ -159,6 +159,10 @@ class NeuralModel(Hypothesis):
     def _imagined_return(self, first: Forecast, draws: tuple[Draws, ...]) -> Tensor:
         """[batch]: Q_f(s, a), from an optimistic step for each draw, and then the planner's value."""
         step = first.imagine(draws[0])
+        if not self._settings.model_outcome_optimism:
+            step = step._replace(reward=step.reward.detach(), discount=step.discount.detach())
+        if not self._settings.model_dynamics_optimism:
+            step = step._replace(next_observation=step.next_observation.detach())
         following = step.next_observation[:, OPTIMISTIC]
         if len(draws) == 1:
             rest = self.planner.values(following, step.next_forbidden, step.knee)[OPTIMISTIC].clamp(
