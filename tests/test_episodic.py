@@ -12,7 +12,7 @@ from mex_torch import Agent
 
 
 class Corridor(gymnasium.Env):
-    """A ring of 6 places, which no one action leads round. With `repainted`, they look different in each episode."""
+    """A ring that no one action leads round. With `repainted`, its places look different in each episode."""
 
     observation_space, action_space = spaces.Box(-np.inf, np.inf, (3,)), spaces.Discrete(3)
 
