@@ -167,4 +167,17 @@ def test_optimism_fades_as_the_root_of_the_count_where_rewards_are_noisy(deviati
     bonus = experience.leverage.of_all_actions(np.array([0]))[0] * counts.sum() / (8 * counts)
     without_noise = counts.sum() / (8 * counts**2)
     standard_error = deviation / experience.value_scale.unit / np.sqrt(counts)
-    np.testing.assert_allclose(bonus, without_noise + standard_error, rtol=0.25)
+    # One for the return, and two for the action's own reward.
+    np.testing.assert_allclose(bonus, without_noise + 3 * standard_error, rtol=0.25)
+
+
+@pytest.mark.parametrize(("own_noise", "is_retried"), [(2, True), (0, False)])
+def test_one_unlucky_reward_is_outweighed_by_optimism(own_noise, is_retried):
+    rng, space = np.random.default_rng(0), gymnasium.spaces.Discrete(2)
+    agent = Agent("mex-mf", space, space, warm_up_steps=500, replay_size=500, own_noise=own_noise)
+    agent.observe(1, 0, -0.5, 0, True, False)
+    for _ in range(300):
+        agent.observe(0, 0, rng.normal(0.3, 0.3), 0, True, False)
+    experience = agent.learner.experience
+    bonus = experience.leverage.of_all_actions(np.array([0]))[0, 0] / 8
+    assert (bonus * experience.value_scale.unit > 0.5) == is_retried

@@ -62,6 +62,7 @@ class DataConfig(Section):
     value_ceiling: Positive = _is(3.0, "times the best return seen: the most that Q's targets may expect")
     exact_ridge: Positive = _is(0.008, "leverage's lambda where states are counted exactly")
     noise_leverage: Weight = _is(8.0, "for noisy rewards there. At 8, optimism is a return's standard error")
+    own_noise: Weight = _is(2.0, "standard errors of an action's own reward, which are added to that")
     pooled_leverage: Weight = _is(6.0, "of a cell that pools states and has been visited once")
     changing_share: Share = _is(
         0.05, "of an episode's observations. If more are in no other episode, leverage is counted within each"

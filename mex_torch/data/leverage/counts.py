@@ -56,7 +56,8 @@ class Leverage:
         self._cells: ExactCells | Balls = ExactCells(1.0)
         # 1, or less where cells are so wide that a low count says little about what is unknown.
         self.resolution = 1.0
-        self._noise = 0.0  # the weight of u's term for noisy rewards
+        # The weight of u's term for noisy rewards, by cell and bin. The last row is for cells that are newer.
+        self._noise = np.zeros((0, 0), np.float32)
 
     @property
     def cells(self) -> int:
@@ -81,7 +82,11 @@ class Leverage:
         visits = counts @ np.ones((counts.shape[1], 1), np.float32)
         if self.is_exact:
             leverage = 1 / (config.exact_ridge + counts)
-            return leverage + self._noise * np.sqrt(counts) / visits if self._noise else leverage
+            if self._noise.size:
+                leverage += (
+                    self._noise.take(self._cell[slots], axis=0, mode="clip") * np.sqrt(counts) / visits
+                )
+            return leverage
         return np.repeat(self.strength * config.pooled_leverage / visits, counts.shape[1], axis=1)
 
     def visits(self, slots: np.ndarray) -> np.ndarray:
@@ -144,20 +149,29 @@ class Leverage:
 
     def measure_noise(self, values: ValueScale) -> None:
         """Of rewards, about the mean of their own state and action. Only exact cells can show it."""
-        size, self._noise = len(self._replay), 0.0
+        size, config = len(self._replay), self._config
+        self._noise = np.zeros((0, 0), np.float32)
         if not self.is_exact:
             return
         rewards = values.centred(self._replay.reward[:size], self._replay.terminated[:size]) / values.unit
-        rewards = rewards.clip(-self._config.value_headroom, self._config.value_headroom)
-        _, first, pair = np.unique(
+        rewards = rewards.clip(-config.value_headroom, config.value_headroom)
+        pairs, first, pair, visits = np.unique(
             self._cell[:size] * self._counts.shape[1] + self._bin[:size],
             return_index=True,
             return_inverse=True,
+            return_counts=True,
         )
-        rewards -= rewards[first][pair]  # so that a sure reward leaves exactly zero
-        means = np.bincount(pair, rewards) / np.bincount(pair)
-        variance = np.square(rewards - means[pair]).sum() / max(1, size - len(first))
-        self._noise = self._config.noise_leverage * math.sqrt(variance * values.horizon)
+        shifted = rewards - rewards[first][pair]  # so that a sure reward leaves exactly zero
+        means = np.bincount(pair, shifted) / visits
+        squares = np.bincount(pair, np.square(shifted - means[pair]))
+        if not squares.any():
+            return
+        pooled = math.sqrt(squares.sum() / (size - len(pairs)))
+        # As if each pair had also paid 0 once, since a lone reward may be all noise.
+        own = np.sqrt(squares / visits + np.square(means + rewards[first]) / (visits + 1))
+        noise = np.full((self.cells + 1, self._counts.shape[1]), pooled * math.sqrt(values.horizon))
+        noise.flat[pairs] += config.own_noise * values.horizon * own
+        self._noise = (config.noise_leverage * noise).astype(np.float32)
 
     def _assign(self, slots: np.ndarray) -> np.ndarray:
         chunks = (slots[first : first + _SAMPLE] for first in range(0, len(slots), _SAMPLE))
@@ -165,19 +179,24 @@ class Leverage:
 
     def state_dict(self) -> State:
         size = len(self._replay)
-        arrays = {"cell": self._cell[:size], "bin": self._bin[:size], "counts": self._counts}
+        arrays = {
+            "cell": self._cell[:size],
+            "bin": self._bin[:size],
+            "counts": self._counts,
+            "noise": self._noise,
+        }
         return {
             "cells": self._cells.state_dict(),
             "resolution": self.resolution,
-            "noise": self._noise,
             "embedding": self.embedding.state_dict(),
             "arrays": {name: torch.tensor(array) for name, array in arrays.items()},
         }
 
     def load_state_dict(self, state: State) -> None:
         self._cells = (Balls if "centres" in state["cells"] else ExactCells).from_state_dict(state["cells"])
-        self.resolution, self._noise = state["resolution"], state["noise"]
+        self.resolution = state["resolution"]
         self.embedding.load_state_dict(state["embedding"])
         arrays = {name: tensor.numpy().copy() for name, tensor in state["arrays"].items()}
         size = len(arrays["cell"])
         self._cell[:size], self._bin[:size], self._counts = arrays["cell"], arrays["bin"], arrays["counts"]
+        self._noise = arrays["noise"]
