@@ -154,21 +154,25 @@ class Leverage:
         if not self.is_exact:
             return
         rewards = values.centred(self._replay.reward[:size], self._replay.terminated[:size]) / values.unit
-        rewards = rewards.clip(-config.value_headroom, config.value_headroom)
+        limit = 2 * config.value_headroom  # or one outlier would be all the variance
         pairs, first, pair, visits = np.unique(
             self._cell[:size] * self._counts.shape[1] + self._bin[:size],
             return_index=True,
             return_inverse=True,
             return_counts=True,
         )
-        shifted = rewards - rewards[first][pair]  # so that a sure reward leaves exactly zero
+        shifted = (rewards - rewards[first][pair]).clip(
+            -limit, limit
+        )  # so that a sure reward leaves exactly zero
         means = np.bincount(pair, shifted) / visits
         squares = np.bincount(pair, np.square(shifted - means[pair]))
         if not squares.any():
             return
         pooled = math.sqrt(squares.sum() / (size - len(pairs)))
         # As if each pair had also paid 0 once, since a lone reward may be all noise.
-        own = np.sqrt(squares / visits + np.square(means + rewards[first]) / (visits + 1))
+        own = np.sqrt(
+            squares / visits + np.square((means + rewards[first]).clip(-limit, limit)) / (visits + 1)
+        )
         noise = np.full((self.cells + 1, self._counts.shape[1]), pooled * math.sqrt(values.horizon))
         noise.flat[pairs] += config.own_noise * values.horizon * own
         self._noise = (config.noise_leverage * noise).astype(np.float32)
