@@ -31,7 +31,7 @@ def test_evicted_transitions_are_no_longer_counted():
     assert sorted(leverage.visits(np.arange(40))) == [15] * 15 + [25] * 25
 
 
-@pytest.mark.parametrize("dimensions", [2, 30])
+@pytest.mark.parametrize("dimensions", [2, pytest.param(30, marks=pytest.mark.slow)])
 def test_leverage_of_continuous_states_fades_with_data(dimensions):
     def mean_leverage(size):
         rng = np.random.default_rng(0)
@@ -92,7 +92,10 @@ def learner_after_random_play(env, steps, name="mex-mf"):
     return agent.learner
 
 
-@pytest.mark.parametrize("env_id", ["MountainCar-v0", "Pendulum-v1", "Acrobot-v1", "mex/SwingUp-v0"])
+@pytest.mark.parametrize(
+    "env_id",
+    ["MountainCar-v0", "Pendulum-v1", pytest.param("Acrobot-v1", marks=pytest.mark.slow), "mex/SwingUp-v0"],
+)
 def test_it_ignores_just_the_features_that_no_action_affects(env_id):
     env = gymnasium.make(env_id)
     ignored = after_random_play(AddIrrelevantFeatures(env), 2_000).embedding.ignored

@@ -176,6 +176,7 @@ def kernel_of(agent):
     return kernel
 
 
+@pytest.mark.slow
 def test_with_ample_data_a_table_is_the_true_kernel_and_its_optimism_has_faded():
     def fitted(steps, eta):
         agent = agent_with_data(Slippery(), steps)

@@ -82,6 +82,7 @@ def test_predicted_values_include_the_constant(train):
 
 
 @pytest.mark.parametrize(("losses", "action"), [({50}, 1), ({50, 400}, 0)])
+@pytest.mark.slow
 def test_a_huge_loss_counts_once_it_has_recurred(train, losses, action):
     tries = itertools.count()
 

@@ -137,6 +137,7 @@ def test_a_bad_sweep_is_refused_before_anything_is_written(tmp_path, capsys, fla
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_a_failure_stops_no_other_run_and_a_second_sweep_does_only_what_is_left(train, tmp_path, capsys):
     def sweep(*flags):
         return main(["sweep", "--out", str(tmp_path / "out"), *QUICK, *flags]), *capsys.readouterr()

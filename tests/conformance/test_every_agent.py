@@ -19,7 +19,7 @@ def test_there_are_fifteen():
     assert len(set(agent_names())) == 15
 
 
-@pytest.mark.parametrize("continuous", [False, True])
+@pytest.mark.parametrize("continuous", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_it_resumes_exactly_with_images_and_masks(train, needs_finite_spaces, continuous):
     if continuous and needs_finite_spaces:
         pytest.skip("it declares that it needs finite spaces")
