@@ -74,6 +74,7 @@ def test_the_penalty_counts_this_episodes_repeats_of_each_action_here():
     np.testing.assert_allclose(agent.learner.experience.episodic.repeat_penalties(), 0.03 * repeats, 1e-6)
 
 
+@pytest.mark.slow
 def test_optimism_gets_round_a_ring_that_never_looks_the_same():
     def places(**settings):
         _, episodes = played(Corridor(), 900, **settings)

@@ -62,6 +62,7 @@ def test_play_reaches_a_peak_that_the_actor_cannot_climb_to(train, seed):
 
 
 @pytest.mark.parametrize("env_id", ["CartPole-v1", "Pendulum-v1"])
+@pytest.mark.slow
 def test_the_scale_of_rewards_changes_nothing(train, env_id):
     def trained(scale):
         return train(

@@ -31,7 +31,8 @@ def test_evicted_transitions_are_no_longer_counted():
     assert sorted(leverage.visits(np.arange(40))) == [15] * 15 + [25] * 25
 
 
-@pytest.mark.parametrize("dimensions", [2, pytest.param(30, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("dimensions", [2, 30])
+@pytest.mark.slow
 def test_leverage_of_continuous_states_fades_with_data(dimensions):
     def mean_leverage(size):
         rng = np.random.default_rng(0)

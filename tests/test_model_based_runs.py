@@ -85,6 +85,7 @@ def test_networks_take_over_when_states_stop_recurring(train):
 
 
 @pytest.mark.parametrize("stop", [150, 210])
+@pytest.mark.slow
 def test_a_run_resumes_exactly_on_either_side_of_the_change_of_form(train, stop):
     settings = {"steps": 220, "hidden": [8], "planning_steps": "auto"}
     whole = train("CartPole-v1", **settings)
@@ -197,6 +198,7 @@ def test_however_small_eta_is_values_stay_near_their_bound(train, form):
 
 
 @pytest.mark.parametrize("env_id", ["CliffWalking-v1", "Pendulum-v1"])
+@pytest.mark.slow
 def test_the_scale_of_rewards_changes_nothing(train, env_id):
     def trained(scale):
         def make():

@@ -39,9 +39,9 @@ class Sign(gymnasium.Env):
 
 
 TROUBLES = [
-    {"penalty": 1e4},
+    pytest.param({"penalty": 1e4}, marks=pytest.mark.slow),
     {"faulty_readings": 0.01},
-    {"constant": 1000},
+    pytest.param({"constant": 1000}, marks=pytest.mark.slow),
     {"constant": 1000, "penalty": 1e4},
     {"constant": -1000, "terminates": True},
 ]

@@ -10,7 +10,15 @@ pytestmark = pytest.mark.usefixtures("short_warm_up")
 SMALL = {"hidden": [16], "batch_size": 16, "members": 3}
 
 
-@pytest.fixture(params=agent_names())
+# The quick tests have every class under one rule, and every rule on one class.
+@pytest.fixture(
+    params=[
+        name
+        if name.startswith("mex-") or name.endswith("-mf")
+        else pytest.param(name, marks=pytest.mark.slow)
+        for name in agent_names()
+    ]
+)
 def agent(request):
     return request.param
 
