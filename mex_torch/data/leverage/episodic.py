@@ -11,6 +11,7 @@ from mex_torch.settings.constants import DataConfig
 from mex_torch.storage import State
 
 _LONGEST_STRETCH = 1_000  # steps. A longer episode counts as several
+_FEWEST_EPISODES = 3  # to compare. In the first, every observation is new
 _MOST_FIRST_VISITS = 0.75  # as a share of the steps. With more, there are no loops to avoid
 
 
@@ -28,6 +29,8 @@ class EpisodicLeverage:
         if not observations_recur or replay.action.ndim > 1:
             return
         _, slots = replay.in_order()
+        if (replay.step[slots] % _LONGEST_STRETCH == 0).sum() < _FEWEST_EPISODES:
+            return
         is_first = self._is_first_visit[slots] = self._first_visits(slots)
         episodes_by_row = np.bincount(replay.next_state[slots[is_first]])
         # Good and Turing's estimate of the chance that an episode's next first visit is new to all of them.
