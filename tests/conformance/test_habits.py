@@ -15,7 +15,7 @@ from mex_torch import MexError
 @pytest.mark.slow
 def test_an_env_may_never_end(train):
     # A memory is only trained as far back as its sequences go.
-    run = train(lambda: Cue(endless=True), steps=2000, eval_every=1000, eval_max_steps=30, sequence_length=32)
+    run = train(lambda: Cue(endless=True), steps=1000, eval_every=500, eval_max_steps=30, sequence_length=32)
     assert (run.summary["eval_returns"], run.summary["eval_cut_short"]) == ([30, 30], 2)
     assert episodes(run.run_dir) == []
     assert board(run.run_dir).Scalars("train/reward_per_step")[-1].value > 0.5

@@ -9,7 +9,7 @@ from mex_torch.storage import State
 
 _EXACT_WIDTH = 1e-6  # of the points' spread
 _EXACT_DIRECTIONS = 4  # enough that distinct points all but never agree in each
-_DISTANCES_AT_ONCE = 2**14
+_DISTANCES_AT_ONCE = 2**15
 _MOST_GROWTH = 4  # times the first balls. Past that a point joins the nearest, so that time stays bounded
 
 

@@ -49,7 +49,7 @@ class Leverage:
     ) -> None:
         self._replay, self._guidance, self._config = replay, guidance, config
         self.embedding = Embedding(replay, observations, config)
-        self._most_lags = config.history_lags * has_memory
+        self._has_memory = has_memory
         self._cell = np.zeros(replay.capacity, np.int64)  # by slot
         self._bin = np.zeros(replay.capacity, np.int64)  # by slot
         self._counts = np.zeros((0, bins), np.float32)  # by cell and bin
@@ -70,6 +70,11 @@ class Leverage:
     @property
     def is_exact(self) -> bool:
         return isinstance(self._cells, ExactCells)
+
+    @property
+    def _most_lags(self) -> int:
+        """Once rewards guide, trying each action after each history would only cost return."""
+        return self._config.history_lags * (self._has_memory and self._guidance.is_scarce)
 
     @property
     def strength(self) -> float:
