@@ -75,7 +75,7 @@ class Experience:
     ) -> None:
         self._settings, self.rng, self._in_windows = settings, rng, in_windows
         self._discounts = np.array([settings.discount, 0], np.float32)
-        self._is_optimistic = settings.eta < math.inf and settings.value_term == "leverage"
+        self.uses_leverage = settings.eta < math.inf and settings.value_term == "leverage"
         self._observation_dtype = observations.dtype
         capacity, device = min(settings.replay_size, settings.steps), torch.device(settings.device)
         self.memory = MemoryEstimate(observations, actions, settings)
@@ -230,7 +230,7 @@ class Experience:
             replay.forbidden(path, 1) if replay.masked else None,
         )
         rewards = values.centred(replay.reward.take(path), terminated)
-        if self._is_optimistic and values is self.robust_scale:
+        if self.uses_leverage and values is self.robust_scale:
             rewards = self.guidance.with_cheaper_effort(rewards, terminated)
         rewards = (np.maximum(rewards, values.reward_floor) / values.unit).astype(np.float32)
         fields: dict[str, Any] = {

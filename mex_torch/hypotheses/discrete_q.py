@@ -113,8 +113,7 @@ class DiscreteQ(QFunction):
                 return bellman.authors_value(f.amax(dim=-1), f, batch, self._settings)
 
     def _counts_within_episodes(self, experience: Experience) -> bool:
-        config = self._settings
-        return experience.episodic.applies and config.eta < math.inf and config.value_term == "leverage"
+        return experience.uses_leverage and experience.episodic.applies
 
     def sample(self, experience: Experience, count: int) -> Iterator[Batch]:
         for batch in super().sample(experience, count):
