@@ -61,9 +61,8 @@ def test_the_bonus_is_for_the_first_arrival_at_each_place():
         arrivals = [end for _, _, end in episode]
         for step, (start, action, end) in enumerate(episode):
             expected.append(np.eye(3)[action] * (end != start and end not in arrivals[:step]))
-    np.testing.assert_allclose(
-        experience.episodic.of_all_actions(np.arange(620)), 0.03 * np.array(expected), 1e-6
-    )
+    (batch,) = experience.batches(1)
+    np.testing.assert_allclose(batch.leverage / (8 * 30), 0.03 * np.array(expected)[batch.slot], 1e-6)
 
 
 def test_the_penalty_counts_this_episodes_repeats_of_each_action_here():

@@ -11,7 +11,7 @@ from mex_torch import Agent
 STATES, TORQUE = spaces.Box(-np.inf, np.inf, (6,)), spaces.Box(-1, 1, (1,))
 
 
-def fed(reward, steps=1_000, **settings):
+def fed(reward, steps=1_000, terminates=False, **settings):
     """Episodes of 20 steps, with random states and actions."""
     rng = np.random.default_rng(0)
     agent = Agent("mex-mf", STATES, TORQUE, **{"warm_up_steps": steps + 1, "replay_size": 2_000} | settings)
@@ -19,7 +19,9 @@ def fed(reward, steps=1_000, **settings):
     for step in range(steps):
         action = rng.uniform(-1, 1, 1).astype(np.float32)
         paid = float(reward(step, states[step, 0], action[0]))
-        agent.observe(states[step], action, paid, states[step + 1], False, step % 20 == 19)
+        is_last = step % 20 == 19
+        ending = is_last and terminates, is_last and not terminates
+        agent.observe(states[step], action, paid, states[step + 1], *ending)
     return agent.learner
 
 
@@ -46,6 +48,16 @@ def test_the_steps_before_a_lucky_gain_are_replayed_for_a_while(lucky_steps, sha
     experience = fed(lambda step, *_: step == 510, lucky_steps=lucky_steps).experience
     slots = np.concatenate([batch.slot for batch in experience.batches(50)])
     assert np.mean((slots >= 500) & (slots <= 510)) == pytest.approx(share + 0.01, abs=0.01)
+
+
+@pytest.mark.parametrize(("gain_at", "is_treasure"), [(919, True), (910, False)], ids=["ending", "midway"])
+def test_a_lone_gain_that_ends_an_episode_outweighs_tiny_costs(gain_at, is_treasure):
+    """One in mid-episode may be a fault, and leaves the costs to guide."""
+    experience = fed(
+        lambda step, state, _: (step == gain_at) - 1e-4 * (state > 0), terminates=True
+    ).experience
+    assert experience.guidance.is_scarce == is_treasure
+    assert (experience.robust_scale.knee_in_rewards > 0.99) == is_treasure
 
 
 @pytest.mark.parametrize(("gain", "updates"), [(0, 200), (1, 100)])
@@ -90,3 +102,16 @@ def test_effort_is_cheaper_just_after_a_first_gain():
 )
 def test_otherwise_costs_count_in_full(gain_at, arguments):
     assert effort_counted(gain_at, **arguments) == pytest.approx(1, abs=0.02)
+
+
+@pytest.mark.parametrize(("has_news", "share"), [(True, 1 / 2), (False, 1 / 14)])
+def test_optimism_plays_fewer_episodes_while_it_finds_nothing_new(has_news, share):
+    states = spaces.Discrete(200)
+    learner = (
+        agent := Agent("mex-mf", states, spaces.Discrete(1), discount=1, warm_up_steps=501, replay_size=500)
+    ).learner
+    schedule, is_plain = learner._schedule, []
+    for episode in range(500):
+        agent.observe(episode // 4 * has_news, 0, 1, 0, True, False)
+        is_plain.append(schedule.is_plain_episode())
+    assert 1 - np.mean(is_plain[360:]) == pytest.approx(share, abs=0.01)

@@ -115,6 +115,43 @@ def test_optimism_is_blind_to_ignored_features_and_to_no_others():
     assert slopes.any(dim=0).tolist() == [True] * 2 + [False] * 16
 
 
+@pytest.mark.slow
+def test_no_network_sees_noise_until_there_are_several_gains_and_it_returns_with_no_jump():
+    env = AddIrrelevantFeatures(gymnasium.make("MountainCar-v0"), white=1, drifting=1)
+    agent = Agent("mex-mf", env.observation_space, env.action_space, warm_up_steps=1_400, hidden=[8])
+    probes = np.float32([[-0.5, 0, 0, 0], [-0.5, 0, 2, -2]])
+
+    def values():
+        inputs = agent.learner.experience.observation_scale.normalise(
+            agent.spaces.observations.encode(probes)
+        )
+        return inputs, agent.learner.hypothesis.online(torch.from_numpy(inputs))[0].detach()
+
+    observation, _ = env.reset(seed=0)
+    for step in range(3_000):
+        following, *_ = env.step(action := agent.act(observation))
+        agent.observe(observation, action, step > 1_450 and step % 50 == 0, following, False, False)
+        observation, (inputs, outputs) = following, values()
+        if step == 1_600:
+            assert np.array_equal(*inputs) and outputs.any()
+        if step > 1_600 and not np.array_equal(*inputs):
+            break
+    assert 2_200 < step < 2_600
+    assert (outputs[0] - outputs[1]).abs().max() < 0.05 * outputs.abs().max()
+
+
+def test_once_rewards_guide_balls_are_no_finer_than_a_neighbourhood():
+    def cells(reward):
+        states, rng = gymnasium.spaces.Box(0, 1, (1,)), np.random.default_rng(0)
+        agent = Agent("mex-mf", states, gymnasium.spaces.Discrete(2), warm_up_steps=2_000, replay_size=2_000)
+        for state in rng.random((1_500, 1), np.float32):
+            agent.observe(state, 0, reward * state[0], state, True, False)
+        return agent.learner.experience.leverage.cells
+
+    # A radius of 0.14 deviations takes from 13 to 25 balls to cover a uniform line.
+    assert 12 < cells(reward=1) <= 25 and cells(reward=0) > 100
+
+
 class Clock(gymnasium.Env):
     """It shows the step modulo 3, so only the history tells its 9 steps apart."""
 

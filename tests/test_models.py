@@ -202,8 +202,7 @@ def test_with_ample_data_a_table_is_the_true_kernel_and_its_optimism_has_faded()
 
 def network_forecast(steps, eta):
     """For Drift: [heads, a grid of x and a, (x′, its deviation, reward, end)], and the truth."""
-    # With few cells, a few thousand steps are ample for each.
-    agent = agent_with_data(Drift(), steps, hidden=(32,), planning_steps=1, cell_budget=16)
+    agent = agent_with_data(Drift(), steps, hidden=(32,), planning_steps=1)
     ascend(agent, 300, eta, learning_rate=1e-2)
     ascend(agent, 100, eta)
     x, action = torch.cartesian_prod(torch.linspace(-0.5, 0.5, 5), torch.linspace(-0.8, 0.8, 5)).T
@@ -234,11 +233,11 @@ def test_with_ample_data_networks_match_the_true_kernel_and_their_optimism_has_f
     def optimism(heads):
         return (heads[OPTIMISTIC] - heads[PLAIN]).mean(dim=0)[2]  # in the reward
 
-    heads, truth = network_forecast(4000, eta=1)
+    heads, truth = network_forecast(4000, eta=0.1)
     assert (heads - truth).abs().mean(dim=1).max() < 0.03
     assert abs(optimism(heads)) < 0.025
 
-    assert optimism(network_forecast(100, eta=1)[0]) > 0.06
+    assert optimism(network_forecast(100, eta=0.1)[0]) > 0.06
     assert abs(optimism(network_forecast(100, eta=math.inf)[0])) < 0.025
 
 

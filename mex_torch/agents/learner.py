@@ -115,13 +115,6 @@ class Learner:
             self._compiles = True
             self._accelerate()
 
-    @property
-    def _plays_plainly(self) -> np.bool_:
-        """Q's own mistakes are corrected only where it plays. The theory's rounds are all played by f."""
-        every, experience = self.settings.plain_every, self.experience
-        is_turn = every and experience.replay.episodes_ended % every == every - 1
-        return np.bool_(is_turn and experience.robust_scale.has_gained and not self.rounds.holds_policy)
-
     def _hold_scale(self) -> None:
         if self.rounds.holds_policy:
             self._held_scale = copy.deepcopy(self.experience.observation_scale)
@@ -282,7 +275,7 @@ class Learner:
             values.unit,
             values.horizon,
             np.float64(self.experience.robust_scale.knee),
-            self._plays_plainly,
+            np.bool_(not self.rounds.holds_policy and self._schedule.is_plain_episode()),
             step,
             memory,
         )

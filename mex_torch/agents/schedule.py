@@ -1,4 +1,6 @@
-"""When updates are made, and how many."""
+"""When updates are made, how many, and which episodes are played without optimism."""
+
+import math
 
 from mex_torch.data.experience import Experience
 from mex_torch.hypotheses.base import Hypothesis
@@ -41,3 +43,12 @@ class Schedule:
     def _usual(self, f: Hypothesis, added: int) -> float:
         steps = added - self._settings.warm_up_steps
         return steps - f.adapts_update_rate * max(0, steps - self._settings.full_rate_steps) / 2
+
+    def is_plain_episode(self) -> bool:
+        """Q's own mistakes are corrected only where it plays. It plays more as optimism finds less."""
+        experience, every = self._experience, self._settings.plain_every
+        if not (every and experience.robust_scale.has_gained):
+            return False
+        turn, place = divmod(experience.replay.episodes_ended, every)
+        rest = math.isqrt(experience.leverage.episodes_without_news // self._settings.optimism_patience)
+        return place == every - 1 or turn % (1 + rest) > 0

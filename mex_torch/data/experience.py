@@ -1,6 +1,5 @@
 """All the data an agent has, served as batches in the networks' units."""
 
-import math
 from collections import deque
 from collections.abc import Iterator
 from typing import Any
@@ -9,23 +8,16 @@ import numpy as np
 import torch
 
 from mex_torch.data.batch import Batch, Later, Windows
+from mex_torch.data.counted_replay import CountedReplay
 from mex_torch.data.device_rows import DeviceRows
-from mex_torch.data.guidance import Guidance
-from mex_torch.data.leverage import EpisodicLeverage, Leverage
-from mex_torch.data.memory import MemoryEstimate
-from mex_torch.data.observation_scale import ObservationScale
 from mex_torch.data.one_hot_rows import OneHotRows
-from mex_torch.data.replay import Replay, Transition
+from mex_torch.data.replay import Episode, Transition
 from mex_torch.data.sampler import Sampler, Sequences
-from mex_torch.data.value_scale import RobustValueScale, ValueScale
 from mex_torch.envs.actions import Actions
 from mex_torch.envs.observations import Observations
 from mex_torch.settings import Settings
 from mex_torch.storage import State, bytes_as_tensor
 
-_STEPS_BETWEEN_RESERVATIONS = 100
-_CALIBRATION_ROWS, _GOLDEN_RATIO = 8_192, (1 + 5**0.5) / 2
-_JUDGED_REWARDS = 2_048
 _NUMBERS_DRAWN_AT_ONCE = 2**17  # more would not stay in the processor's cache
 
 
@@ -41,6 +33,7 @@ _SHARED = {
     "has_terminated",
     "pairs",
     "annealing",
+    "optimism_discount",
     "start_observation",
     "start_forbidden",
 }
@@ -62,8 +55,8 @@ def _is_remote(device: torch.device) -> bool:
     return device.type not in ("cpu", "mps")
 
 
-class Experience:
-    """A replay, with the counts and scales that are kept up with it."""
+class Experience(CountedReplay):
+    """A counted replay that batches are drawn from."""
 
     def __init__(
         self,
@@ -73,97 +66,37 @@ class Experience:
         rng: np.random.Generator,
         in_windows: bool = False,
     ) -> None:
-        self._settings, self.rng, self._in_windows = settings, rng, in_windows
+        super().__init__(observations, actions, settings, rng, has_memory=in_windows)
+        self._in_windows, self._observation_dtype = in_windows, observations.dtype
         self._discounts = np.array([settings.discount, 0], np.float32)
-        self.uses_leverage = settings.eta < math.inf and settings.value_term == "leverage"
-        self._observation_dtype = observations.dtype
-        capacity, device = min(settings.replay_size, settings.steps), torch.device(settings.device)
-        self.memory = MemoryEstimate(observations, actions, settings)
-        self.memory.check(capacity)
-        self.replay = Replay(capacity, observations, actions, settings.discount)
-        self.extreme_scale, self.robust_scale = ValueScale(settings), RobustValueScale(settings)
-        self.value_scale: ValueScale = self.robust_scale  # whichever the hypothesis works in
-        self.guidance = Guidance(self.replay, self.robust_scale, settings)
-        self.leverage = Leverage(self.replay, self.guidance, observations, actions.bins, settings, in_windows)
-        self.episodic = EpisodicLeverage(self.replay, self.guidance, settings)
         self.sampler = Sampler(self.replay, self.leverage, self.guidance, settings, rng, in_windows)
+        device = torch.device(settings.device)
         is_on_device = _is_remote(device) and not observations.indices
         self._device_rows = DeviceRows(self.replay.observations, device) if is_on_device else None
         self._one_hot = OneHotRows(self.replay.observations, observations, self.replay.most_rows)
-        self.observation_scale = ObservationScale(observations)
         self._starts: deque[tuple[bytes, np.ndarray]] = deque(maxlen=settings.remembered_starts)
-        self._next_redraw = self._next_calibration = 1
-        self._calibration_rows = max(64, min(_CALIBRATION_ROWS, 2**21 // observations.dtype.itemsize))
-        self.counted = 0  # the transitions that the observation scale and the leverage have taken in
         self._width = observations.features + observations.pixels + actions.bins  # of a batch's row
 
-    def add(self, transition: Transition, stream: int = 0) -> None:
-        """`catch_up` must follow before any batch is drawn, and before the replay has gone round once."""
-        replay = self.replay
-        episode = replay.add(transition, stream)
+    def add(self, transition: Transition, stream: int = 0) -> Episode:
+        episode = super().add(transition, stream)
         if episode.steps == 1:
-            forbidden = (
-                np.zeros(replay.actions, np.bool_) if transition.forbidden is None else transition.forbidden
-            )
+            forbidden = transition.forbidden
+            forbidden = np.zeros(self.replay.actions, np.bool_) if forbidden is None else forbidden
             self._starts.append((transition.observation.tobytes(), forbidden))
-        self.extreme_scale.update(transition, episode)
-        self.robust_scale.update(transition, episode)
         self.sampler.add()
-        if replay.added % _STEPS_BETWEEN_RESERVATIONS == 0:
-            replay.reserve(self._rows_per_transition)
+        return episode
 
     def catch_up(self) -> None:
-        """Takes the new transitions into the scale and the counts. Many cost little more than one."""
-        replay = self.replay
-        if self.counted == replay.added:
-            return
-        numbers, self.counted = np.arange(self.counted, replay.added), replay.added
-        slots = numbers % replay.capacity
-        self._calibrate(has_news=self.observation_scale.update(replay.observations.take(replay.state[slots])))
-        self.guidance.count(numbers)
         if self._device_rows:
-            self._device_rows.store(np.union1d(replay.state[slots], replay.next_state[slots]))
+            self._device_rows.store(self._rows_between(self.counted, self.replay.added))
         if self._one_hot.is_usable:
-            self._one_hot.store(np.union1d(replay.state[slots], replay.next_state[slots]))
-        if replay.added < self._next_redraw:
-            self.leverage.count(numbers)
-            self.episodic.count(len(numbers))
-        else:
-            self.leverage.redraw(self.observation_scale, self.rng)
-            self.leverage.measure_noise(self.robust_scale)
-            self.episodic.judge(observations_recur=self.leverage.is_exact)
-            # Each time the data grow by half, which spreads a redraw's cost evenly over the steps.
-            self._next_redraw = replay.added + len(replay) // 2 + 1
+            self._one_hot.store(self._rows_between(self.counted, self.replay.added))
+        super().catch_up()
 
-    def _fair_sample(self, most: int) -> np.ndarray:
-        """Slots, spaced by the golden ratio, which falls in step with no episode length."""
-        return np.unique((np.arange(most) * _GOLDEN_RATIO % 1 * len(self.replay)).astype(int))
-
-    def _calibrate(self, has_news: bool) -> None:
-        """Whenever the data have grown by a tenth, at the end of the warm-up, and after a surprise."""
-        replay, size, warm_up = self.replay, len(self.replay), self._settings.warm_up_steps
-        is_due, is_warming_up = replay.added >= self._next_calibration, self._next_calibration <= warm_up
-        if is_due or has_news:
-            latest = replay.slots(np.arange(min(size, self._settings.burst_steps)))
-            slots = np.union1d(self._fair_sample(self._calibration_rows), latest)
-            self.observation_scale.calibrate(
-                replay.observations.take(replay.state[slots]), self._settings, is_warming_up
-            )
-        if is_due or self.robust_scale.is_stale:
-            self.robust_scale.calibrate(replay.reward[:size], replay.terminated[:size], is_warming_up)
-        if is_due:
-            self.guidance.judge_costs(self._fair_sample(_JUDGED_REWARDS))
-            following = replay.added + size // 10 + 1
-            self._next_calibration = min(following, warm_up) if replay.added < warm_up else following
-
-    @property
-    def _rows_per_transition(self) -> float:
-        return max(1.0, len(self.replay.observations) / len(self.replay))
-
-    def check_memory(self) -> None:
-        """The episodes so far show how many observations a full replay will hold."""
-        if self.replay.added < self.replay.capacity:
-            self.memory.check(self.replay.capacity, self._rows_per_transition, self.leverage.cells)
+    def _rows_between(self, first: int, end: int) -> np.ndarray:
+        """Of the observations of the transitions with those numbers."""
+        slots = np.arange(first, end) % self.replay.capacity
+        return np.union1d(self.replay.state[slots], self.replay.next_state[slots])
 
     def batches(
         self, count: int, return_steps: int = 1, padded: bool = False, sparse: bool = False
@@ -239,9 +172,7 @@ class Experience:
             "reward": rewards[:, 0],
             "next_observation": inputs[:, 1],
             "discount": discounts[:, 0],
-            "leverage": self.leverage.of_all_actions(slots)
-            if is_counted
-            else np.zeros((1, replay.actions), np.float32),
+            "leverage": self._leverage_at(slots) if is_counted else np.zeros((1, replay.actions), np.float32),
             "data_size": np.float64(len(replay)),
             "horizon": np.float64(values.horizon),
             "bound": np.float64(values.bound),
@@ -255,6 +186,8 @@ class Experience:
             "slot": slots,
             "group": self.sampler.group_labels(slots),
         }
+        if self.counts_within_episodes:
+            fields["optimism_discount"] = np.float32(self._settings.episodic_discount)
         if path.shape[1] > 1:
             columns: tuple[Any, ...] = actions, rewards, inputs[:, 1:], discounts, sequences.scored, forbidden
             fields["later"] = Later._make(each if each is None else each[:, 1:] for each in columns)
@@ -264,6 +197,9 @@ class Experience:
         if self._settings.value_term == "literal":
             fields |= self._start_fields()
         return Batch(**fields)
+
+    def _leverage_at(self, slots: np.ndarray) -> np.ndarray:
+        return (self.episodic if self.counts_within_episodes else self.leverage).of_all_actions(slots)
 
     @property
     def _annealing(self) -> float:
@@ -295,42 +231,16 @@ class Experience:
         return Windows(*fields)
 
     def state_dict(self) -> State:
-        return {
-            "replay": self.replay.state_dict(),
-            "leverage": self.leverage.state_dict(),
-            "episodic": self.episodic.state_dict(),
-            "guidance": self.guidance.state_dict(),
-            "observation_scale": self.observation_scale.state_dict(),
-            "value_scale": self.extreme_scale.state_dict(),
-            "robust_scale": self.robust_scale.state_dict(),
-            "next_calibration": self._next_calibration,
-            "starts": [
-                [bytes_as_tensor(record), torch.tensor(forbidden)] for record, forbidden in self._starts
-            ],
-            "next_redraw": self._next_redraw,
-            "counted": self.counted,
-            "is_one_hot": self._one_hot.is_usable,
-        }
+        starts = [[bytes_as_tensor(record), torch.tensor(forbidden)] for record, forbidden in self._starts]
+        return super().state_dict() | {"starts": starts, "is_one_hot": self._one_hot.is_usable}
 
     def load_state_dict(self, state: State) -> None:
-        self.replay.load_state_dict(state["replay"])
+        super().load_state_dict(state)
         self.sampler.rebuild()
         if self._device_rows:
             self._device_rows.reload()
         self._one_hot.is_usable &= state["is_one_hot"]
-        counted = np.arange(self.replay.oldest, state["counted"]) % self.replay.capacity
-        self._one_hot.store(np.union1d(self.replay.state[counted], self.replay.next_state[counted]))
-        self.observation_scale.load_state_dict(state["observation_scale"])
-        self.guidance.load_state_dict(state["guidance"])
-        if state["leverage"] is not None:
-            self.leverage.load_state_dict(state["leverage"])
-        elif len(self.replay):
-            self.leverage.redraw(self.observation_scale, self.rng)
-        self.episodic.load_state_dict(state["episodic"])
-        self.extreme_scale.load_state_dict(state["value_scale"])
-        self.robust_scale.load_state_dict(state["robust_scale"])
-        self._next_calibration = state["next_calibration"]
+        self._one_hot.store(self._rows_between(self.replay.oldest, self.counted))
         self._starts.extend(
             (record.numpy().tobytes(), mask.numpy().copy()) for record, mask in state["starts"]
         )
-        self._next_redraw, self.counted = state["next_redraw"], state["counted"]

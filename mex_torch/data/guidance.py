@@ -10,6 +10,7 @@ from mex_torch.settings.constants import DataConfig
 from mex_torch.storage import State
 
 _UNEXPLAINED_SHARE = 0.05  # of the costs' variance, past which they depend on more than the action
+_NEGLIGIBLE_SHARE = 0.02  # of a gain. An episode's costs that are smaller are lost in the error of the fit
 _FEWEST_COSTS = 20  # from which that is judged
 
 
@@ -23,6 +24,7 @@ class Guidance:
         self._replay, self._values, self._config = replay, values, config
         self._led_to_gains, self._latest = 0.0, -1  # a count of steps, and the number of the last of them
         self._costs_guide = self._time_costs = False
+        self._costs_matter = True
         self._largest_effort = 0.0  # of the usual costs, if continuous actions explain them
         self._lucky = deque[int]()  # the numbers of recent gains, while gains are few
 
@@ -40,12 +42,22 @@ class Guidance:
         """Whether few steps are guided, in number and as a share."""
         return self.steps < min(self._replay.added / 2, self._config.scarce_horizons * self._values.horizon)
 
+    @property
+    def has_few_gains(self) -> bool:
+        """Too few to show whether they depend on a feature that no action affects."""
+        return self.is_scarce and self.steps < self._config.blind_horizons * self.horizon
+
+    @property
+    def horizon(self) -> float:
+        return self._values.horizon
+
     def count(self, numbers: np.ndarray) -> None:
         """Takes in the transitions with these `numbers`, which have just been stored."""
         replay, slots = self._replay, numbers % self._replay.capacity
         rewards, terminated = self._rewards(slots), replay.terminated[slots]
         # An ending also says something, if it is punished or it stops a cost of time.
-        news = numbers[(rewards > 0) | (terminated & ((rewards < 0) | self._time_costs))]
+        endings = terminated & ((rewards < 0) | self._time_costs) & self._costs_matter
+        news = numbers[(rewards > 0) | endings]
         for number in news.tolist():
             self._led_to_gains += min(number - self._latest, self._values.horizon)
             self._latest = number
@@ -60,12 +72,23 @@ class Guidance:
     def judge_costs(self, slots: np.ndarray) -> None:
         """On a fair sample of the replay."""
         rewards = self._rewards(slots)
+        self._weigh_costs(-float(rewards.clip(max=0).mean()))
         is_cost = (rewards <= 0) & ~self._replay.terminated[slots]
         costs, actions = rewards[is_cost], self._replay.action_features(slots[is_cost])
         self._time_costs = bool(np.median(rewards) < 0)
-        self._costs_guide = len(costs) >= _FEWEST_COSTS and not _follow_from(actions, costs)
-        is_effort = len(costs) >= _FEWEST_COSTS and not self._costs_guide and self._replay.action.ndim > 1
+        are_known = len(costs) >= _FEWEST_COSTS
+        vary = are_known and not _follow_from(actions, costs)
+        self._costs_guide = vary and self._costs_matter
+        is_effort = are_known and not vary and self._replay.action.ndim > 1
         self._largest_effort = -float(np.quantile(costs, 0.01, method="higher")) if is_effort else 0.0
+
+    def _weigh_costs(self, mean: float) -> None:
+        """Beside a large gain, the costs that have guided so far may prove to be next to nothing."""
+        mattered, horizon = self._costs_matter, self._values.horizon
+        self._costs_matter = mean * horizon >= _NEGLIGIBLE_SHARE * self._values.knee_in_rewards
+        if mattered and not self._costs_matter:
+            gains = np.count_nonzero(self._rewards(np.arange(len(self._replay))) > 0)
+            self._led_to_gains = min(self._led_to_gains, horizon * float(gains))
 
     def with_cheaper_effort(self, rewards: np.ndarray, terminated: np.ndarray) -> np.ndarray:
         """A gain that is not yet mastered seldom repays its effort, and would never be practised."""
@@ -94,6 +117,7 @@ class Guidance:
             "latest": self._latest,
             "largest_effort": self._largest_effort,
             "costs_guide": self._costs_guide,
+            "costs_matter": self._costs_matter,
             "time_costs": self._time_costs,
             "lucky": list(self._lucky),
         }
@@ -101,6 +125,7 @@ class Guidance:
     def load_state_dict(self, state: State) -> None:
         self._led_to_gains, self._latest = state["led_to_gains"], state["latest"]
         self._costs_guide, self._time_costs = state["costs_guide"], state["time_costs"]
+        self._costs_matter = state["costs_matter"]
         self._lucky, self._largest_effort = deque(state["lucky"]), state["largest_effort"]
 
 

@@ -11,6 +11,7 @@ from mex_torch.storage import State
 
 _NEGLIGIBLE = 1e-20
 _MOST_FOLLOWED = 4.0  # deviations
+_HIDDEN, _OF_INPUTS = 3, [0, 1, 3]  # rows of the statistics
 _CLIP = 1e15  # deviations. Features are clipped there first, so that nothing overflows
 
 
@@ -84,7 +85,7 @@ class _FeatureScale:
 
     def __init__(self, size: int, precision: np.dtype) -> None:
         self._precision, self.binary = precision, np.ones(size, np.bool_)
-        self._set(np.zeros((3, size)), limit=1.0)
+        self._set(np.zeros((4, size)), limit=1.0)
 
     def update(self, features: np.ndarray) -> bool:
         if not self.binary.any():
@@ -101,7 +102,7 @@ class _FeatureScale:
         spread = np.take_along_axis(np.sort(distances), len(features) - 1 - moved // 4, axis=1)
         # A policy that holds a feature still must not make its other values outliers. So the spread and
         # the deviation only grow, unless they prove to have been an outlier's.
-        old = self.statistics[:, ~self.binary]
+        old = self.statistics[:_HIDDEN, ~self.binary]
         _, deviation, before = old
         lasts = (before < config.feature_outlier**3 * spread[:, 0]) & (not afresh)
         spread = np.maximum(spread[:, 0], before * lasts)
@@ -114,18 +115,24 @@ class _FeatureScale:
         # Any change shifts what the networks have learned, so a feature's scale stays until it is well out.
         stays = lasts & (abs(new[:2] - old[:2]) <= config.feature_slack * old[1]).all(axis=0)
         statistics = self.statistics.copy()
-        statistics[:, ~self.binary] = np.where(stays, old, new)
+        statistics[:_HIDDEN, ~self.binary] = np.where(stays, old, new)
         self._set(statistics, config.feature_limit)
 
+    def hide(self, hidden: np.ndarray) -> None:
+        """Those features are scaled to 0."""
+        if np.count_nonzero(hidden != self.statistics[_HIDDEN]):
+            self._set(np.vstack([self.statistics[:_HIDDEN], hidden]), self.limit)
+
     def _set(self, statistics: np.ndarray, limit: float) -> None:
-        """Its rows are the centre, the deviation, and the typical distance from the median."""
+        """Its rows are the centre, the deviation, the typical distance from the median, and 1 if hidden."""
         self.statistics, self.limit = statistics, limit
         centre, deviation = statistics[0], _deviations(statistics)
         self.is_identity, largest = bool(self.binary.all()), np.finfo(self._precision).max
         reach = np.minimum(deviation, largest / 2 / _CLIP) * _CLIP
         ends = (centre + np.array([[-1], [1]]) * reach).clip(-largest, largest)
         # As rows, since NumPy is quickest on arrays of one shape.
-        self.rows = np.array([*ends, centre, 1 / (limit * deviation)], self._precision)[:, None]
+        factor = (1 - statistics[_HIDDEN]) / (limit * deviation)
+        self.rows = np.array([*ends, centre, factor], self._precision)[:, None]
         self._lowest, self._highest, self._centre, self._factor = self.rows
         self._one, self._limit = np.ones_like(self._centre), np.full_like(self._centre, limit)
 
@@ -134,12 +141,13 @@ class _FeatureScale:
 
         None if nothing has changed. A feature that has far outgrown its scale was squashed, and is left out.
         """
-        if earlier is self.statistics or np.array_equal(earlier[:2], self.statistics[:2]):
+        if earlier is self.statistics or np.array_equal(earlier[_OF_INPUTS], self.statistics[_OF_INPUTS]):
             return None
         old, new = _deviations(earlier), _deviations(self.statistics)
         factor, shift = new / old, (self.statistics[0] - earlier[0]) / old
         was_linear = (factor <= _MOST_FOLLOWED) & (abs(shift) <= _MOST_FOLLOWED)
-        return np.where(was_linear, factor, 1), np.where(was_linear, shift, 0)
+        was_shown = 1 - earlier[_HIDDEN]
+        return np.where(was_linear, factor, 1) * was_shown, np.where(was_linear, shift, 0) * was_shown
 
     def normalise(self, features: np.ndarray) -> np.ndarray:
         if self.is_identity:

@@ -164,7 +164,8 @@ class RobustValueScale(ValueScale):
         )
         self._unit = max(gain, self._typical_return)
         # Far above the knee, small errors in a network's output are large ones in a sparse reward's value.
-        self._knee = max(config.knee_share * self._typical_return, gain if len(gains) > 1 else 0.0)
+        is_credible = len(gains) > 1 or (rewards[terminated] > 0).any()  # a fault seldom ends an episode
+        self._knee = max(config.knee_share * self._typical_return, gain if is_credible else 0.0)
 
     def _choose_offset(self, rewards: np.ndarray, ends: int) -> None:
         """The nearest to zero of the usual rewards. Where episodes end early, a constant is the task."""

@@ -1,7 +1,6 @@
 """The model-free hypothesis for discrete actions: networks with an output for each action."""
 
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -112,22 +111,8 @@ class DiscreteQ(QFunction):
                 f = _allowed(q + d, batch.forbidden)
                 return bellman.authors_value(f.amax(dim=-1), f, batch, self._settings)
 
-    def _counts_within_episodes(self, experience: Experience) -> bool:
-        return experience.uses_leverage and experience.episodic.applies
-
-    def sample(self, experience: Experience, count: int) -> Iterator[Batch]:
-        for batch in super().sample(experience, count):
-            if self._counts_within_episodes(experience):
-                fields: dict[str, Any] = {
-                    "leverage": experience.episodic.of_all_actions(np.asarray(batch.slot))
-                    * float(2 * batch.horizon / self._settings.leverage_weight),  # its bonus at η = 1
-                    "optimism_discount": np.float32(self._settings.episodic_discount),
-                }
-                batch = batch._replace(**fields)
-            yield batch
-
     def acting_extras(self, experience: Experience) -> np.ndarray | None:
-        if not self._counts_within_episodes(experience):
+        if not experience.counts_within_episodes:
             return None
         return experience.episodic.repeat_penalties() / np.float32(self._settings.eta)
 

@@ -44,6 +44,11 @@ class Optimism(NamedTuple):
     errors: Tensor  # [members, batch]: D − its target
 
 
+def _discounted(gain: Tensor, batch: Batch) -> Tensor:
+    """Within an episode, what is new changes with each step, so D cannot see far."""
+    return gain if batch.optimism_discount is None else batch.optimism_discount * gain
+
+
 class QFunction(Hypothesis):
     """`Q + D`, each fitted to its own Bellman equation. With no optimism and no prior, there is no D."""
 
@@ -99,12 +104,11 @@ class QFunction(Hypothesis):
         if imagined := batch.optimistic:  # two models' targets, in which less cancels
             value, gain = self._next_values(imagined.next_observation, batch, None)
             plain_value, _ = self._next_values(batch.next_observation, batch, fit.following)
-            optimistic = imagined.reward + imagined.discount * (value + gain)
+            optimistic = imagined.reward + imagined.discount * (value + _discounted(gain, batch))
             difference = optimistic - batch.reward - batch.discount * plain_value
             return difference.clamp(-self._settings.value_headroom, self._settings.value_headroom)
-        target = batch.discount * self._next_values(batch.next_observation, batch, fit.following)[1]
-        if batch.optimism_discount is not None:  # what is new changes with each step, so D cannot see far
-            target = batch.optimism_discount * target
+        gain = self._next_values(batch.next_observation, batch, fit.following)[1]
+        target = batch.discount * _discounted(gain, batch)
         if self.members:  # as if each member counted a transition twice, or not at all
             target = target + (self.members.weights(batch) - 1) * fit.surprise.clamp(-1, 1)
         return target
@@ -140,7 +144,7 @@ class QFunction(Hypothesis):
         rescale_inputs(self.saved_parts().values(), factor, shift)
 
     def ignore_features(self, ignored: Tensor) -> None:
-        """Only D does. Leverage does not depend on them, but the reward may."""
+        """Only D does for good. Leverage does not depend on them, but the reward may."""
         for part in self.saved_parts().values():
             if isinstance(part, MaskedMLP):
                 part.ignore(ignored)

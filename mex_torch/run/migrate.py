@@ -225,7 +225,7 @@ def _scale(old: State) -> State:
     """Features were scaled by their range, and clipped so far out that squashing there is the same."""
     mean, low, high, binary = (old["features"][name] for name in ("mean", "low", "high", "binary"))
     deviation = ((high - low) / _FEATURE_RANGE).masked_fill(binary, 0)
-    statistics = torch.stack([mean.masked_fill(binary, 0), deviation, deviation])
+    statistics = torch.stack([mean.masked_fill(binary, 0), deviation, deviation, torch.zeros_like(mean)])
     return old | {"features": {"binary": binary, "statistics": statistics, "limit": _FEATURE_LIMIT}}
 
 
@@ -291,6 +291,7 @@ def _experience(old: State, episodes_ended: int) -> State:
         "led_to_gains": guided,
         "latest": added - 1,
         "costs_guide": False,
+        "costs_matter": True,
         "time_costs": False,
         "lucky": [],
     }

@@ -38,6 +38,9 @@ class DataConfig(Section):
     plain_every: Natural = _is(
         2, "once a reward has been gained, one episode in this many is played by Q alone"
     )
+    optimism_patience: PositiveCount = _is(
+        10, "episodes that try nothing new, after which Q alone plays a growing share"
+    )
     burst_growth: PositiveCount = _is(250, "steps after which a burst is one longer. Early data matter more")
     recent_steps: PositiveCount = _is(1_000, "how far back a recent transition is")
     recent_share: Annotated[float, Field(ge=0, le=0.5)] = _is(0.25, "of a batch")
@@ -76,7 +79,9 @@ class DataConfig(Section):
     cell_directions: PositiveCount = _is(32, "random ones, on which more features than this are projected")
     cell_budget: PositiveCount = _is(512, "cells allowed however few the data")
     cell_visits: PositiveCount = _is(8, "the fewest on average, or V would reward memorising single states")
-    cell_radius: Positive = _is(0.14, "of the data's spread. A wider cell is no neighbourhood")
+    cell_radius: Positive = _is(
+        0.14, "of the data's spread. A wider cell is no neighbourhood, and a finer one is only for a search"
+    )
     resolution_power: Weight = _is(3.0, "how fast leverage falls as cells widen past that")
     guiding_horizons: Positive = _is(
         10.0, "of guided steps, by which leverage has lost half of its extra strength"
@@ -84,6 +89,7 @@ class DataConfig(Section):
     effort_relief: Share = _is(0.9, "of a cost of effort, which is not counted just after the first gain")
     practice_horizons: Positive = _is(300.0, "of guided steps, over which that share falls to 0")
     scarce_horizons: Weight = _is(30.0, "of guided steps, below which gains are lucky and the agent searches")
+    blind_horizons: Weight = _is(10.0, "of guided steps, until which networks see no uncontrollable feature")
     search_update_rate: Weight = _is(
         2.0, "updates a step for mf while it searches. It is 1 where states recur"
     )

@@ -50,10 +50,11 @@ class Balls:
         self._centres, self.radius, self._most = centres, radius, most
 
     @classmethod
-    def covering(cls, points: np.ndarray, count: int) -> Self:
+    def covering(cls, points: np.ndarray, count: int, least_radius: float = 0.0) -> Self:
         """At most `count`, each centred on the point furthest from those before (Gonzalez 1985)."""
         lengths, chosen = np.square(points).sum(axis=1), [0]
-        squares, least = np.full(len(points), np.inf), _EXACT_WIDTH**2 * (float(lengths.max()) or 1.0)
+        squares = np.full(len(points), np.inf)
+        least = max(least_radius**2, _EXACT_WIDTH**2 * (float(lengths.max()) or 1.0))
         while True:
             np.minimum(squares, lengths - 2 * points @ points[chosen[-1]] + lengths[chosen[-1]], out=squares)
             if len(chosen) >= count or squares.max() <= least:

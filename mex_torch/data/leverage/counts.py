@@ -56,6 +56,7 @@ class Leverage:
         self._cells: ExactCells | Balls = ExactCells(1.0)
         # 1, or less where cells are so wide that a low count says little about what is unknown.
         self.resolution = 1.0
+        self._episodes_at_news = 0
         # The weight of u's term for noisy rewards, by cell and bin. The last row is for cells that are newer.
         self._noise = np.zeros((0, 0), np.float32)
 
@@ -104,6 +105,13 @@ class Leverage:
         replaced = slots[numbers >= replay.capacity]
         np.subtract.at(self._counts, (self._cell[replaced], self._bin[replaced]), 1)
         self._add(slots, self._assign(slots))
+        if self._noise.size or self.visits(slots).min() == 1:
+            self._episodes_at_news = replay.episodes_ended
+
+    @property
+    def episodes_without_news(self) -> int:
+        """Since an action was new to its cell. Where rewards are noisy, every step is news."""
+        return self._replay.episodes_ended - self._episodes_at_news
 
     def _add(self, slots: np.ndarray, cells: np.ndarray) -> None:
         if self.cells > len(self._counts):
@@ -145,11 +153,11 @@ class Leverage:
         """Few enough that counts grow, and optimism fades, whatever the dimension."""
         size, config = len(self._replay), self._config
         budget = int(max(config.cell_budget, 2 * math.sqrt(size)))
-        self._cells = finest = Balls.covering(points, budget)
-        self.resolution = (
-            min(1.0, config.cell_radius * _spread(points) / finest.radius) ** config.resolution_power
-        )
-        if (affordable := max(1, size // config.cell_visits)) < budget:
+        neighbourhood = config.cell_radius * _spread(points)
+        least = 0.0 if self._guidance.is_scarce else neighbourhood
+        self._cells = finest = Balls.covering(points, budget, least)
+        self.resolution = min(1.0, neighbourhood / finest.radius) ** config.resolution_power
+        if (affordable := max(1, size // config.cell_visits)) < len(finest):
             self._cells = Balls.covering(points, affordable)
 
     def measure_noise(self, values: ValueScale) -> None:
@@ -197,13 +205,14 @@ class Leverage:
         return {
             "cells": self._cells.state_dict(),
             "resolution": self.resolution,
+            "episodes_at_news": self._episodes_at_news,
             "embedding": self.embedding.state_dict(),
             "arrays": {name: torch.tensor(array) for name, array in arrays.items()},
         }
 
     def load_state_dict(self, state: State) -> None:
         self._cells = (Balls if "centres" in state["cells"] else ExactCells).from_state_dict(state["cells"])
-        self.resolution = state["resolution"]
+        self.resolution, self._episodes_at_news = state["resolution"], state["episodes_at_news"]
         self.embedding.load_state_dict(state["embedding"])
         arrays = {name: tensor.numpy().copy() for name, tensor in state["arrays"].items()}
         size = len(arrays["cell"])

@@ -11,6 +11,7 @@ from mex_torch.settings.constants import DataConfig
 from mex_torch.storage import State
 
 _LONGEST_STRETCH = 1_000  # steps. A longer episode counts as several
+_LEVERAGE_PER_BONUS = 8  # times the horizon, at the default η and weight of V
 _FEWEST_EPISODES = 3  # to compare. In the first, every observation is new
 _MOST_FIRST_VISITS = 0.75  # as a share of the steps. With more, there are no loops to avoid
 
@@ -58,11 +59,16 @@ class EpisodicLeverage:
         return is_first & (replay.next_state[slots] != replay.state[slots])
 
     def of_all_actions(self, slots: np.ndarray) -> np.ndarray:
-        """[batch, actions]: the bonus of the transitions in `slots`, and 0 for the actions not taken."""
-        bonus = np.zeros((len(slots), self._replay.actions), np.float32)
-        size = self._config.first_visit_bonus * self._guidance.need
-        bonus[np.arange(len(slots)), self._replay.action[slots]] = size * self._is_first_visit[slots]
-        return bonus
+        """[batch, actions]: u at the transitions in `slots`, which is 0 for the actions not taken."""
+        leverage = np.zeros((len(slots), self._replay.actions), np.float32)
+        size = (
+            _LEVERAGE_PER_BONUS
+            * self._guidance.horizon
+            * self._config.first_visit_bonus
+            * self._guidance.need
+        )
+        leverage[np.arange(len(slots)), self._replay.action[slots]] = size * self._is_first_visit[slots]
+        return leverage
 
     def repeat_penalties(self, stream: int = 0) -> np.ndarray:
         """[actions]: for having taken each at the stream's current observation, earlier in its episode."""

@@ -220,7 +220,7 @@ class NeuralModel(Hypothesis):
 
     def rescale_inputs(self, factor: Tensor, shift: Tensor) -> None:
         rescale_inputs([self.model, self.decoder], factor, shift)
-        self.model.typical_change[: len(factor)] /= factor
+        self.model.typical_change[: len(factor)] /= factor.masked_fill(factor == 0, 1)
         self.planner.rescale_inputs(factor, shift)
 
     def ignore_features(self, ignored: Tensor) -> None:
@@ -238,9 +238,12 @@ class NeuralModel(Hypothesis):
         """Its densities give no chance to any one state, so it is judged as its planner's Q-function."""
         return self.planner.predictions(step, layer, view, carried)
 
+    def acting_extras(self, experience: Experience) -> Any:
+        return self.planner.acting_extras(experience) if isinstance(self._actions, DiscreteActions) else None
+
     def act(self, view: View) -> Tensor:
-        """The greedy action of the rollouts, with no search beyond it."""
-        return self.planner.greedy_action(view)
+        """The greedy action of the rollouts, with no search beyond it and no noise."""
+        return self.planner.greedy_action(view) if view.extras is None else self.planner.act(view)
 
     def start_values(self, view: View) -> StartValues:
         return self.planner.start_values(view)
