@@ -115,29 +115,20 @@ def test_optimism_is_blind_to_ignored_features_and_to_no_others():
     assert slopes.any(dim=0).tolist() == [True] * 2 + [False] * 16
 
 
-@pytest.mark.slow
-def test_no_network_sees_noise_until_there_are_several_gains_and_it_returns_with_no_jump():
+def test_no_network_sees_noise_until_there_are_several_gains_and_then_its_weights_start_at_zero():
     env = AddIrrelevantFeatures(gymnasium.make("MountainCar-v0"), white=1, drifting=1)
-    agent = Agent("mex-mf", env.observation_space, env.action_space, warm_up_steps=1_400, hidden=[8])
-    probes = np.float32([[-0.5, 0, 0, 0], [-0.5, 0, 2, -2]])
-
-    def values():
-        inputs = agent.learner.experience.observation_scale.normalise(
-            agent.spaces.observations.encode(probes)
-        )
-        return inputs, agent.learner.hypothesis.online(torch.from_numpy(inputs))[0].detach()
-
-    observation, _ = env.reset(seed=0)
+    settings = {"hidden": [8], "updates_per_step": 0.02, "replay_size": 3_000, "learning_rate": 1e-5}
+    agent = Agent("mex-mf", env.observation_space, env.action_space, dither=1, **settings)
+    scale, (observation, _) = agent.learner.experience.observation_scale, env.reset(seed=0)
     for step in range(3_000):
         following, *_ = env.step(action := agent.act(observation))
         agent.observe(observation, action, step > 1_450 and step % 50 == 0, following, False, False)
-        observation, (inputs, outputs) = following, values()
-        if step == 1_600:
-            assert np.array_equal(*inputs) and outputs.any()
-        if step > 1_600 and not np.array_equal(*inputs):
+        observation = following
+        if step > 1_400 and scale.normalise(agent.spaces.observations.encode(observation))[0, 2:].any():
             break
-    assert 2_200 < step < 2_600
-    assert (outputs[0] - outputs[1]).abs().max() < 0.05 * outputs.abs().max()
+    assert 2_300 < step < 2_450  # ten horizons of guided steps
+    sizes = agent.learner.hypothesis.online.layers[0][0][0].abs().amax(dim=1)
+    assert sizes[2:].max() < 1e-3 and sizes[:2].min() > 0.01
 
 
 def test_once_rewards_guide_balls_are_no_finer_than_a_neighbourhood():

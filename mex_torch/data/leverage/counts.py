@@ -182,10 +182,12 @@ class Leverage:
         if not squares.any():
             return
         pooled = math.sqrt(squares.sum() / (size - len(pairs)))
-        # As if each pair had also paid 0 once, since a lone reward may be all noise.
-        own = np.sqrt(
-            squares / visits + np.square((means + rewards[first]).clip(-limit, limit)) / (visits + 1)
-        )
+        # A few rewards may happen to lie close together. So until it has paid the same twice, a pair is
+        # presumed as noisy as those that vary, and as having also paid 0 once.
+        varies = squares > 0
+        presumed = 2 * squares.sum() / (visits[varies] - 1).sum() * (varies | (visits == 1))
+        presumed += np.square((means + rewards[first]).clip(-limit, limit))
+        own = np.sqrt(squares / visits + presumed / (visits + 1))
         noise = np.full((self.cells + 1, self._counts.shape[1]), pooled * math.sqrt(values.horizon))
         noise.flat[pairs] += config.own_noise * values.horizon * own
         self._noise = (config.noise_leverage * noise).astype(np.float32)
