@@ -8,10 +8,10 @@ from mex_torch.errors import MexError
 
 if TYPE_CHECKING:
     from mex_torch.agents.agent import Agent
-    from mex_torch.run.saved_run import load
+    from mex_torch.run.saved_run import load, load_agent
     from mex_torch.run.training import train
 
-__all__ = ["Agent", "MexError", "load", "train"]
+__all__ = ["Agent", "MexError", "load", "load_agent", "train"]
 
 _register()
 
@@ -19,6 +19,7 @@ _register()
 _LAZY = {
     "Agent": "mex_torch.agents.agent",
     "load": "mex_torch.run.saved_run",
+    "load_agent": "mex_torch.run.saved_run",
     "train": "mex_torch.run.training",
 }
 

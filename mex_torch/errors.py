@@ -11,6 +11,8 @@ _OUR_NAMES = {
     "epsilon": "dither",
     "gamma": "discount",
     "lr": "learning_rate",
+    "n_envs": "envs",
+    "num_envs": "envs",
     "net_arch": "hidden",
     "timesteps": "steps",
     "total_timesteps": "steps",

@@ -100,10 +100,9 @@ def test_unusable_observation_spaces_are_refused(space, message):
     [
         (spaces.Box(np.float32([0, -np.inf]), 1), "index 1 are -inf and 1"),
         (spaces.Box(-3e38, 3e38, (1,)), "overflows float32"),
-        (spaces.Tuple([spaces.Discrete(2)]), "is Tuple, which is not supported"),
-        (spaces.MultiBinary(11), "more than 1,024 combinations"),
-        (spaces.MultiDiscrete([2**20] * 4), "more than 1,024 combinations"),
-        (spaces.Box(-128, 127, (2,), np.int8), "more than 1,024 combinations"),
+        (spaces.Tuple([spaces.Text(2)]), "has a Text, which is not supported"),
+        (spaces.Dict(), "is empty"),
+        (spaces.MultiDiscrete([2**20] * 4), "4,194,304 values in all"),
     ],
 )
 def test_unusable_action_spaces_are_refused(space, message):

@@ -61,7 +61,6 @@ def given_as(request, register):
         (ResetGivesNoInfo, "old Gym API"),
         (StepGivesFour, "old Gym API"),
         (NoActionSpace, "action_space is .* gymnasium.spaces"),
-        (lambda: gymnasium.make_vec("CartPole-v1", 2), "is a vector env"),
         (lambda: DummyVecEnv([OneStep]), "is a vector env"),
     ],
 )

@@ -70,7 +70,7 @@ def test_the_penalty_counts_this_episodes_repeats_of_each_action_here():
     agent, episodes = played(env, 625, warm_up_steps=626)
     repeats = np.bincount([action for place, action, _ in episodes[-1] if place == env.place], minlength=3)
     assert repeats.any()
-    np.testing.assert_allclose(agent.learner.experience.episodic.repeat_penalties(), 0.03 * repeats, 1e-6)
+    np.testing.assert_allclose(agent.learner.experience.episodic.repeat_penalties(0), 0.03 * repeats, 1e-6)
 
 
 @pytest.mark.slow

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from mex_torch.envs.actions import DiscreteActions
+from mex_torch.envs.actions import ContinuousActions
 from mex_torch.hypotheses.base import Spaces
 
 # Convolutions are expensive, and their errors on a new image would swamp a narrow gap between actions.
@@ -47,6 +47,6 @@ def by_spaces(spaces: Spaces) -> dict[str, Any]:
     defaults: dict[str, Any] = dict(_IMAGES) if spaces.observations.images else {}
     if features >= _MANY_FEATURES:
         defaults |= _SLOW_TO_SETTLE
-        if not isinstance(spaces.actions, DiscreteActions) and spaces.actions.size > 1:
+        if isinstance(spaces.actions, ContinuousActions) and spaces.actions.size > 1:
             defaults |= _BODY | (_LARGE_BODY if features >= _VERY_MANY_FEATURES else {})
     return defaults

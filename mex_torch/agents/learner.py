@@ -1,7 +1,6 @@
 """A hypothesis, a rule and their data. It works on encoded observations and actions; `Agent` translates."""
 
 import copy
-import math
 import warnings
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -10,7 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from mex_torch.agents import health
 from mex_torch.agents.functions import Functions
+from mex_torch.agents.inheriting import inherited
 from mex_torch.agents.mask_model import MaskModel
 from mex_torch.agents.perception import Perception
 from mex_torch.agents.policy import Policy
@@ -24,7 +25,7 @@ from mex_torch.data.memory import fitting_in_memory
 from mex_torch.data.observation_scale import ObservationScale
 from mex_torch.data.replay import Transition
 from mex_torch.data.tensors import to_tensors
-from mex_torch.errors import Diverged
+from mex_torch.errors import MexError
 from mex_torch.hypotheses.base import Hypothesis, Spaces, StartValues, View
 from mex_torch.networks.optimiser import Adam
 from mex_torch.objective import Terms
@@ -34,9 +35,8 @@ from mex_torch.rules.predictions import Layer, Predictions
 from mex_torch.settings import Settings
 from mex_torch.storage import State
 
-# Values and weights are of order 1, so none that is healthy comes near these.
-_DIVERGED_LOSS, _DIVERGED_WEIGHT = 1e8, 1e4
 _UPDATES_BETWEEN_CHECKS = 100  # a check makes the CPU wait for the device
+_LARGEST_BURST = 256  # of logged transitions
 _LATE_HANDOVER = 1_000  # steps
 
 
@@ -50,13 +50,6 @@ def _in_effect(settings: Settings, rule: type[Rule]) -> Settings:
     return settings.model_copy(update=unused)
 
 
-def _came_from_nan(action: np.ndarray, forbidden: np.ndarray | None) -> bool:
-    if action.ndim:
-        return not math.isfinite(sum(action.tolist()))
-    # Only NaN can win an argmax for a forbidden action.
-    return forbidden is not None and bool(forbidden[action])
-
-
 class Learner:
     """It is built from spaces, never from an env, so it has no route to the true model."""
 
@@ -65,7 +58,7 @@ class Learner:
         self.settings, self._spaces, self._device = settings, spaces, torch.device(settings.device)
         self._rng = np.random.default_rng(seed)
         self._generator = torch.Generator().manual_seed(seed)
-        self._perception = Perception(spaces.observations, settings, self._generator)
+        self._perception = Perception(spaces, settings, self._generator)
         self._new_rule = partial(RULES[rule], settings, self._generator)
         in_effect = _in_effect(settings, RULES[rule])
         self._compiles = settings.compile is True
@@ -79,7 +72,7 @@ class Learner:
         self.rounds, self._schedule = Rounds(settings), Schedule(self.experience, settings)
         self.updates = self._handovers = 0
         self.terms: Terms | None = None  # of the latest update
-        self._memory: np.ndarray | None = None  # the hypothesis's recurrent state, in the episode in progress
+        self._memories: dict[int, np.ndarray] = {}  # the hypothesis's recurrent state, by stream
         self._mask_model: MaskModel | None = None
         # A policy that is held reads observations as it did when its round began.
         self._held_scale: ObservationScale | None = None
@@ -92,12 +85,13 @@ class Learner:
         experience.value_scale = (
             experience.robust_scale if hypothesis.has_robust_units else experience.extreme_scale
         )
-        self._weights = [*self._perception.encoder.parameters(), *hypothesis.parameters()]
+        self._weights = [each for each in self._perception.encoder.parameters() if each.requires_grad]
+        self._weights += hypothesis.parameters()
         self._state = Trained(
             hypothesis, self._perception, Adam(self._weights, settings.learning_rate, settings)
         )
         # A subclass must say so itself, or Python state that it adds would silently be frozen.
-        is_pure = vars(type(hypothesis)).get("is_pure", False)
+        is_pure = vars(type(hypothesis)).get("is_pure", False) and self._spaces.encoder is None
         # Groups come in varying numbers, and so do the rows of an embedding that an update touches.
         self.is_pure = (
             is_pure and settings.bellman_loss != "average" and not self._spaces.observations.indices
@@ -121,52 +115,99 @@ class Learner:
 
     @property
     def _is_warming_up(self) -> bool:
-        return (
-            not self.updates
-            if self.rounds.holds_policy
-            else self.experience.replay.added < self.settings.warm_up_steps
-        )
+        if self.experience.has_inherited:
+            return False
+        if self.rounds.holds_policy:
+            return not self.updates
+        return self.experience.replay.added < self.settings.warm_up_steps
 
-    def act(self, observation: np.ndarray, forbidden: np.ndarray | None) -> np.ndarray:
-        actions, step = self._spaces.actions, self.experience.replay.steps_before(observation)
+    @property
+    def _has_learned(self) -> bool:
+        return bool(self.updates) or self.experience.has_inherited
+
+    def act(self, observation: np.ndarray, forbidden: np.ndarray | None, stream: int = 0) -> np.ndarray:
+        """A stream is one copy of the env."""
+        actions, step = self._spaces.actions, self.experience.replay.steps_before(observation, stream)
         if self._is_warming_up or self.rounds.acts_uniformly(step):
             return actions.sample(self._rng, forbidden)
-        view, extras = (
-            self._host_view(observation, forbidden, step),
-            self.hypothesis.acting_extras(self.experience),
-        )
+        view = self._host_view(observation, forbidden, step, stream)
+        extras = self.hypothesis.acting_extras(self.experience, stream)
         action = self._functions.act.as_array(
             view.features, view.forbidden, view.memory, view.knee, view.is_plain, extras, view=view
         )
-        if _came_from_nan(action, forbidden):
-            raise self._diverged()
+        if health.came_from_nan(action, forbidden):
+            raise health.diverged(self.experience.replay.added)
         dither = self.settings.dither
         return actions.dither(action, dither, self._rng, forbidden) if dither else action
 
-    def observe(self, transition: Transition) -> None:
+    def observe(self, transition: Transition, stream: int = 0) -> None:
         """Stores it, and makes the updates that are due."""
-        step = self.experience.replay.steps_before(transition.observation)
+        step = self.experience.replay.steps_before(transition.observation, stream)
         if not step:
-            self.abandon_episode()
+            self.abandon_episode(stream)
         f = self.hypothesis
-        view = self._host_view(transition.observation, None, step) if f.has_memory else None
-        self.experience.add(transition)
+        view = self._host_view(transition.observation, None, step, stream) if f.has_memory else None
+        self.experience.add(transition, stream)
         f.observe(transition, step, self._latest)
-        if view and not transition.is_last:
-            self._memory = self._functions.remember.as_array(
+        if view and not transition.terminated:
+            self._memories[stream] = self._functions.remember.as_array(
                 view.features, view.memory, transition.action, view=view
             )
         self.rounds.check_length(step + 1)
-        self._learn(ends_episode=transition.is_last)
+        self._learn(transition.is_last, stream)
 
-    def abandon_episode(self) -> None:
-        """The next observation begins an episode, though the last did not end."""
-        if self.experience.replay.in_progress:
-            self.experience.replay.abandon_episode()
-            self._learn(ends_episode=True)
+    def abandon_episode(self, stream: int = 0) -> None:
+        """The stream's next observation begins an episode, though the last did not end."""
+        if stream in self.experience.replay.in_progress:
+            self.experience.replay.abandon_episode(stream)
+            self._learn(True, stream)
 
-    def _learn(self, ends_episode: bool) -> None:
+    def preload(self, transitions: Iterable[Transition]) -> None:
+        """Stores logged transitions before any step of its own. Their updates come with its first steps."""
+        experience, replay = self.experience, self.experience.replay
+        statistics = experience.observation_scale.features.statistics
+        for transition in transitions:
+            step = replay.steps_before(transition.observation)
+            if not step and replay.in_progress:
+                replay.abandon_episode()
+            experience.add(transition)
+            self.hypothesis.observe(transition, step, self._latest)
+            self._schedule.logged = replay.added
+            if (
+                replay.added - experience.counted > min(_LARGEST_BURST, experience.counted // 16)
+                or replay.added == self.settings.warm_up_steps
+            ):
+                self._catch_up()
+        if replay.in_progress:
+            replay.abandon_episode()
+        self._catch_up()
+        self._follow_scale(statistics)
+        self._hold_scale()
+
+    def inherit(self, state: State) -> None:
+        """Starts from the weights and scales in another learner's `state_dict`."""
+        self._adopt_successors(state["handovers"])
+        if not self.hypothesis.can_be_inherited:
+            raise MexError("That run learned a table, which is its data. Use --data, or start afresh.")
+        stored = inherited({name: state[name] for name in ("perception", "hypothesis")})
+        self._perception.load_stored(stored["perception"])
+        self.hypothesis.load_state_dict(stored["hypothesis"])
+        if state["mask_model"]:
+            self._masks().load_state_dict(state["mask_model"])
+        self.experience.inherit(state["experience"])
+        self._hold_scale()
+
+    def _adopt_successors(self, count: int) -> None:
+        self._handovers = count
+        for _ in range(count):
+            self._adopt(self.hypothesis.successor())
+
+    def _learn(self, ends_episode: bool, stream: int) -> None:
         replay, settings = self.experience.replay, self.settings
+        if ends_episode:
+            self._schedule.end_episode(stream)
+        # Streams share one member, which would otherwise change several times in each of their episodes.
+        ends_episode = ends_episode and stream == 0
         ends_round = ends_episode and self.rounds.end_episode(replay.episodes_ended, replay.longest_episode)
         ends_burst = self._schedule.ends_burst(self.hypothesis)
         learns = ends_round if self.rounds.holds_policy else ends_burst
@@ -193,17 +234,18 @@ class Learner:
         if ignored != self.experience.leverage.embedding.ignored.tobytes():
             self._ignore_features()
         self._schedule.add_steps(self.hypothesis, steps)
-        if self.updates and 0 < before * self.settings.knee_leap < scale.knee_in_rewards:
+        if self._has_learned and 0 < before * self.settings.knee_leap < scale.knee_in_rewards:
             self.hypothesis.shrink_values(before / scale.knee_in_rewards)
 
     def _ignore_features(self) -> None:
-        self.hypothesis.ignore_features(
-            torch.tensor(self.experience.leverage.embedding.ignored, device=self._device)
-        )
+        if self._perception.passes_features:
+            ignored = self.experience.leverage.embedding.ignored
+            self.hypothesis.ignore_features(torch.tensor(ignored, device=self._device))
 
     def _follow_scale(self, earlier: np.ndarray) -> None:
         """The networks last read features that were scaled by the `earlier` statistics."""
-        if self.updates and (change := self.experience.observation_scale.features.change_since(earlier)):
+        change = self.experience.observation_scale.features.change_since(earlier)
+        if change and self._has_learned and self._perception.passes_features:
             factor, shift = (torch.tensor(each, dtype=torch.float32, device=self._device) for each in change)
             self.hypothesis.rescale_inputs(factor, shift)
             if self._mask_model:
@@ -249,24 +291,13 @@ class Learner:
             )
 
     def check_health(self) -> None:
-        # One outlier's error may be as large as the data are many.
-        limit = max(_DIVERGED_LOSS, (100 * len(self.experience.replay)) ** 2)
-        loss_is_sane = self.terms is None or self.terms.mean_loss.abs().max() < limit
-        if not (
-            loss_is_sane and all(weights.detach().abs().max() < _DIVERGED_WEIGHT for weights in self._weights)
-        ):
-            raise self._diverged()
+        if not health.is_healthy(self.terms, self._weights, len(self.experience.replay)):
+            raise health.diverged(self.experience.replay.added)
 
-    def _diverged(self) -> Diverged:
-        return Diverged(
-            f"The loss diverged by step {self.experience.replay.added}. The last checkpoint is from before "
-            "that. Start again with a lower --learning-rate, or a higher --eta."
-        )
-
-    def _host_view(self, records: np.ndarray, forbidden: np.ndarray | None, step: int = 0) -> View:
+    def _host_view(self, records: np.ndarray, forbidden: np.ndarray | None, step: int, stream: int) -> View:
         """With arrays in place of tensors, and before the encoder."""
         scale, values = self._held_scale or self.experience.observation_scale, self.experience.value_scale
-        memory: Any = self._memory if step else None
+        memory: Any = self._memories.get(stream) if step else None
         arrays: Any = scale.normalise(records), None if forbidden is None else forbidden[None]
         return View(
             records,
@@ -275,22 +306,23 @@ class Learner:
             values.unit,
             values.horizon,
             np.float64(self.experience.robust_scale.knee),
-            np.bool_(not self.rounds.holds_policy and self._schedule.is_plain_episode()),
+            np.bool_(not self.rounds.holds_policy and self._schedule.is_plain_episode(stream)),
             step,
             memory,
         )
 
     @torch.no_grad()
-    def _view(self, records: np.ndarray, forbidden: np.ndarray | None) -> View:
-        """Of an episode's first observation."""
-        view = self._host_view(records, forbidden)
-        inputs, mask = to_tensors((view.features, view.forbidden), self._device)
-        return view._replace(features=self._perception.encoder(inputs), forbidden=mask)
+    def view(self, records: np.ndarray, forbidden: np.ndarray | None, step: int = 0, stream: int = 0) -> View:
+        view = self._host_view(records, forbidden, step, stream)
+        inputs, mask, memory = to_tensors((view.features, view.forbidden, view.memory), self._device)
+        return view._replace(features=self._perception.encoder(inputs), forbidden=mask, memory=memory)
 
     @torch.no_grad()
-    def start_values(self, observation: np.ndarray, forbidden: np.ndarray | None) -> StartValues:
-        """The discounted return predicted from an episode's first observation, in the env's reward units."""
-        values = self.hypothesis.start_values(self._view(observation, forbidden))
+    def start_values(
+        self, observation: np.ndarray, forbidden: np.ndarray | None, step: int = 0, stream: int = 0
+    ) -> StartValues:
+        """The discounted return predicted from that step of the stream's episode, in the env's rewards."""
+        values = self.hypothesis.start_values(self.view(observation, forbidden, step, stream))
         scale = self.experience.value_scale
         return StartValues(*(value * scale.unit + scale.baseline for value in values))
 
@@ -302,7 +334,7 @@ class Learner:
         """
         answers, carried = [], None
         for step, (layer, records) in enumerate(layers):
-            answer, carried = self.hypothesis.predictions(step, layer, self._view(records, None), carried)
+            answer, carried = self.hypothesis.predictions(step, layer, self.view(records, None), carried)
             answers.append(answer.blank() if self._is_warming_up else answer)
         return answers
 
@@ -331,10 +363,10 @@ class Learner:
             "rule": self.rule.state_dict(),
             "mask_model": self._mask_model.state_dict() if self._mask_model else None,
             "updates": self.updates,
-            "search_updates": self._schedule.search_updates,
+            "schedule": self._schedule.state_dict(),
             "terms": self.terms._asdict() if self.terms else None,
             "experience": self.experience.state_dict(),
-            "memory": None if self._memory is None else torch.from_numpy(self._memory),
+            "memories": {stream: torch.from_numpy(each) for stream, each in self._memories.items()},
             "exploration_step": self.rounds.h,
             "held_scale": self._held_scale.state_dict() if self._held_scale else None,
             "rng": self._rng.bit_generator.state,
@@ -342,11 +374,10 @@ class Learner:
         }
 
     def load_state_dict(self, state: State) -> None:
-        self._perception.load_state_dict(state["perception"])
-        self._handovers, self.updates = state["handovers"], state["updates"]
-        self.rounds.h, self._schedule.search_updates = state["exploration_step"], state["search_updates"]
-        for _ in range(self._handovers):
-            self._adopt(self.hypothesis.successor())
+        self._perception.load_stored(state["perception"])
+        self.updates, self.rounds.h = state["updates"], state["exploration_step"]
+        self._schedule.load_state_dict(state["schedule"])
+        self._adopt_successors(state["handovers"])
         self.hypothesis.load_state_dict(state["hypothesis"])
         self._state.optimiser.load_state_dict(state["optimiser"])
         self.rule.load_state_dict(state["rule"])
@@ -355,7 +386,7 @@ class Learner:
         self.terms = Terms(**copy.deepcopy(state["terms"])) if state["terms"] else None
         self.experience.load_state_dict(state["experience"])
         self._compile_if_due()
-        self._memory = None if state["memory"] is None else state["memory"].numpy().copy()
+        self._memories = {stream: each.numpy().copy() for stream, each in state["memories"].items()}
         if self._held_scale:
             self._held_scale.load_state_dict(state["held_scale"])
         self._rng.bit_generator.state = state["rng"]

@@ -3,11 +3,14 @@
 import torch
 from torch import Tensor, nn
 
+from mex_torch.agents.own_encoder import OwnEncoder
 from mex_torch.data.batch import Batch, within_windows
 from mex_torch.envs.observations import Observations
+from mex_torch.hypotheses.base import Spaces
 from mex_torch.networks import Average
 from mex_torch.networks.encoder import Encoder, Inputs
 from mex_torch.settings import Settings
+from mex_torch.storage import State
 
 
 def encoder_inputs(observations: Observations) -> Inputs:
@@ -15,17 +18,30 @@ def encoder_inputs(observations: Observations) -> Inputs:
 
 
 class Perception(nn.Module):
-    """The encoder, which is trained along with the hypothesis. Plain features pass through it untouched."""
+    """The encoder, which is trained along with the hypothesis. Plain features pass through ours untouched."""
 
-    def __init__(self, observations: Observations, settings: Settings, generator: torch.Generator) -> None:
+    def __init__(self, spaces: Spaces, settings: Settings, generator: torch.Generator) -> None:
         super().__init__()
-        self._features = observations.features
-        self.encodes = bool(observations.images or observations.indices)
-        channels = settings.first_channels, settings.later_channels
-        self.encoder = Encoder(encoder_inputs(observations), settings.hidden[0], channels, generator)
+        observations, channels = spaces.observations, (settings.first_channels, settings.later_channels)
+        self._features, self.passes_features = observations.features, spaces.encoder is None
+        self.encodes = bool(observations.images or observations.indices) or not self.passes_features
+        self.encoder: Encoder | OwnEncoder = (
+            Encoder(encoder_inputs(observations), settings.hidden[0], channels, generator)
+            if spaces.encoder is None
+            else OwnEncoder(spaces.encoder, observations, generator.initial_seed())
+        )
         self.average = Average(self.encoder.to(settings.device), settings)
-        # Averaging a large table would cost far more than learning its few rows that a batch touches.
-        self.average.network.embedding = self.encoder.embedding
+        if isinstance(self.average.network, Encoder):
+            # Averaging a large table would cost far more than learning its few rows that a batch touches.
+            self.average.network.embedding = self.encoder.embedding
+
+    def load_stored(self, state: State) -> None:
+        if isinstance(self.encoder, OwnEncoder):
+            prefix = "encoder."
+            self.encoder.load_stored(
+                {name[len(prefix) :]: each for name, each in state.items() if name.startswith(prefix)}
+            )
+        self.load_state_dict(state)
 
     def encode(self, batch: Batch) -> Batch:
         if not self.encodes:

@@ -6,15 +6,17 @@ from typing import Any
 import gymnasium
 import numpy as np
 import torch
+from torch import nn
 
 from mex_torch import storage
 from mex_torch.agents import table  # noqa: F401 (it registers each family's kind of network)
+from mex_torch.agents.own_encoder import OwnEncoder
 from mex_torch.agents.perception import encoder_inputs
 from mex_torch.data.observation_scale import ObservationScale
 from mex_torch.envs import normalisers
-from mex_torch.envs.actions import Actions, DiscreteActions, actions_from_layout
+from mex_torch.envs.actions import Actions, actions_from_layout
 from mex_torch.envs.observations import Observations
-from mex_torch.errors import BadData
+from mex_torch.errors import BadData, MexError
 from mex_torch.hypotheses.saved import KINDS, FeedForward, SavedNetwork
 from mex_torch.networks import MLP
 from mex_torch.networks.encoder import Encoder
@@ -32,18 +34,18 @@ class Policy:
         observations: Observations,
         actions: Actions,
         scale: ObservationScale,
-        encoder: Encoder,
+        encoder: Encoder | OwnEncoder,
         network: MLP | SavedNetwork,
         mask_network: MLP | None,
         mask_key: str | None,
     ) -> None:
-        self._observations = observations
-        self._actions = actions
-        self._scale = scale
-        self._encoder = encoder
-        self._network = FeedForward(network) if isinstance(network, MLP) else network
-        self._mask_network = FeedForward(mask_network) if mask_network else None
-        self._mask_key = mask_key  # of a Dict observation
+        self.observations = observations
+        self.actions = actions
+        self.scale = scale
+        self.encoder = encoder
+        self.network = FeedForward(network) if isinstance(network, MLP) else network
+        self.mask_network = FeedForward(mask_network) if mask_network else None
+        self.mask_key = mask_key  # of a Dict observation
         self._rng = np.random.default_rng()
         self.normalisers: normalisers.Statistics = []
 
@@ -63,29 +65,27 @@ class Policy:
         env's mask, or a batch of them. Without it, a mask in a Dict observation is used; failing that, a
         policy that was trained with masks avoids the actions that it expects to be forbidden.
         """
-        observations, space = self._observations, self._actions
+        observations, space = self.observations, self.actions
         is_batch = observations.is_batch(observation)
         records = observations.encode(observation) if is_batch else observations.encode_one(observation)
-        features = self._scale.normalise(records)
-        if observations.images or observations.indices:
-            features = self._encoder(torch.from_numpy(features)).numpy()
+        features = self.scale.normalise(records)
+        if observations.images or observations.indices or isinstance(self.encoder, OwnEncoder):
+            features = self.encoder(torch.from_numpy(features)).numpy()
         outputs, memory = self._outputs(records, features, state, episode_start)
         forbidden = None
-        if isinstance(space, DiscreteActions):
-            if action_masks is None and self._mask_key:
-                action_masks = observation[self._mask_key]
+        if space.takes_masks:
+            if action_masks is None and self.mask_key:
+                action_masks = observation[self.mask_key]
             forbidden = self._forbidden(
-                space, features, action_masks if is_batch or action_masks is None else [action_masks]
+                features, action_masks if is_batch or action_masks is None else [action_masks]
             )
-            chosen = (outputs if forbidden is None else np.where(forbidden, -np.inf, outputs)).argmax(axis=1)
-        else:
-            chosen = np.tanh(outputs)
+        chosen = space.choose(outputs, forbidden)
         if not deterministic:
             pairs = zip(chosen, [None] * len(chosen) if forbidden is None else forbidden, strict=True)
             chosen = np.array(
                 [space.dither(action, _SAMPLING_NOISE, self._rng, each) for action, each in pairs]
             )
-        actions = np.array([space.decode(each) for each in chosen]) if is_batch else space.decode(chosen[0])
+        actions = space.decode_batch(chosen) if is_batch else space.decode(chosen[0])
         if memory is None:
             return actions, None
         return actions, torch.cat([memory, as_previous(torch.from_numpy(chosen), space.size)], dim=1).numpy()
@@ -98,12 +98,12 @@ class Policy:
         self, records: np.ndarray, features: np.ndarray, state: Any, episode_start: Any
     ) -> tuple[np.ndarray, torch.Tensor | None]:
         """A state is the network's memory and then the previous action, or zeros at an episode's start."""
-        network = self._network
+        network = self.network
         if isinstance(network, FeedForward):
             return network.outputs(features), None
         if not network.memory_size:
             return network.step(records, torch.tensor(features), _NOTHING, _NOTHING)[0].numpy(), None
-        sizes = [network.memory_size, self._actions.size + 1]
+        sizes = [network.memory_size, self.actions.size + 1]
         shape = len(records), sum(sizes)
         if state is not None and getattr(state, "shape", None) != shape:
             raise BadData(f"state must be None or what predict last gave, an array of shape {shape}")
@@ -118,47 +118,61 @@ class Policy:
         outputs, memory = network.step(records, torch.tensor(features), previous, memory)
         return outputs.numpy(), memory
 
-    def _forbidden(self, actions: DiscreteActions, features: np.ndarray, masks: Any) -> np.ndarray | None:
+    def _forbidden(self, features: np.ndarray, masks: Any) -> np.ndarray | None:
         """[batch, actions], or None if all are allowed."""
         if masks is not None:
             if len(masks) != len(features):
                 raise BadData(f"action_masks has {len(masks)} rows for {len(features)} observations")
-            return np.array([actions.forbidden(mask) for mask in masks])
-        if self._mask_network is None:
+            return np.array([self.actions.forbidden(mask) for mask in masks])
+        if self.mask_network is None:
             return None
-        log_odds = self._mask_network.outputs(features)
+        log_odds = self.mask_network.outputs(features)
         # The likeliest action to be allowed always is, so that there is one.
         return log_odds > log_odds.min(axis=1, keepdims=True).clip(min=0)
 
     def state_dict(self) -> storage.State:
-        encoder = self._encoder
+        encoder = self.encoder
+        shape = {"width": encoder.width, "channels": encoder.channels} if isinstance(encoder, Encoder) else {}
         return {
-            "observations": self._observations.layout,
-            "actions": self._actions.layout,
-            "scale": self._scale.state_dict(),
-            "encoder": {
-                "width": encoder.width,
-                "channels": encoder.channels,
-                "weights": dict(encoder.state_dict()),
-            },
-            self._network.kind: dict(self._network.state_dict()),
-            "mask_network": dict(self._mask_network.state_dict()) if self._mask_network else None,
-            "mask_key": self._mask_key,
+            "observations": self.observations.layout,
+            "observation_dtypes": self.observations.dtypes,
+            "actions": self.actions.layout,
+            "scale": self.scale.state_dict(),
+            "encoder": {"weights": dict(encoder.state_dict()), "is_own": not shape, **shape},
+            self.network.kind: dict(self.network.state_dict()),
+            "mask_network": dict(self.mask_network.state_dict()) if self.mask_network else None,
+            "mask_key": self.mask_key,
             "normalisers": self.normalisers,
         }
 
 
-def from_state_dict(state: storage.State) -> Policy:
+def _stored_encoder(
+    stored: storage.State, observations: Observations, module: nn.Module | None
+) -> Encoder | OwnEncoder:
+    if not stored["is_own"]:
+        if module is not None:
+            raise MexError("This policy has no encoder of your own. Drop that argument.")
+        encoder = Encoder(
+            encoder_inputs(observations), stored["width"], stored["channels"], torch.Generator()
+        )
+        encoder.load_state_dict(stored["weights"])
+        return encoder
+    if module is None:
+        raise MexError(
+            "This policy has your own encoder, whose code is not stored. Pass it, with encoder= or --encoder."
+        )
+    own = OwnEncoder(module, observations)
+    own.load_stored(stored["weights"])
+    return own
+
+
+def from_state_dict(state: storage.State, module: nn.Module | None = None) -> Policy:
+    """`module` is the user's own encoder, if the policy has one. Its weights are not used."""
     observations = Observations(state["observations"])
+    observations.dtypes = state["observation_dtypes"] or observations.dtypes
     scale = ObservationScale(observations)
     scale.load_state_dict(state["scale"])
-    encoder = Encoder(
-        encoder_inputs(observations),
-        state["encoder"]["width"],
-        state["encoder"]["channels"],
-        torch.Generator(),
-    )
-    encoder.load_state_dict(state["encoder"]["weights"])
+    encoder = _stored_encoder(state["encoder"], observations, module)
     (kind,) = KINDS.keys() & state.keys()
     policy = Policy(
         observations,

@@ -5,6 +5,7 @@ import math
 from mex_torch.data.experience import Experience
 from mex_torch.hypotheses.base import Hypothesis
 from mex_torch.settings import Settings
+from mex_torch.storage import State
 
 
 class Schedule:
@@ -12,7 +13,14 @@ class Schedule:
 
     def __init__(self, experience: Experience, settings: Settings) -> None:
         self._experience, self._settings = experience, settings
-        self.search_updates = 0.0  # those that are due beyond the usual ones, for steps without guidance
+        self._search_updates = 0.0  # those that are due beyond the usual ones, for steps without guidance
+        self._episodes: dict[int, int] = {}  # that have ended, by stream
+        self.logged = 0  # transitions that came before the agent's own
+
+    @property
+    def _start(self) -> int:
+        """The transitions that come before the first update."""
+        return max(self._settings.warm_up_steps, self.logged)
 
     def ends_burst(self, f: Hypothesis) -> bool:
         replay, settings = self._experience.replay, self._settings
@@ -23,32 +31,45 @@ class Schedule:
 
     def add_steps(self, f: Hypothesis, steps: int) -> None:
         """While optimism is all that guides, the networks' pace limits the search, and not the data."""
-        experience, settings = self._experience, self._settings
+        experience, added = self._experience, self._experience.replay.added
         if f.adapts_update_rate and experience.guidance.is_scarce:
-            added, rate = (
-                experience.replay.added,
-                1 if experience.leverage.is_exact else settings.search_update_rate,
-            )
-            before = max(added - steps, min(added, settings.warm_up_steps))
+            rate = 1 if experience.leverage.is_exact else self._settings.search_update_rate
+            before = max(added - steps, min(added, self._start))
             usual = self._usual(f, added) - self._usual(f, before)
-            self.search_updates += max(0.0, (added - before) * rate - usual)
+            self._search_updates += max(0.0, (added - before) * rate - usual)
 
     def updates_due(self, f: Hypothesis) -> int:
         """In all, by now."""
         settings, added = self._settings, self._experience.replay.added
+        steps = added - self._start
+        for_logged = min(
+            settings.data_updates * self.logged,
+            settings.data_most_updates,
+            settings.data_update_rate * max(0, steps),
+        )
         if settings.updates_per_step != "auto":
-            return int((added - settings.warm_up_steps) * settings.updates_per_step)
-        return int(self._usual(f, added) + self.search_updates)
+            return int(steps * settings.updates_per_step) + for_logged
+        return int(self._usual(f, added) + self._search_updates) + for_logged
 
     def _usual(self, f: Hypothesis, added: int) -> float:
-        steps = added - self._settings.warm_up_steps
+        steps = added - self._start
         return steps - f.adapts_update_rate * max(0, steps - self._settings.full_rate_steps) / 2
 
-    def is_plain_episode(self) -> bool:
+    def end_episode(self, stream: int) -> None:
+        self._episodes[stream] = self._episodes.get(stream, 0) + 1
+
+    def is_plain_episode(self, stream: int = 0) -> bool:
         """Q's own mistakes are corrected only where it plays. It plays more as optimism finds less."""
         experience, every = self._experience, self._settings.plain_every
         if not (every and experience.robust_scale.has_gained):
             return False
-        turn, place = divmod(experience.replay.episodes_ended, every)
+        turn, place = divmod(self._episodes.get(stream, 0) + stream, every)
         rest = math.isqrt(experience.leverage.episodes_without_news // self._settings.optimism_patience)
         return place == every - 1 or turn % (1 + rest) > 0
+
+    def state_dict(self) -> State:
+        return {"search_updates": self._search_updates, "episodes": self._episodes, "logged": self.logged}
+
+    def load_state_dict(self, state: State) -> None:
+        self._search_updates, self.logged = state["search_updates"], state["logged"]
+        self._episodes = dict(state["episodes"])

@@ -25,7 +25,7 @@ HypothesisClass = Callable[[Spaces, Settings, torch.Generator], Hypothesis]
 def _model(spaces: Spaces, settings: Settings, generator: torch.Generator) -> Hypothesis:
     """A table if the spaces allow one. It hands over to networks if the states prove too many."""
     neural = partial(NeuralModel, spaces, settings, generator)
-    if isinstance(spaces.actions, DiscreteActions) and not spaces.observations.images:
+    if isinstance(spaces.actions, DiscreteActions) and not (spaces.observations.images or settings.encoder):
         return TabularModel(spaces, settings, generator, successor=neural)
     return neural()
 

@@ -33,6 +33,8 @@ def unused_by_agent(learner: Learner) -> Reasons:
     may_hand_over = type(f).successor is not Hypothesis.successor
     if learner.settings.compile is True and not (learner.is_pure or may_hand_over):
         unused["compile"] = "this agent's update cannot be recorded"
+    if f.needs_finite_spaces:
+        unused["encoder"] = "this class tells observations apart exactly"
     if learner.settings.bellman_loss != "average":
         unused["batch_episodes"] = "it is for --bellman-loss average"
     return unused

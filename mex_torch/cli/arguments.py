@@ -29,6 +29,10 @@ _METAVARS = {
     "env": "ID",
     "env_kwargs": "JSON",
     "device": "NAME",
+    "data": "FILE",
+    "init": "RUN",
+    "encoder": "MODULE:NAME",
+    "map_features": "I",
     "hidden": "WIDTH",
     "horizon": "H",
     "wrappers": "MODULE:NAME",
@@ -85,8 +89,20 @@ def parser() -> argparse.ArgumentParser:
     evaluate.add_argument("--best", action="store_true", help="play the best policy, not the final one")
     evaluate.add_argument("--gif", type=Path, metavar="FILE", help="write the first episode as a GIF")
     task = ("env", "horizon", "env_kwargs", "wrappers", "action_mask")
-    for name in ("eval_episodes", "eval_max_steps", "seed", *task):
+    for name in ("eval_episodes", "eval_max_steps", "seed", *task, "encoder"):
         _add_setting(evaluate, name, Settings.model_fields[name].description)
+
+    export = subcommands.add_parser(
+        "export",
+        help="write a run's policy as ONNX",
+        description="Write a run's saved policy as an ONNX file, with its scaling and action bounds inside.",
+        **shared,
+    )
+    export.set_defaults(command=commands.export)
+    export.add_argument("run_dir", type=Path, metavar="RUN", help="a run folder")
+    export.add_argument("--out", type=Path, required=True, metavar="FILE.onnx", help="where it goes")
+    export.add_argument("--best", action="store_true", help="take the best policy, not the final one")
+    _add_setting(export, "encoder", "the run's own encoder, if that was passed from Python")
 
     inspect = subcommands.add_parser(
         "inspect",
@@ -134,7 +150,14 @@ def parser() -> argparse.ArgumentParser:
     )
     report.set_defaults(command=commands.report)
     report.add_argument("folder", type=Path, metavar="DIR", help="a sweep's folder, or any that holds runs")
-    for command in (train, evaluate, sweep):
+    report.add_argument(
+        "--label",
+        nargs=2,
+        action="append",
+        metavar=("NAME", "LABEL"),
+        help="show the method or task NAME as LABEL. Repeat it for others",
+    )
+    for command in (train, evaluate, export, sweep):
         command.add_argument(
             "--trust", action="store_true", help="let a run folder or file import and call whatever it names"
         )
@@ -156,7 +179,7 @@ def _add_all_settings(parser: argparse.ArgumentParser, swept: bool) -> None:
 
 
 def _default_text(default: Any) -> str:
-    return (" ".join(map(str, default)) or "none") if isinstance(default, tuple) else str(default)
+    return (" ".join(map(str, default)) or "none") if isinstance(default, tuple) else str(default) or "none"
 
 
 def _add_setting(

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -61,7 +62,10 @@ def _trust_flag(run_dir: Path) -> list[str]:
 
     try:
         trust.check(
-            RunFolder(run_dir).read_settings(), ("env", "wrappers"), run_dir / CONFIG_FILE, is_run=True
+            RunFolder(run_dir).read_settings(),
+            ("env", "wrappers", "encoder"),
+            run_dir / CONFIG_FILE,
+            is_run=True,
         )
     except MexError as error:
         return ["--trust"] if isinstance(error, trust.Untrusted) else []
@@ -76,6 +80,22 @@ def evaluate(
     print(f"return {evaluate_run(run_dir, best, gif, changes, trust)}")
     if gif is not None:
         print(f"The first episode is in {gif}.")
+    return 0
+
+
+def export(
+    run_dir: Path, out: Path, best: bool = False, encoder: str | None = None, trust: bool = False
+) -> int:
+    from mex_torch.run.export import export as export_policy
+    from mex_torch.run.saved_run import load_with_its_encoder
+
+    module = export_policy(load_with_its_encoder(run_dir, best, encoder, trust), out)
+    lines = [f"Wrote {out}. In onnxruntime it acts as predict does."]
+    lines += [
+        f"  Input:   {name}, {dtype} [{', '.join(map(str, ['batch', *shape]))}]"
+        for name, shape, dtype in module.inputs
+    ]
+    _say("\n".join(map(printable, [*lines, *(f"  Output:  {name}" for name in module.outputs)])))
     return 0
 
 
@@ -123,10 +143,10 @@ def sweep(
     return 1 if outcome.failed else 0
 
 
-def report(folder: Path) -> int:
+def report(folder: Path, label: Sequence[Sequence[str]] = ()) -> int:
     from mex_torch.report.writing import write_report
 
-    _say(write_report(folder))
+    _say(write_report(folder, {old: new for old, new in label}))
     return 0
 
 

@@ -41,10 +41,11 @@ class CountedReplay:
         self.value_scale: ValueScale = self.robust_scale  # whichever the hypothesis works in
         self.guidance = Guidance(self.replay, self.robust_scale, settings)
         self.leverage = Leverage(self.replay, self.guidance, observations, actions.bins, settings, has_memory)
-        self.episodic = EpisodicLeverage(self.replay, self.guidance, settings)
+        self.episodic = EpisodicLeverage(self.replay, self.guidance, settings, settings.envs)
         self.observation_scale = ObservationScale(observations)
         self._next_redraw = self._next_calibration = 1
         self._calibration_rows = max(64, min(_CALIBRATION_ROWS, 2**21 // observations.dtype.itemsize))
+        self.has_inherited = False  # whether the scales began as another run's
         self.counted = 0  # the transitions that the observation scale and the leverage have taken in
 
     @property
@@ -81,23 +82,26 @@ class CountedReplay:
         # With few gains, a network would tell the lucky episodes by their noise, and learn nothing else.
         self.observation_scale.features.hide(self.leverage.embedding.ignored & self.guidance.has_few_gains)
 
-    def _fair_sample(self, most: int) -> np.ndarray:
+    def fair_sample(self, most: int) -> np.ndarray:
         """Slots, spaced by the golden ratio, which falls in step with no episode length."""
         return np.unique((np.arange(most) * _GOLDEN_RATIO % 1 * len(self.replay)).astype(int))
 
     def _calibrate(self, has_news: bool) -> None:
         """Whenever the data have grown by a tenth, at the end of the warm-up, and after a surprise."""
         replay, size, warm_up = self.replay, len(self.replay), self._settings.warm_up_steps
-        is_due, is_warming_up = replay.added >= self._next_calibration, self._next_calibration <= warm_up
+        if self.has_inherited and replay.added < warm_up:
+            return
+        is_due = replay.added >= self._next_calibration
+        is_warming_up = self._next_calibration <= warm_up and not self.has_inherited
         if is_due or has_news:
             latest = replay.slots(np.arange(min(size, self._settings.burst_steps)))
-            slots = np.union1d(self._fair_sample(self._calibration_rows), latest)
+            slots = np.union1d(self.fair_sample(self._calibration_rows), latest)
             self.observation_scale.calibrate(
                 replay.observations.take(replay.state[slots]), self._settings, is_warming_up
             )
         if is_due or self.robust_scale.is_stale:
             self.robust_scale.calibrate(replay.reward[:size], replay.terminated[:size], is_warming_up)
-            self.guidance.judge_costs(self._fair_sample(_JUDGED_REWARDS))
+            self.guidance.judge_costs(self.fair_sample(_JUDGED_REWARDS))
         if is_due:
             following = replay.added + size // 10 + 1
             self._next_calibration = min(following, warm_up) if replay.added < warm_up else following
@@ -109,7 +113,15 @@ class CountedReplay:
     def check_memory(self) -> None:
         """The episodes so far show how many observations a full replay will hold."""
         if self.replay.added < self.replay.capacity:
+            self.memory.bytes_per_row = self.replay.observations.bytes_per_row
             self.memory.check(self.replay.capacity, self._rows_per_transition, self.leverage.cells)
+
+    def inherit(self, state: State) -> None:
+        """The scales in another's `state_dict`, and nothing of its data."""
+        self.observation_scale.load_state_dict(state["observation_scale"])
+        self.extreme_scale.load_state_dict(state["value_scale"])
+        self.robust_scale.inherit(state["robust_scale"])
+        self.has_inherited = True
 
     def state_dict(self) -> State:
         return {
@@ -123,6 +135,7 @@ class CountedReplay:
             "next_calibration": self._next_calibration,
             "next_redraw": self._next_redraw,
             "counted": self.counted,
+            "has_inherited": self.has_inherited,
         }
 
     def load_state_dict(self, state: State) -> None:
@@ -136,5 +149,5 @@ class CountedReplay:
         self.episodic.load_state_dict(state["episodic"])
         self.extreme_scale.load_state_dict(state["value_scale"])
         self.robust_scale.load_state_dict(state["robust_scale"])
-        self._next_calibration = state["next_calibration"]
+        self._next_calibration, self.has_inherited = state["next_calibration"], state["has_inherited"]
         self._next_redraw, self.counted = state["next_redraw"], state["counted"]

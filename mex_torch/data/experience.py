@@ -10,6 +10,7 @@ import torch
 from mex_torch.data.batch import Batch, Later, Windows
 from mex_torch.data.counted_replay import CountedReplay
 from mex_torch.data.device_rows import DeviceRows
+from mex_torch.data.observation_table import ObservationTable
 from mex_torch.data.one_hot_rows import OneHotRows
 from mex_torch.data.replay import Episode, Transition
 from mex_torch.data.sampler import Sampler, Sequences
@@ -71,9 +72,11 @@ class Experience(CountedReplay):
         self._discounts = np.array([settings.discount, 0], np.float32)
         self.sampler = Sampler(self.replay, self.leverage, self.guidance, settings, rng, in_windows)
         device = torch.device(settings.device)
-        is_on_device = _is_remote(device) and not observations.indices
-        self._device_rows = DeviceRows(self.replay.observations, device) if is_on_device else None
+        table, self._device_rows = self.replay.observations, None
+        if _is_remote(device) and not observations.indices and isinstance(table, ObservationTable):
+            self._device_rows = DeviceRows(table, device)
         self._one_hot = OneHotRows(self.replay.observations, observations, self.replay.most_rows)
+        self._one_hot.is_usable &= not settings.encoder
         self._starts: deque[tuple[bytes, np.ndarray]] = deque(maxlen=settings.remembered_starts)
         self._width = observations.features + observations.pixels + actions.bins  # of a batch's row
 
@@ -193,7 +196,8 @@ class Experience(CountedReplay):
             fields["later"] = Later._make(each if each is None else each[:, 1:] for each in columns)
         if forbidden is not None:
             fields |= {"forbidden": replay.forbidden(slots, 0), "next_forbidden": forbidden[:, 0]}
-            fields["leverage"][fields["forbidden"]] = 0
+            if actions.ndim == 2:  # each is a bin
+                fields["leverage"][fields["forbidden"]] = 0
         if self._settings.value_term == "literal":
             fields |= self._start_fields()
         return Batch(**fields)

@@ -40,7 +40,11 @@ class Guidance:
     @property
     def is_scarce(self) -> bool:
         """Whether few steps are guided, in number and as a share."""
-        return self.steps < min(self._replay.added / 2, self._config.scarce_horizons * self._values.horizon)
+        return self._are_few and self.steps < self._replay.added / 2
+
+    @property
+    def _are_few(self) -> bool:
+        return self.steps < self._config.scarce_horizons * self.horizon
 
     @property
     def has_few_gains(self) -> bool:
@@ -61,10 +65,10 @@ class Guidance:
         for number in news.tolist():
             self._led_to_gains += min(number - self._latest, self._values.horizon)
             self._latest = number
-        if self.is_scarce:
+        if self._are_few:  # demonstrations become scarce only once the agent's own steps outnumber them
             self._lucky.extend(numbers[rewards > 0].tolist())
         oldest = (
-            max(replay.oldest, replay.added - self._config.lucky_steps) if self.is_scarce else replay.added
+            max(replay.oldest, replay.added - self._config.lucky_steps) if self._are_few else replay.added
         )
         while self._lucky and self._lucky[0] < oldest:
             self._lucky.popleft()
@@ -101,7 +105,7 @@ class Guidance:
 
     def lead_ups(self, rng: np.random.Generator, batches: int, size: int) -> np.ndarray:
         """[batches, up to size]: the slots of steps that led to a lucky gain, and mostly of the last few."""
-        if not (self._lucky and size):
+        if not (self._lucky and size and self.is_scarce):
             return np.zeros((batches, 0), np.int64)
         gains = rng.choice(self._lucky, batches * size) % self._replay.capacity
         reach = np.minimum(self._replay.step[gains] + 1, self._values.horizon)

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 import torch
 
+from mex_torch.data.frame_table import least_bytes_per_row
 from mex_torch.envs.actions import Actions
 from mex_torch.envs.observations import Observations
 from mex_torch.errors import MexError
@@ -37,6 +38,7 @@ class MemoryEstimate:
         floats = _FLOATS_PER_ROW * settings.batch_size + _FLOATS_PER_UNIT * settings.hidden[-1]
         self._update_bytes = 4 * settings.members * actions.size * floats
         self._update_bytes += _BYTES_PER_EMBEDDED_WEIGHT * observations.categories * settings.hidden[0]
+        self.bytes_per_row = least_bytes_per_row(observations)  # until a replay has shown it
         self._runs = machine.runs_at_once()
         self._limit = machine.memory() / self._runs
 
@@ -45,7 +47,7 @@ class MemoryEstimate:
         distinct = self._observations.distinct
         likely_cells = distinct if 2 * distinct <= capacity else min(capacity, 4 * math.sqrt(capacity) + 256)
         per_transition = _BYTES_PER_TRANSITION + self._actions.dtype.itemsize + self._actions.size / 4
-        per_observation = _BYTES_PER_OBSERVATION + self._observations.dtype.itemsize
+        per_observation = _BYTES_PER_OBSERVATION + self.bytes_per_row
         return (
             capacity * per_transition
             + min(capacity * rows_per_transition, distinct) * per_observation

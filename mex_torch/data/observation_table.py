@@ -8,6 +8,7 @@ import torch
 from mex_torch.storage import State
 
 _GROWTH = 1.25
+_BYTES_LOADED_AT_ONCE = 2**25  # so that resuming needs no room for a second copy
 _LONGEST_KEY = 32  # bytes. Up to this, an observation is its own key
 
 
@@ -36,6 +37,10 @@ class ObservationTable:
     @property
     def capacity(self) -> int:
         return len(self._bytes)
+
+    @property
+    def bytes_per_row(self) -> float:
+        return self._dtype.itemsize
 
     def take(self, rows: np.ndarray) -> np.ndarray:
         return np.frombuffer(self._bytes.take(rows, axis=0), self._dtype)
@@ -84,7 +89,10 @@ class ObservationTable:
 
     def load_state_dict(self, state: State) -> None:
         self._make_room(len(state["rows"]))
-        self._bytes[: len(state["rows"])] = state["rows"].numpy()
+        at_once = max(1, _BYTES_LOADED_AT_ONCE // self._dtype.itemsize)
+        for first in range(0, len(state["rows"]), at_once):
+            rows = state["rows"][first : first + at_once].numpy()
+            self._bytes[first : first + len(rows)] = rows
         self._references = state["references"].tolist()
         self._free_rows = list(state["free_rows"])
         self._row_of = {

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from mex_torch.data.frame_table import FrameTable
 from mex_torch.data.observation_table import ObservationTable
 from mex_torch.envs.observations import Observations
 
@@ -12,7 +13,9 @@ _NUMBERS_AT_ONCE = 2**20
 class OneHotRows:
     """`is_usable` lasts until an observation is neither one-hot nor all zeros."""
 
-    def __init__(self, table: ObservationTable, observations: Observations, most_rows: int) -> None:
+    def __init__(
+        self, table: ObservationTable | FrameTable, observations: Observations, most_rows: int
+    ) -> None:
         self._table, self._features = table, observations.features
         self.is_usable = self._features >= _FEWEST_FEATURES and not (
             observations.pixels or observations.indices

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from mex_torch.data.chains import Chains
+from mex_torch.data.frame_table import FrameTable, has_stacks
 from mex_torch.data.observation_table import ObservationTable
 from mex_torch.envs.actions import Actions
 from mex_torch.envs.observations import Observations
@@ -60,7 +61,12 @@ class Replay:
         self.in_progress: dict[int, Episode] = {}  # by stream
         self.masked = False  # whether any action has ever been forbidden
         self.most_rows = int(min(observations.distinct, 2 * capacity))
-        self.observations = ObservationTable(observations.dtype, self._rows_to_reserve(1))
+        rows = self._rows_to_reserve(1)
+        self.observations: ObservationTable | FrameTable = (
+            FrameTable(observations, rows)
+            if has_stacks(observations)
+            else ObservationTable(observations.dtype, rows)
+        )
         self.state, self.next_state = np.zeros((2, capacity), np.int64)
         self.episode, self.step = np.zeros((2, capacity), np.int64)
         self.terminated, self.truncated = np.zeros((2, capacity), np.bool_)
@@ -85,8 +91,9 @@ class Replay:
 
     def reserve(self, rows_per_transition: float) -> None:
         """Early, while the table is small: growing it later would need room for two full copies."""
-        if self.capacity * rows_per_transition > self.observations.capacity:
-            self.observations.reserve(self._rows_to_reserve(rows_per_transition))
+        table = self.observations
+        is_short = self.capacity * rows_per_transition > table.capacity
+        table.reserve(self._rows_to_reserve(rows_per_transition) if is_short else table.capacity)
 
     def steps_before(self, observation: np.ndarray, stream: int = 0) -> int:
         """Of the stream's episode. It is 0 if `observation` is not where that left off."""

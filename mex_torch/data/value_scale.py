@@ -84,6 +84,7 @@ class RobustValueScale(ValueScale):
         super().__init__(settings)
         self.offset = self._unit = self._typical_return = self._knee = self._lowest = self._highest = 0.0
         self._highest_ongoing = 0.0  # of the rewards that did not end an episode
+        self._gain = self._inherited_gain = 0.0  # the median one, here and in the run that this began from
         self._largest_two = [0.0, 0.0]  # sizes of rewards, in ascending order
         self._shortest = math.inf  # of the episodes that terminated
         self._was_truncated = False
@@ -149,6 +150,8 @@ class RobustValueScale(ValueScale):
             self._highest_ongoing = float(rewards[~terminated].max(initial=0))
             self._largest_two = np.sort(np.append([0.0], abs(rewards)))[-2:].tolist()
         gains, costs = rewards[rewards > 0], -rewards[rewards < 0]
+        if self._inherited_gain and len(gains) < 2:  # or the networks' values would lose their meaning
+            gains = np.append(gains, [self._inherited_gain] * 2)
         if not len(gains) + len(costs):
             self._unit = self._typical_return = self._knee = 0.0
             return
@@ -162,7 +165,7 @@ class RobustValueScale(ValueScale):
         self._typical_return = max(
             typical, self.horizon * mean_size, 0.0 if is_warming_up else min(self._typical_return, largest)
         )
-        self._unit = max(gain, self._typical_return)
+        self._unit, self._gain = max(gain, self._typical_return), gain if len(gains) else 0.0
         # Far above the knee, small errors in a network's output are large ones in a sparse reward's value.
         is_credible = len(gains) > 1 or (rewards[terminated] > 0).any()  # a fault seldom ends an episode
         self._knee = max(config.knee_share * self._typical_return, gain if is_credible else 0.0)
@@ -220,6 +223,10 @@ class RobustValueScale(ValueScale):
         for name in _STORED:
             setattr(self, name, state[name.lstrip("_")])
 
+    def inherit(self, state: State) -> None:
+        self.load_state_dict(state)
+        self._inherited_gain = self._gain
+
 
 _STORED = (
     "offset",
@@ -227,6 +234,8 @@ _STORED = (
     "_unit",
     "_typical_return",
     "_knee",
+    "_gain",
+    "_inherited_gain",
     "_lowest",
     "_highest",
     "_highest_ongoing",

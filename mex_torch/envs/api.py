@@ -18,6 +18,8 @@ OLD_API = (
     "(observation, info) and step(action) returning (observation, reward, terminated, truncated, info)."
 )
 
+_LARGEST_FIGURE = 1e38  # TensorBoard keeps float32
+
 # How the old API fails on its way through Gymnasium's wrappers.
 _OLD_API_SYMPTOM = re.compile(r"values to unpack \(expected [25]|cannot unpack|argument 'seed'")
 
@@ -75,6 +77,19 @@ def checked_reward(reward: Any) -> float:
     if not math.isfinite(value):
         raise BadData(f"reward is {' '.join(str(reward).split())}, not one finite number")
     return value
+
+
+def numbers_in(info: dict[str, Any]) -> dict[str, Any]:
+    """Its entries that are one finite number or boolean, as Python's own."""
+    scalars = ((key, value) for key, value in info.items() if getattr(value, "shape", ()) == ())
+    plain = {
+        key: value.item() if hasattr(value, "item") else value for key, value in scalars if type(key) is str
+    }
+    return {
+        key: value
+        for key, value in plain.items()
+        if type(value) in (bool, int, float) and abs(value) < _LARGEST_FIGURE
+    }
 
 
 def checked_flag(name: str, value: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Finding the modules and wrappers that settings name."""
+"""Finding the modules, wrappers and encoders that settings name."""
 
 import ast
 import importlib.machinery
@@ -45,14 +45,12 @@ def _in_current_folder(package: str) -> list[Path]:
     return [path for name in names if (path := Path.cwd() / name).exists()]
 
 
-def find_wrapper(name: str) -> Callable[..., Any]:
+def find_callable(name: str, kind: str = "wrapper") -> Callable[..., Any]:
     """`name` is MODULE:NAME, with or without arguments."""
     module_name, _, attribute = name.partition("(")[0].partition(":")
-    module = import_module(module_name, f"Cannot find wrapper {name!r}")
+    module = import_module(module_name, f"Cannot find {kind} {name!r}")
     if not callable(wrapper := getattr(module, attribute, None)):
-        raise unknown_name(
-            "wrapper", attribute, (known for known in dir(module) if not known.startswith("_"))
-        )
+        raise unknown_name(kind, attribute, (known for known in dir(module) if not known.startswith("_")))
     return wrapper
 
 

@@ -9,24 +9,29 @@ from typing import Any
 
 import gymnasium
 from gymnasium.envs.registration import load_env_creator
+from gymnasium.vector import VectorEnv
 from gymnasium.wrappers import TimeLimit
 
 from mex_torch.envs import arguments
 from mex_torch.envs.api import OLD_API, traceback_modules
 from mex_torch.envs.identity import TIME_LIMIT, Identity
-from mex_torch.envs.importing import find_wrapper, import_module, wrapper_arguments
+from mex_torch.envs.importing import find_callable, import_module, wrapper_arguments
 from mex_torch.envs.known import FiniteHorizon, time_limit
 from mex_torch.envs.layers import layers
 from mex_torch.envs.masks import expose_hidden_mask
 from mex_torch.envs.randomness import seeded_globals
 from mex_torch.envs.registry import MODEL_FILES, find_spec, takes_horizon
 from mex_torch.envs.sampled import SampledEnv
+from mex_torch.envs.vector import as_single
 from mex_torch.errors import MexError
 from mex_torch.settings import PYTHON_OBJECT, Settings
 
-EnvSource = str | gymnasium.Env | Callable[..., gymnasium.Env]
+EnvSource = str | gymnasium.Env | VectorEnv | Callable[..., gymnasium.Env | VectorEnv]
 
-_VECTOR_ENV = "The env is a vector env. Pass a single env, or a function that makes one."
+_VECTOR_ENV = (
+    "The env is a vector env of a kind that cannot be used. Give a single env with --envs, "
+    "or pass a gymnasium.vector.VectorEnv from Python."
+)
 
 # Gymnasium's extras, by the module whose absence shows that one is missing.
 _EXTRAS = {"mujoco": "mujoco", "imageio": "mujoco", "glfw": "mujoco", "Box2D": "box2d", "jax": "jax"}
@@ -78,6 +83,12 @@ def _from_source(source: EnvSource, settings: Settings, is_new: bool) -> gymnasi
         env = source(**arguments.prepared(settings.env_kwargs, source, is_new))
     elif settings.env_kwargs:
         raise MexError("env_kwargs cannot be applied to an env instance. Pass an id or a factory.")
+    if isinstance(env, VectorEnv):
+        if settings.wrappers or settings.horizon != "auto" or settings.measure != "off":
+            raise MexError(
+                "A vector env takes no wrappers, horizon or measure. Pass a single env, with envs=."
+            )
+        return as_single(env)
     return _checked(env)
 
 
@@ -172,7 +183,7 @@ def _explain(error: BaseException, env_id: str) -> MexError:
 
 
 def _wrap(env: gymnasium.Env, name: str, is_new: bool) -> gymnasium.Env:
-    (positional, keywords), wrapper = wrapper_arguments(name), find_wrapper(name)
+    (positional, keywords), wrapper = wrapper_arguments(name), find_callable(name)
     keywords = arguments.prepared(keywords, wrapper, is_new, positional)
     try:
         return wrapper(env, *positional, **keywords)

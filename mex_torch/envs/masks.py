@@ -19,7 +19,7 @@ class MaskReader:
         is_continuous = (
             isinstance(env.action_space, gymnasium.spaces.Box) and env.action_space.low.dtype.kind == "f"
         )
-        self._is_on = settings.action_mask == "honour" and not (
+        self.is_on = settings.action_mask == "honour" and not (
             is_continuous or isinstance(env, FiniteHorizon)
         )
         methods = (getattr(layer, "action_masks", None) for layer in _with_same_actions(env))
@@ -28,7 +28,7 @@ class MaskReader:
 
     def read(self, observation: Any, info: dict[str, Any], terminated: bool = False) -> Any:
         """None if there is no mask. An env that has terminated is not asked, as it may have no answer."""
-        if not self._is_on:
+        if not self.is_on:
             return None
         mask = _under_key(info) if info else None
         if mask is None and self._method and not terminated:

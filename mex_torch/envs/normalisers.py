@@ -26,6 +26,11 @@ def statistics(env: gymnasium.Env) -> Statistics:
 
 def freeze(env: gymnasium.Env, stored: Statistics) -> None:
     """Gives each NormalizeObservation its stored statistics, and stops it from updating them."""
+    for layer in restore(env, stored):
+        layer.update_running_mean = False
+
+
+def restore(env: gymnasium.Env, stored: Statistics) -> list[NormalizeObservation]:
     normalisers = [layer for layer in layers(env) if isinstance(layer, NormalizeObservation)]
     if [each.obs_rms.mean.shape for each in normalisers] != [each["mean"].shape for each in stored]:
         raise MexError(
@@ -33,7 +38,8 @@ def freeze(env: gymnasium.Env, stored: Statistics) -> None:
         )
     for layer, moments in zip(normalisers, stored, strict=True):
         layer.obs_rms.mean, layer.obs_rms.var = (moments[name].numpy().copy() for name in ("mean", "var"))
-        layer.obs_rms.count, layer.update_running_mean = moments["count"], False
+        layer.obs_rms.count = moments["count"]
+    return normalisers
 
 
 @contextmanager

@@ -5,7 +5,7 @@ The adapter is defined by a `layout` of plain data, so a saved policy carries it
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -33,14 +33,15 @@ class Observations:
         self.countable = (
             math.inf
         )  # as `distinct`, but bits and bounded integers count too. Known from a space
-        self._parts = layout["parts"]
+        self.parts = layout["parts"]
+        self.dtypes = [_usual_dtype(part) for part in self.parts]  # the space's own, if there is one at hand
         self.images: list[tuple[int, int, int]] = []  # height, width, channels
-        self._places: list[tuple[str, slice]] = []
+        self.places: list[tuple[str, slice]] = []
         sizes = {"features": 0, "pixels": 0}
         self.indices = self.categories = 0
         self._first_categories: list[int | None] = []  # of each part that becomes indices
-        indexed = [part for part in self._parts if part["kind"] == "categories" and layout.get("indexed")]
-        for part in self._parts:
+        indexed = [part for part in self.parts if part["kind"] == "categories" and layout.get("indexed")]
+        for part in self.parts:
             self._first_categories.append(self.categories if part in indexed else None)
             if part in indexed:
                 self.indices, self.categories = (
@@ -48,28 +49,28 @@ class Observations:
                     self.categories + sum(part["counts"]),
                 )
         after_indices = self.indices
-        for part in self._parts:
+        for part in self.parts:
             if part in indexed:
                 start, after_indices = -after_indices, after_indices - len(part["counts"])
-                self._places.append(("features", slice(start, -after_indices or None)))
+                self.places.append(("features", slice(start, -after_indices or None)))
                 continue
             field = "pixels" if part["kind"] == "image" else "features"
             size = sum(part["counts"]) if part["kind"] == "categories" else math.prod(part["shape"])
-            self._places.append((field, slice(sizes[field], sizes[field] + size)))
+            self.places.append((field, slice(sizes[field], sizes[field] + size)))
             sizes[field] += size
             if field == "pixels":
                 height, width = (part["shape"][axis] for axis in part["axes"][:2])
                 self.images.append((height, width, size // (height * width)))
         self.features, self.pixels = sizes["features"], sizes["pixels"]
-        precision = "<f8" if any(part.get("double") for part in self._parts) else "<f4"
-        if (categories := sum(sum(part.get("counts", ())) for part in self._parts)) > _MOST_CATEGORIES:
+        precision = "<f8" if any(part.get("double") for part in self.parts) else "<f4"
+        if (categories := sum(sum(part.get("counts", ())) for part in self.parts)) > _MOST_CATEGORIES:
             raise MexError(
                 f"The observations have {categories:,} categories, and at most {_MOST_CATEGORIES:,} can be "
                 "told apart. Describe large counts with a Box."
             )
         fields = [("features", precision, (self.features + self.indices,)), ("pixels", "u1", (self.pixels,))]
         self.dtype = np.dtype(fields, align=True)
-        first, *others = self._parts or [{}]
+        first, *others = self.parts or [{}]
         is_one_array = first.get("kind") == "numbers" and not first["path"] and not others
         # The commonest kind of observation is a record already, and is let through quickly.
         self._as_is = (tuple(first["shape"]), np.dtype(precision)) if is_one_array else None
@@ -82,33 +83,34 @@ class Observations:
         if not observations.dtype.itemsize:
             raise MexError(f"Observation space {space} is empty. If there is one state, use Discrete(1).")
         observations.countable = _count(space)
+        observations.dtypes = [str(_follow(space, part["path"]).dtype) for part in parts]
         return observations
 
     @property
     def distinct(self) -> float:
         """How many different observations there can be."""
-        if any(part["kind"] != "categories" for part in self._parts):
+        if any(part["kind"] != "categories" for part in self.parts):
             return math.inf
-        return math.prod(count for part in self._parts for count in part["counts"])
+        return math.prod(count for part in self.parts for count in part["counts"])
 
     @property
     def mask_key(self) -> str | None:
         """The key of a Dict observation that holds an action mask."""
-        unstacked = [part["path"][:1] for part in self._parts if len(part["shape"]) <= 1]
+        unstacked = [part["path"][:1] for part in self.parts if len(part["shape"]) <= 1]
         return next((key for key in MASK_KEYS if [key] in unstacked), None)
 
     def is_batch(self, observation: Any) -> bool:
-        first = self._parts[0]
+        first = self.parts[0]
         return _pick(observation, first).ndim > len(first["shape"])
 
     def encode(self, observation: Any) -> np.ndarray:
         """One observation or a batch → new records, [batch]."""
         columns = [
             _encode(_pick(observation, part), part, first)
-            for part, first in zip(self._parts, self._first_categories, strict=True)
+            for part, first in zip(self.parts, self._first_categories, strict=True)
         ]
         records = np.zeros(len(columns[0]), self.dtype)
-        for part, (field, place), column in zip(self._parts, self._places, columns, strict=True):
+        for part, (field, place), column in zip(self.parts, self.places, columns, strict=True):
             if len(column) != len(records):
                 raise BadData(f"{_name(part['path'])} has a batch size that differs from the other fields'")
             records[field][:, place] = column
@@ -122,9 +124,28 @@ class Observations:
         if is_plain and np.count_nonzero(np.isfinite(observation)) == observation.size:
             return np.frombuffer(bytearray(observation.tobytes()), self.dtype)
         if self.is_batch(observation):
-            first = self._parts[0]
+            first = self.parts[0]
             raise _wrong_shape(_pick(observation, first), first)
         return self.encode(observation)
+
+    def decode(self, record: np.ndarray) -> Any:
+        """Records of length 1 → the observation as the env gave it."""
+        values = []
+        for part, (field, place), first, dtype in zip(
+            self.parts, self.places, self._first_categories, self.dtypes, strict=True
+        ):
+            flat = record[field][0, place]
+            if part["kind"] == "categories":
+                entries = np.flatnonzero(flat) if first is None else flat.astype(np.int64) - first
+                flat = entries - np.cumsum(part["counts"]) + part["counts"] + part["starts"]
+            axes = part.get("axes", range(len(part["shape"])))
+            value = flat.reshape([part["shape"][axis] for axis in axes]).transpose(np.argsort(axes))
+            values.append(value.astype(dtype)[()])
+        return self.nest(values)
+
+    def nest(self, values: Sequence[Any]) -> Any:
+        """One for each part → in the space's own tuples and dicts."""
+        return _nested([(part["path"], value) for part, value in zip(self.parts, values, strict=True)])
 
 
 def as_array(value: Any) -> np.ndarray:
@@ -158,6 +179,24 @@ def _parts(space: spaces.Space, path: list[str | int]) -> Iterator[Layout]:
             "(see --wrappers) to give a Box, Discrete, MultiDiscrete or MultiBinary, or a Tuple or Dict "
             "of those."
         )
+
+
+def _follow(nested: Any, path: list[str | int]) -> Any:
+    return _follow(nested[path[0]], path[1:]) if path else nested
+
+
+def _usual_dtype(part: Layout) -> str:
+    return {"image": "uint8", "categories": "int64"}.get(
+        part["kind"], "float64" if part.get("double") else "float32"
+    )
+
+
+def _nested(by_path: list[tuple[list[str | int], Any]]) -> Any:
+    if not by_path[0][0]:
+        return by_path[0][1]
+    keys = dict.fromkeys(path[0] for path, _ in by_path)
+    children = {key: _nested([(path[1:], each) for path, each in by_path if path[0] == key]) for key in keys}
+    return tuple(children.values()) if list(keys) == list(range(len(keys))) else children
 
 
 def _count(space: spaces.Space) -> float:

@@ -35,7 +35,7 @@ def seeded_globals(seed: int) -> Iterator[None]:
     """
     unseeded = seeding.np_random
     seeding.np_random = lambda seed=None: unseeded(int(np.random.randint(2**31)) if seed is None else seed)
-    before = {name: _state(generator) for name, generator in _GLOBALS.items()}
+    before = _global_states()
     np.random.seed(seed)
     random.seed(seed)
     torch.default_generator.manual_seed(seed)
@@ -43,8 +43,30 @@ def seeded_globals(seed: int) -> Iterator[None]:
         yield
     finally:
         seeding.np_random = unseeded
-        for name, generator in _GLOBALS.items():
-            _set_state(generator, before[name])
+        _set_global_states(before)
+
+
+class PrivateGlobals:
+    """While it is entered, the global generators follow a sequence of its own."""
+
+    def __init__(self, seed: int) -> None:
+        with seeded_globals(seed):
+            self._other = _global_states()
+
+    def __enter__(self, *_: object) -> None:
+        other, self._other = self._other, _global_states()
+        _set_global_states(other)
+
+    __exit__ = __enter__
+
+
+def _global_states() -> States:
+    return {name: _state(generator) for name, generator in _GLOBALS.items()}
+
+
+def _set_global_states(states: States) -> None:
+    for name, generator in _GLOBALS.items():
+        _set_state(generator, states[name])
 
 
 def seed_spaces(env: gymnasium.Env, seed: int) -> None:

@@ -28,6 +28,7 @@ class Spaces(NamedTuple):
     features: int  # the size of an observation once it is encoded
     actions: Actions
     time_limit: int | None = None  # the most steps in an episode, if that is known
+    encoder: nn.Module | None = None  # the user's own, in place of ours
 
 
 class View(NamedTuple):
@@ -63,6 +64,7 @@ class Hypothesis(ABC):
     own_settings: ClassVar[tuple[str, ...]] = ()  # settings that it reads, and that some classes do not
     has_memory = False  # if so, its batches come with `windows`, and it defines `remember`
     needs_finite_spaces = False  # if so, it may refuse any other space
+    can_be_inherited = True  # whether a new run can start from its weights, without its data
     bootstraps = True  # whether its values run on past a time limit
     plans_by_step = False  # if so, it need not be shown the step when regret is measured
     has_robust_units = False  # if so, its value unit is a typical return, and rewards may be far larger
@@ -120,8 +122,8 @@ class Hypothesis(ABC):
     def ignore_features(self, ignored: Tensor) -> None:  # noqa: B027
         """`ignored` marks those of the leading features that no action affects."""
 
-    def acting_extras(self, experience: Experience) -> Any:
-        """Arrays for the next `act`, such as random draws from the experience's `rng`."""
+    def acting_extras(self, experience: Experience, stream: int) -> Any:
+        """Arrays for the next `act` in that stream, such as random draws from the experience's `rng`."""
         return None
 
     def observe(self, transition: Transition, step: int, as_batch: Callable[[], Batch]) -> None:  # noqa: B027
@@ -144,6 +146,10 @@ class Hypothesis(ABC):
     def predictions(self, step: int, layer: Layer, view: View, carried: Any) -> tuple[Predictions, Any]:
         """What the playing member predicts for `layer`, and whatever it wants back with the next one."""
         raise MexError(f"{type(self).__name__} does not define `predictions`, which --measure needs.")
+
+    def action_values(self, view: View, actions: Tensor) -> tuple[Tensor, Tensor]:
+        """[observations, actions]: by `f`, and by the plain fit. Each observation begins an episode."""
+        raise MexError(f"{type(self).__name__} has no values for single observations.")
 
     def suits_data(self) -> bool:
         """False once the data have ruled this class out."""

@@ -1,4 +1,4 @@
-"""The model-free hypothesis for continuous actions: critics, and actors in place of the argmax.
+"""The model-free hypothesis for continuous and factored actions: critics, and actors in place of the argmax.
 
 Q's targets and the actors' schedule follow TD3 (Fujimoto et al., arXiv 1802.09477).
 """
@@ -20,6 +20,7 @@ from mex_torch.hypotheses.q_function import Fit, Optimism, QFunction
 from mex_torch.networks import MLP, Average
 from mex_torch.networks.mlp import MaskedMLP
 from mex_torch.networks.optimiser import Adam
+from mex_torch.networks.squashing import Squashing
 from mex_torch.settings import Settings
 from mex_torch.settings.constants import QConfig
 from mex_torch.storage import State
@@ -40,13 +41,25 @@ def action_gain(features: int, actions: int, config: QConfig) -> float:
     return min(max(1.0, math.sqrt(features / actions)), config.largest_action_gain)
 
 
+def _halved(forbidden: Tensor | None) -> Tensor | None:
+    return None if forbidden is None else forbidden[::2]
+
+
 class ContinuousQ(QFunction):
     """Q is twin critics with an actor. D is one critic, and has an actor that follows `Q + D`."""
 
     is_pure = adapts_update_rate = True
 
-    def __init__(self, features: int, actions: int, settings: Settings, generator: torch.Generator) -> None:
+    def __init__(
+        self,
+        features: int,
+        actions: int,
+        settings: Settings,
+        generator: torch.Generator,
+        squashing: Squashing | None = None,
+    ) -> None:
         super().__init__(features, actions, settings, generator)
+        self._squash = squashing or Squashing(actions)
         self._updates, device = 0, settings.device
         self._action_gain = action_gain(features, actions, settings)
         self.online = MLP([features + actions, *settings.hidden, 1], _TWINS, generator, settings).to(device)
@@ -74,7 +87,7 @@ class ContinuousQ(QFunction):
         target = rng.standard_normal((batch_size, self._actions), np.float32)
         return Noise(target, rng.random(((batch_size + 1) // 2, self._actions), np.float32), rows)
 
-    def acting_extras(self, experience: Experience) -> tuple[np.ndarray, np.ndarray]:
+    def acting_extras(self, experience: Experience, stream: int) -> tuple[np.ndarray, np.ndarray]:
         config, rng = self._settings, experience.rng
         gain = 1.0 if experience.robust_scale.has_terminated else config.endless_noise_gain
         uniform = rng.random((config.candidate_actions, self._actions), np.float32)
@@ -83,10 +96,10 @@ class ContinuousQ(QFunction):
     def _fit(self, batch: Batch) -> Fit:
         config, outputs = self._settings, self.online(self._pairs(batch.observation, batch.action))[..., 0]
         with torch.no_grad():
-            following, _ = bellman.next_observations(batch)
+            following, forbidden = bellman.next_observations(batch)
             unsquashed = self.actor(following.flatten(end_dim=1))[0].unflatten(0, following.shape[:2])
-            actions = unsquashed.tanh()
-            distances = batch.later and (batch.later.action - actions[:, :-1]).square().mean(dim=-1)
+            actions = self._squash(unsquashed, forbidden)
+            distances = batch.later and self._squash.squared_distance(batch.later.action, actions[:, :-1])
             assert batch.has_terminated is not None
             reach = config.trace_distance * (1 - ~batch.has_terminated * (1 - config.endless_trace_share))
             is_on_policy = None if distances is None else distances <= reach.square()
@@ -94,7 +107,7 @@ class ContinuousQ(QFunction):
             noise = (config.target_noise * batch.extras.target).clamp(
                 -config.target_noise_limit, config.target_noise_limit
             )
-            action = (bellman.at_step(actions, last) + noise).clamp(-1, 1)
+            action = self._squash.smoothed(bellman.at_step(actions, last), noise)
             twins = bellman.as_value(
                 self.target(self._pairs(bellman.at_step(following, last), action))[..., 0], batch.knee
             )
@@ -107,7 +120,7 @@ class ContinuousQ(QFunction):
         return Fit(bellman.relative_error(outputs, target, batch), target - q, q, unsquashed[:, 0])
 
     def _optimism(self, batch: Batch, fit: Fit) -> Optimism:
-        size, probes = len(batch.action), 2 * batch.extras.probes - 1
+        size, probes = len(batch.action), self.uniform_actions(batch.extras.probes, _halved(batch.forbidden))
         observations = torch.cat([batch.observation, batch.observation[::2]])
         d = self.optimism(self._pairs(observations, torch.cat([batch.action, probes])))
         with torch.no_grad():
@@ -126,7 +139,10 @@ class ContinuousQ(QFunction):
 
     def _next_values(self, observation: Tensor, batch: Batch, known: Tensor | None) -> tuple[Tensor, Tensor]:
         """The maximum is over the two actors' actions, and Q's own is taken to be Q's best."""
-        (optimistic, plain), knee = map(torch.tanh, self._policies(observation, known)), batch.knee
+        optimistic, plain = (
+            self._squash(each, batch.next_forbidden) for each in self._policies(observation, known)
+        )
+        knee = batch.knee
         value = self._q(observation, plain[0], knee)
         loss = (self._q(observation, optimistic, knee) - value).clamp(max=0)
         at_optimistic, at_plain = (
@@ -146,8 +162,8 @@ class ContinuousQ(QFunction):
         """`d` is [members, batch + probes, 1]: at the replayed actions, and then at the probes."""
         size, config = len(batch.action), self._settings
 
-        def greedy(observation: Tensor) -> Tensor:
-            return self._policies(observation)[0].tanh().detach()
+        def greedy(observation: Tensor, forbidden: Tensor | None) -> Tensor:
+            return self._squash(self._policies(observation)[0], forbidden).detach()
 
         match config.value_term:
             case "leverage":
@@ -155,20 +171,22 @@ class ContinuousQ(QFunction):
                 probed = batch.leverage[::2].gather(1, action_bins(probes, config.centre_bin)[:, None])
                 value = bellman.leverage_value(d[:, :size], replayed, self._capped(batch), config)
                 value = value + bellman.leverage_value(d[:, size:], probed, self._capped(batch), config)
-                return config.continuous_weight / self._actions * value
+                return config.continuous_weight / self._squash.components * value
             case "literal":
                 assert batch.start_observation is not None
                 start = batch.start_observation.detach()
-                return bellman.literal_value(self._f(start, greedy(start), batch.knee), batch)
+                return bellman.literal_value(
+                    self._f(start, greedy(start, batch.start_forbidden), batch.knee), batch
+                )
             case "authors":
-                states = batch.observation[::2]
+                states, forbidden = batch.observation[::2], _halved(batch.forbidden)
                 others = (
                     self._f(states, each, batch.knee)
-                    for each in (greedy(batch.next_observation[::2]), probes)
+                    for each in (greedy(batch.next_observation[::2], forbidden), probes)
                 )
                 three = torch.stack([q[::2] + d[:, :size:2, 0], *others], dim=-1)
                 return bellman.authors_value(
-                    self._f(states, greedy(states), batch.knee), three, batch, config
+                    self._f(states, greedy(states, forbidden), batch.knee), three, batch, config
                 )
 
     def trains_actor(self, batch: Batch) -> bool:
@@ -189,13 +207,14 @@ class ContinuousQ(QFunction):
             return batch.horizon * value.mean() - penalty
 
         plain = self.actor(batch.observation)[0]
-        objective = penalised(self.online(self._pairs(batch.observation, plain.tanh())), plain)
+        action = self._squash(plain, batch.forbidden)
+        objective = penalised(self.online(self._pairs(batch.observation, action)), plain)
         if not self.has_optimism:
             return objective
-        states = batch.observation[::2]
+        states, forbidden = batch.observation[::2], _halved(batch.forbidden)
         optimistic = plain[::2].detach() + self.optimistic_actor(states)
-        q = self._q(states, optimistic.tanh(), batch.knee)
-        f = q + self.optimism(self._pairs(states, optimistic.tanh()))[..., 0]
+        q = self._q(states, self._squash(optimistic, forbidden), batch.knee)
+        f = q + self.optimism(self._pairs(states, self._squash(optimistic, forbidden)))[..., 0]
         return objective + penalised(f * (1 + q.detach().square()).rsqrt(), optimistic)
 
     def act(self, view: View) -> Tensor:
@@ -205,16 +224,16 @@ class ContinuousQ(QFunction):
         optimism would grow until it spoiled the fit.
         """
         uniform, normal = view.extras
-        actions = torch.cat([self.greedy_action(view)[None], 2 * uniform - 1])
+        actions = torch.cat([self.greedy_action(view)[None], self.uniform_actions(uniform, view.forbidden)])
         f = self._q(view.features, actions, view.knee)
         if self.has_optimism:
             f = f + ~view.is_plain * self._playing(self.optimism(self._pairs(view.features, actions)))[:, 0]
         best = actions.index_select(0, f.argmax(dim=0, keepdim=True))[0]
-        return (best + self._settings.action_noise * normal).clamp(-1, 1)
+        return self._squash.explored(best, self._settings.action_noise, normal, view.forbidden)
 
     def greedy(self, observation: Tensor, forbidden: Tensor | None, knee: Any) -> tuple[Tensor, Tensor]:
         optimistic, plain = self._policies(observation)
-        return self._playing(optimistic).tanh(), plain[0].tanh()
+        return self._squash(self._playing(optimistic), forbidden), self._squash(plain[0], forbidden)
 
     def values(self, observation: Tensor, forbidden: Tensor | None, knee: Any) -> tuple[Tensor, Tensor]:
         optimistic, plain = self.greedy(observation, forbidden, knee)
@@ -222,6 +241,18 @@ class ContinuousQ(QFunction):
         if self.has_optimism:
             f = f + self._playing(self.optimism(self._pairs(observation, optimistic)))[:, 0]
         return f, self._q(observation, plain, knee)
+
+    def uniform_actions(self, draws: Tensor, forbidden: Tensor | None) -> Tensor:
+        return self._squash.uniform(draws, forbidden)
+
+    def action_values(self, view: View, actions: Tensor) -> tuple[Tensor, Tensor]:
+        states, actions = view.features, actions[:, None].expand(-1, len(view.features), -1)
+        f = q = self._q(states, actions, view.knee).T
+        if self.has_optimism:
+            f = q + torch.cat(
+                [self._playing(self.optimism(self._pairs(states, each))) for each in actions], 1
+            )
+        return f, q
 
     def policy_network(self) -> MLP:
         return self.average.network.frozen_copy().cpu()

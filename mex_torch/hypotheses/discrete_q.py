@@ -111,10 +111,10 @@ class DiscreteQ(QFunction):
                 f = _allowed(q + d, batch.forbidden)
                 return bellman.authors_value(f.amax(dim=-1), f, batch, self._settings)
 
-    def acting_extras(self, experience: Experience) -> np.ndarray | None:
+    def acting_extras(self, experience: Experience, stream: int) -> np.ndarray | None:
         if not experience.counts_within_episodes:
             return None
-        return experience.episodic.repeat_penalties() / np.float32(self._settings.eta)
+        return experience.episodic.repeat_penalties(stream) / np.float32(self._settings.eta)
 
     def act(self, view: View) -> Tensor:
         """D has no memory of the episode, so it would count again on a bonus that has been collected."""
@@ -148,6 +148,16 @@ class DiscreteQ(QFunction):
     def values(self, observation: Tensor, forbidden: Tensor | None, knee: Any) -> tuple[Tensor, Tensor]:
         f, q = self._by_action(observation, forbidden, knee)
         return f.amax(dim=-1), q.amax(dim=-1)
+
+    def uniform_actions(self, draws: Tensor, forbidden: Tensor | None) -> Tensor:
+        return _allowed(draws, forbidden).argmax(dim=1)
+
+    def action_values(self, view: View, actions: Tensor) -> tuple[Tensor, Tensor]:
+        """With the gaps that advantage learning has widened narrowed again."""
+        f, q = self._by_action(view.features, None, view.knee)
+        q = q.lerp(q.amax(dim=-1, keepdim=True), self._settings.gap_widening)
+        f = f.lerp(f.amax(dim=-1, keepdim=True), self._settings.optimism_gap_widening)
+        return (f if self.has_optimism else q)[:, actions], q[:, actions]
 
     def predictions(self, step: int, layer: Layer, view: View, carried: Any) -> tuple[Predictions, Any]:
         f, _ = self._by_action(view.features, None, view.knee)

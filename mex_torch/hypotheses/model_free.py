@@ -2,14 +2,20 @@
 
 import torch
 
-from mex_torch.envs.actions import DiscreteActions
+from mex_torch.envs.actions import DiscreteActions, FactoredActions
 from mex_torch.hypotheses.base import Spaces
 from mex_torch.hypotheses.continuous_q import ContinuousQ
 from mex_torch.hypotheses.discrete_q import DiscreteQ
 from mex_torch.hypotheses.q_function import QFunction
+from mex_torch.networks.squashing import FactoredSquashing, Squashing
 from mex_torch.settings import Settings
 
 
 def q_function(spaces: Spaces, settings: Settings, generator: torch.Generator) -> QFunction:
-    kind = DiscreteQ if isinstance(spaces.actions, DiscreteActions) else ContinuousQ
-    return kind(spaces.features, spaces.actions.size, settings, generator)
+    actions = spaces.actions
+    if isinstance(actions, DiscreteActions):
+        return DiscreteQ(spaces.features, actions.size, settings, generator)
+    squashing = Squashing(actions.size)
+    if isinstance(actions, FactoredActions):
+        squashing = FactoredSquashing(actions.continuous.size, actions.counts.tolist(), settings.device)
+    return ContinuousQ(spaces.features, actions.size, settings, generator, squashing)

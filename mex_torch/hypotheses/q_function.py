@@ -158,6 +158,10 @@ class QFunction(Hypothesis):
         """[batch]: the values of f and of Q, each of its own action, differentiable in `observation`."""
 
     @abstractmethod
+    def uniform_actions(self, draws: Tensor, forbidden: Tensor | None) -> Tensor:
+        """From `draws` in [0, 1), [batch, actions]."""
+
+    @abstractmethod
     def policy_network(self) -> MLP: ...
 
     def draw_noise(self, rng: np.random.Generator, batch_size: int) -> Any:

@@ -91,8 +91,8 @@ class RecurrentQ(Hypothesis):
     def ignore_features(self, ignored: Tensor) -> None:
         self.q.ignore_features(pad(ignored, (self.recurrence.width, 0)))
 
-    def acting_extras(self, experience: Experience) -> Any:
-        return self.q.acting_extras(experience)
+    def acting_extras(self, experience: Experience, stream: int) -> Any:
+        return self.q.acting_extras(experience, stream)
 
     def act(self, view: View) -> Tensor:
         return self.q.act(view._replace(features=self._step(view.features, view.memory)[0]))
@@ -101,7 +101,10 @@ class RecurrentQ(Hypothesis):
         self.q.prepare(choose, new_episode, new_round)
 
     def start_values(self, view: View) -> StartValues:
-        return self.q.start_values(view._replace(features=self._step(view.features, None)[0]))
+        return self.q.start_values(view._replace(features=self._step(view.features, view.memory)[0]))
+
+    def action_values(self, view: View, actions: Tensor) -> tuple[Tensor, Tensor]:
+        return self.q.action_values(view._replace(features=self._step(view.features, None)[0]), actions)
 
     def predictions(self, step: int, layer: Layer, view: View, carried: Any) -> tuple[Predictions, Any]:
         previous = as_previous(torch.from_numpy(layer.action), self._actions).to(view.features)
@@ -126,6 +129,9 @@ class RecurrentNetwork(SavedNetwork, kind="recurrent"):
     @property
     def memory_size(self) -> int:
         return 2 * self._recurrence.width
+
+    def modules(self) -> list[nn.Module]:
+        return [self._recurrence, self._network]
 
     def step(
         self, records: np.ndarray, features: Tensor, previous: Tensor, memory: Tensor

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from typing import ClassVar, Self
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
 from mex_torch.networks import MLP
 from mex_torch.storage import State
@@ -28,6 +28,10 @@ class SavedNetwork(ABC):
         """The width of its recurrent state, or 0."""
         return 0
 
+    def modules(self) -> list[nn.Module]:
+        """Its networks, if `step` is nothing but those. It can then be exported."""
+        return []
+
     @abstractmethod
     def step(
         self, records: np.ndarray, features: Tensor, previous: Tensor, memory: Tensor
@@ -47,6 +51,9 @@ class FeedForward(SavedNetwork, kind="network"):
 
     def __init__(self, network: MLP) -> None:
         self._network, self.outputs = network, network.without_torch()
+
+    def modules(self) -> list[nn.Module]:
+        return [self._network]
 
     def step(
         self, records: np.ndarray, features: Tensor, previous: Tensor, memory: Tensor

@@ -1,6 +1,7 @@
 """Playing a policy for its return."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable
 from statistics import fmean, stdev
 from typing import NamedTuple
@@ -70,6 +71,7 @@ class Evaluation(NamedTuple):
     returns: list[float]
     cut_short: int  # episodes that were stopped before they ended
     cut_at: int | None = None  # the step at which they were, or would have been
+    info: dict[str, float] | None = None  # the mean of each number in the episodes' last `info`
 
     @property
     def mean(self) -> float:
@@ -106,6 +108,7 @@ def evaluate(
     `watch` is called with the episode's index after its reset and after each of its steps.
     """
     masks, returns, cut_short, spent = MaskReader(env, settings), list[float](), 0, 0
+    figures = defaultdict[str, list[float]](list)
     with seeded_globals(seed), normalisers.for_evaluation(env, policy.normalisers) as env:
         for episode in range(plan.episodes):
             total, steps, state, over = 0.0, 0, None, False
@@ -124,6 +127,10 @@ def evaluate(
                 raise api.blame_env(error, f"At step {steps} of evaluation episode {episode + 1}") from None
             returns.append(total)
             cut_short += not over
+            for name, value in api.numbers_in(info).items():
+                figures[name].append(value)
             if (plan.counts_every_step or not over) and (spent := spent + steps) >= plan.budget:
                 break
-    return Evaluation(returns, cut_short, plan.max_steps)
+    return Evaluation(
+        returns, cut_short, plan.max_steps, {name: fmean(each) for name, each in figures.items()}
+    )

@@ -32,7 +32,8 @@ class Encoder(Network):
         super().__init__()
         self.width, self.channels = width, channels
         self.size = inputs.features + width * (bool(inputs.indices) + len(inputs.images))
-        self._input_sizes = [inputs.features, inputs.indices, *map(math.prod, inputs.images)]
+        self._input_sizes = [inputs.features, inputs.indices, sum(map(math.prod, inputs.images))]
+        self._image_sizes = [*map(math.prod, inputs.images)]
         self.images = nn.ModuleList(
             _ImageEncoder(shape, width, channels, generator) for shape in inputs.images
         )
@@ -46,10 +47,16 @@ class Encoder(Network):
         """[batch, features + indices + pixels] → [batch, size]."""
         if not (self.images or self.embedding):
             return inputs
-        features, indices, *images = inputs.split(self._input_sizes, dim=1)
+        features, indices, pixels = inputs.split(self._input_sizes, dim=1)
         learned = [self.embedding(indices.long())] if self.embedding else []
-        learned += [network(image) for network, image in zip(self.images, images, strict=True)]
-        return torch.cat([features, *(torch.layer_norm(each, [self.width]) for each in learned)], dim=1)
+        return torch.cat([features, *map(self.normalised, learned + self.image_features(pixels))], dim=1)
+
+    def image_features(self, pixels: Tensor) -> list[Tensor]:
+        images = pixels.split(self._image_sizes, dim=1) if self.images else ()
+        return [network(image) for network, image in zip(self.images, images, strict=True)]
+
+    def normalised(self, learned: Tensor) -> Tensor:
+        return torch.layer_norm(learned, [self.width])
 
 
 class _ImageEncoder(nn.Module):

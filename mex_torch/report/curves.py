@@ -1,10 +1,10 @@
-"""A task's picture: evaluation and training returns, and where there are any, solved seeds and regret."""
+"""A task's picture: evaluation and training returns, and where there are any, successes and regret."""
 
 import io
 import textwrap
 import warnings
-from collections.abc import Callable
-from typing import Final
+from collections.abc import Iterable
+from typing import Any, Final, NamedTuple
 
 import numpy as np
 from matplotlib import colormaps, rc_context
@@ -15,9 +15,15 @@ from matplotlib.ticker import EngFormatter
 
 from mex_torch.report.estimates import Estimate, over_seeds
 from mex_torch.report.results import Result
+from mex_torch.report.tables import Cell
 from mex_torch.settings.text import counted
 
 Curve = tuple[np.ndarray, Estimate]
+
+# With no date, so that the same runs give the same files.
+FORMATS: dict[str, Any] = {"png": None, "pdf": {"CreationDate": None}, "svg": {"Date": None}}
+# A dollar sign in a name is not TeX. Journals refuse Type 3 fonts, which are the default.
+_STYLE: Any = {"text.parse_math": False, "text.usetex": False, "pdf.fonttype": 42, "svg.hashsalt": ""}
 
 _POINTS = 60
 _LEAST_EPISODES_A_POINT = 5
@@ -27,19 +33,66 @@ _LONGEST_LABEL = 200
 _DODGE = 0.025  # of the axis, between lone points that would otherwise cover each other
 
 
-def picture(task: str, methods: dict[str, list[Result]], all_methods: list[str]) -> bytes:
-    """A PNG. A method has the same colour in every picture."""
-    panels: dict[tuple[str, str], Callable[[list[Result]], Curve]] = {
-        ("Environment steps", "Evaluation return (IQM)"): _evaluations,
-        ("Environment steps", "Training return (IQM)"): _training,
-    }
-    if any(runs[0].settings.goal != "none" for runs in methods.values()):
-        panels = {("Environment steps", "Share of seeds that met the goal"): _solved} | panels
-    if any(runs[0].total_regret is not None for runs in methods.values()):
-        panels["Episodes", "Total regret (mean)"] = _regret
+class Panel(NamedTuple):
+    """One kind of curve, for each method."""
+
+    name: str  # in curves.csv
+    across: str
+    up: str
+    curves: list[Curve]
+
+
+def panels_of(methods: dict[str, list[Result]]) -> list[Panel]:
+    everyone, steps = [run for runs in methods.values() for run in runs], "Environment steps"
+    kinds = [
+        (
+            any(run.settings.goal != "none" for run in everyone),
+            _solved,
+            "solved",
+            steps,
+            "Share of seeds that met the goal",
+        ),
+        (True, _evaluations, "evaluation_return", steps, "Evaluation return (IQM)"),
+        (
+            any(run.success for run in everyone),
+            _success,
+            "success_rate",
+            steps,
+            "Evaluation success rate (IQM)",
+        ),
+        (True, _training, "training_return", steps, "Training return (IQM)"),
+        (
+            any(run.total_regret is not None for run in everyone),
+            _regret,
+            "total_regret",
+            "Episodes",
+            "Total regret (mean)",
+        ),
+    ]
+    return [
+        Panel(name, across, up, [*map(curve, methods.values())])
+        for is_shown, curve, name, across, up in kinds
+        if is_shown
+    ]
+
+
+def points(task: str, methods: Iterable[str], panels: list[Panel]) -> list[list[Cell]]:
+    """Rows of curves.csv."""
+    return [
+        [task, method, panel.name, *map(float, point)]
+        for panel in panels
+        for method, (across, estimate) in zip(methods, panel.curves, strict=True)
+        for point in zip(across, *estimate, strict=True)
+    ]
+
+
+def pictures(
+    task: str, methods: dict[str, list[Result]], panels: list[Panel], all_methods: list[str]
+) -> dict[str, bytes]:
+    """By format. A method has the same colour in every picture."""
     labels = [_wrapped(_label(method, runs), 55) for method, runs in methods.items()]
-    # Names are the user's, so a dollar sign is not TeX, and a letter that the font lacks is no cause to warn.
-    with rc_context({"text.parse_math": False, "text.usetex": False}), warnings.catch_warnings():
+    # Names are the user's, so a letter that the font lacks is no cause to warn.
+    with rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")
         legend_height = 0.12 * sum(1 + label.count("\n") for label in labels)
         figure = Figure((5 * len(panels), 4.2 + legend_height), layout="constrained")
@@ -47,17 +100,21 @@ def picture(task: str, methods: dict[str, list[Result]], all_methods: list[str])
         places = [all_methods.index(method) for method in methods]
         # Dashes differ too, so that curves that tie both show.
         looks = [Line2D([], [], color=_COLOURS[at % 10], linestyle=_STYLES[at % 4]) for at in places]
-        for axes, ((across, up), curve) in zip(figure.subplots(1, len(panels)), panels.items(), strict=True):
-            for index, (runs, look) in enumerate(zip(methods.values(), looks, strict=True)):
-                _draw(axes, *curve(runs), look, dodge=_DODGE * (len(looks) - 1 - index))
+        for axes, (_, across, up, curves) in zip(figure.subplots(1, len(panels)), panels, strict=True):
+            for index, (curve, look) in enumerate(zip(curves, looks, strict=True)):
+                _draw(axes, *curve, look, dodge=_DODGE * (len(looks) - 1 - index))
             if not any(len(np.asarray(line.get_xdata())) for line in axes.lines):
                 axes.text(0.5, 0.5, "No episode ended", ha="center", transform=axes.transAxes)
             axes.set(xlabel=across, ylabel=up, xlim=(0, None))
             axes.xaxis.set_major_formatter(EngFormatter(sep=""))
             axes.grid(alpha=0.3)
         figure.legend(looks, labels, loc="outside lower center", ncols=2, frameon=False)
-        figure.savefig(png := io.BytesIO(), format="png", dpi=110)
-    return png.getvalue()
+        files = {}
+        for kind, metadata in FORMATS.items():
+            figure.savefig(file := io.BytesIO(), format=kind, dpi=110, metadata=metadata)
+            figure.set_layout_engine("none")  # it is laid out by now, and that is half of the time
+            files[kind] = file.getvalue()
+    return files
 
 
 def _label(method: str, runs: list[Result]) -> str:
@@ -99,6 +156,15 @@ def _evaluations(runs: list[Result]) -> Curve:
     ]
     scores = [[run.evaluations.get(step, run.final_return) for step in steps] for run in runs]
     return np.array(steps), over_seeds(np.array(scores, np.float64))
+
+
+def _success(runs: list[Result]) -> Curve:
+    known = [
+        run._replace(evaluations=run.success, final_return=run.success[run.steps])
+        for run in runs
+        if run.success
+    ]
+    return _evaluations(known) if known else (np.empty(0), Estimate(*np.empty((3, 0))))
 
 
 def _training(runs: list[Result]) -> Curve:

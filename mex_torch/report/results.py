@@ -12,11 +12,14 @@ import numpy as np
 
 from mex_torch.agents import naming
 from mex_torch.envs.identity import CLASSES, TIME_LIMIT, Identity
-from mex_torch.errors import MexError
+from mex_torch.errors import MexError, unknown_name
 from mex_torch.run import migrate
+from mex_torch.run.figure_log import EVALUATION
 from mex_torch.run.folder import RunFolder
 from mex_torch.settings import BASELINES, PYTHON_OBJECT, Settings
 from mex_torch.settings.text import as_text, printable, sort_key
+
+SUCCESS = "is_success"
 
 
 class Cost(NamedTuple):
@@ -44,6 +47,8 @@ class Result(NamedTuple):
     cut_short: int  # episodes of the final evaluation
     cut_at: int
     has_cut_curve: bool  # whether any evaluation had episodes cut short
+    info: dict[str, float]  # the final evaluation's
+    success: dict[int, float]  # by step: the share of evaluation episodes with `is_success`
 
     @property
     def cost_of_goal(self) -> Cost:
@@ -88,6 +93,18 @@ def collect(root: Path) -> tuple[Tasks, dict[Path, str]]:
                 )
         tasks[task] = {method: list(methods[method].values()) for method in sorted(methods, key=sort_key)}
     return tasks, left_out
+
+
+def labelled(tasks: Tasks, labels: dict[str, str]) -> Tasks:
+    """With `labels` in place of those names of tasks and methods."""
+    methods = list(dict.fromkeys(method for each in tasks.values() for method in each))
+    for name in labels.keys() - {*tasks, *methods}:
+        raise unknown_name("method or task", name, [*tasks, *methods])
+    shown = {name: printable(labels.get(name, name)) for name in (*tasks, *methods)}
+    for names in (list(tasks), methods):
+        if len({shown[name] for name in names}) < len(names):
+            raise MexError("Two methods or tasks would have the same label. Give each its own.")
+    return {shown[task]: {shown[name]: runs for name, runs in each.items()} for task, each in tasks.items()}
 
 
 def _told_apart(by_name: dict[str, list[Result]]) -> dict[str, list[Result]]:
@@ -155,7 +172,9 @@ def _read(path: Path) -> Result:
         raise MexError("It has not been evaluated. Resume it with --eval-episodes auto.")
     steps, final, seconds = summary["steps"], summary["eval_return"], summary.get("seconds", 0)
     count, cut_short = summary.get("episodes", 0), summary["eval_cut_short"]
-    are_numbers = all(isinstance(each, int | float) and math.isfinite(each) for each in (final, seconds))
+    info = summary["eval_info"]
+    numbers = final, seconds, *(info.values() if isinstance(info, dict) else [None])
+    are_numbers = all(isinstance(each, int | float) and math.isfinite(each) for each in numbers)
     if not (all(isinstance(each, int) for each in (steps, count, cut_short)) and steps > 0 and are_numbers):
         raise MexError("Its summary.json is damaged. Delete that, and resume the run to write it again.")
     episodes = folder.episodes.read(("step", "return"), at_least=count)
@@ -181,6 +200,10 @@ def _read(path: Path) -> Result:
         cut_short=cut_short,
         cut_at=summary["eval_cut_at"],
         has_cut_curve=bool(cut_short) or any(cut for _, _, cut in evaluations),
+        info=info,
+        success=folder.figures.column(f"{EVALUATION}{SUCCESS}") | {steps: info[SUCCESS]}
+        if SUCCESS in info
+        else {},
     )
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from mex_torch.report.estimates import chance_of_beating, over_seeds
 from mex_torch.report.results import Result, Tasks
+from mex_torch.settings.text import printable
 
 ALL_TASKS = "all tasks in common"
 
@@ -54,6 +55,16 @@ def returns(tasks: Tasks) -> Table:
             rows.append([task, method, len(runs), steps, *map(float, over_seeds(_scores(runs))), cut])
     width = len(columns) if any(row[-1] for row in rows) else -1
     return Table(columns[:width], [row[:width] for row in rows])
+
+
+def figures(tasks: Tasks) -> Table:
+    rows: list[list[Cell]] = []
+    for task, methods in tasks.items():
+        for method, runs in methods.items():
+            for name in dict.fromkeys(name for run in runs for name in run.info):
+                values = np.array([run.info[name] for run in runs if name in run.info], np.float64)
+                rows.append([task, method, printable(name), len(values), *map(float, over_seeds(values))])
+    return Table(["task", "method", "figure", "seeds", "iqm", "low", "high"], rows)
 
 
 def goals(tasks: Tasks) -> Table:

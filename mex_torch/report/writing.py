@@ -5,7 +5,7 @@ from pathlib import Path
 from mex_torch import storage
 from mex_torch.errors import MexError
 from mex_torch.report import curves, tables
-from mex_torch.report.results import collect
+from mex_torch.report.results import collect, labelled
 from mex_torch.report.tables import markdown_text
 from mex_torch.settings.text import file_name, printable
 
@@ -18,6 +18,10 @@ _CUT_SHORT = """\
 Some final evaluation episodes were cut short, at the task's eval_max_steps, and count only the rewards up to
 there. The last column says how many. All of that task's figures depend on that limit."""
 
+_FIGURES = """\
+Each number in the last `info` of the final evaluation's episodes: its mean over them,
+and the IQM of that over seeds."""
+
 _GOALS = """\
 The seeds that met their goal, and the median cost of meeting it. That is blank unless most seeds did."""
 
@@ -26,11 +30,21 @@ The probability that a seed of the method ends with a higher return than a seed 
 Where there is a goal, it is that of meeting it in fewer steps. A tie counts as a half."""
 
 
-def write_report(root: Path) -> str:
+def write_report(root: Path, labels: dict[str, str] | None = None) -> str:
     """Returns what to tell the user."""
     tasks, left_out = collect(root)
+    tasks = labelled(tasks, labels or {})
+    figures, points = (
+        tables.figures(tasks),
+        tables.Table(["task", "method", "curve", "x", "value", "low", "high"], []),
+    )
     returns, goals, comparisons = tables.returns(tasks), tables.goals(tasks), tables.comparisons(tasks)
-    named = {"returns.csv": returns, "goals.csv": goals, "comparisons.csv": comparisons}
+    named = {
+        "returns.csv": returns,
+        "goals.csv": goals,
+        "comparisons.csv": comparisons,
+        "figures.csv": figures,
+    }
     files = {name: table.as_csv().encode() for name, table in named.items()}
     parts, shown = ["# Report"], []
     if goals.rows:
@@ -41,6 +55,8 @@ def write_report(root: Path) -> str:
     if "cut_short" in returns.columns:
         shown.append(_CUT_SHORT)
         parts.append(_CUT_SHORT)
+    if figures.rows:
+        parts += ["## The env's own figures", _FIGURES, figures.as_markdown("IQM")]
     if comparisons.rows:
         parts += ["## Comparisons", _COMPARISONS, comparisons.as_markdown("Probability")]
     parts.append("## Curves")
@@ -49,8 +65,14 @@ def write_report(root: Path) -> str:
         name = file_name(task)
         while f"{name}.png".lower() in map(str.lower, files):
             name += "_"
-        files[f"{name}.png"] = curves.picture(task, methods, all_methods)
+        panels = curves.panels_of(methods)
+        points.rows.extend(curves.points(task, methods, panels))
+        files |= {
+            f"{name}.{kind}": each
+            for kind, each in curves.pictures(task, methods, panels, all_methods).items()
+        }
         parts += [f"### {markdown_text(task)}", f"![Curves]({name}.png)"]
+    files["curves.csv"] = points.as_csv().encode()
     omissions = [printable(f"{folder.relative_to(root)}: {why}") for folder, why in left_out.items()]
     if omissions:
         parts += ["## Left out", "\n".join(f"- Run {markdown_text(line)}" for line in omissions)]

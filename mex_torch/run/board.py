@@ -1,20 +1,25 @@
 """What a run shows in TensorBoard. docs/runs.md explains each tag."""
 
 import math
+import re
 import time
-from pathlib import Path
 from statistics import fmean
 
-from torch.utils.tensorboard.summary import hparams, text
+from torch.utils.tensorboard.summary import hparams, image, text
 
+from mex_torch.agents.agent import Agent
 from mex_torch.agents.naming import is_default
+from mex_torch.envs.api import numbers_in
 from mex_torch.measure.evaluation import Evaluation
+from mex_torch.run import figure_log
 from mex_torch.run.event_log import EventLog
+from mex_torch.run.folder import RunFolder
 from mex_torch.run.loop import Step
-from mex_torch.settings import Settings
+from mex_torch.run.optimism_map import optimism_map
 from mex_torch.settings.constants import CONSTANTS
 
 _LOG_EVERY = 250
+_FIRST_MAP, _MAP_STEPS = 1_000, re.compile("[12468]0{3,}")  # a picture is slow, so they get ever rarer
 _MEASURED_TAGS = {
     "regret": "regret/episode",
     "total_regret": "regret/total",
@@ -33,13 +38,14 @@ def evaluation_scalars(evaluation: Evaluation) -> dict[str, float]:
 
 
 class Board:
-    """Turns steps and evaluations into TensorBoard's scalars."""
+    """Turns steps and evaluations into TensorBoard's scalars and pictures, and the user's own figures."""
 
     def __init__(
-        self, path: Path, settings: Settings, first_step: int, unlogged_rewards: list[float]
+        self, folder: RunFolder, agent: Agent, first_step: int, unlogged_rewards: list[float]
     ) -> None:
+        self._agent, self._figures, settings = agent, folder.figures, agent.settings
         first_new_step = first_step + 1 if first_step else 0
-        self.events = EventLog(path, first_new_step)
+        self.events = EventLog(folder.path, first_new_step)
         self._settings = settings
         self.unlogged_rewards = unlogged_rewards
         self._last_log = first_step, time.perf_counter()
@@ -47,7 +53,7 @@ class Board:
         self.events.add(first_new_step, text("settings", indented))
 
     def record(self, step: Step) -> None:
-        self.unlogged_rewards.append(step.reward)
+        self.unlogged_rewards.append(step.transition.reward)
         if episode := step.episode:
             self.events.add_scalars(
                 step.number,
@@ -55,10 +61,11 @@ class Board:
                     "train/return": episode.total_reward,
                     "train/length": episode.length,
                     "value/predicted": episode.predicted.optimistic,
-                    "value/achieved": episode.discounted_return,
+                    "value/achieved": episode.achieved,
                     "value/optimism": episode.predicted.optimistic - episode.predicted.plain,
                 },
             )
+            self.record_figures(step.number, figure_log.TRAINING, numbers_in(step.info))
             if measured := episode.measured:
                 figures = ((_MEASURED_TAGS[name], value) for name, value in measured._asdict().items())
                 self.events.add_scalars(
@@ -66,9 +73,20 @@ class Board:
                 )
         if step.number % _LOG_EVERY == 0 or step.number == self._settings.steps:
             self._log_training(step)
+            is_due = (
+                _MAP_STEPS.fullmatch(str(step.number)) or step.number == self._settings.steps >= _FIRST_MAP
+            )
+            if is_due and (picture := optimism_map(self._agent)) is not None:
+                self.events.add(step.number, image("exploration/map", picture, dataformats="HWC"))
+
+    def record_figures(self, step: int, prefix: str, figures: dict[str, float] | None) -> None:
+        if figures:
+            self.events.add_scalars(step, tagged := figure_log.tagged(prefix, figures))
+            self._figures.add(step, tagged)
 
     def record_evaluation(self, step: int, evaluation: Evaluation) -> None:
         self.events.add_scalars(step, evaluation_scalars(evaluation))
+        self.record_figures(step, figure_log.EVALUATION, evaluation.info)
 
     def record_result(self, step: int, mean_return: float) -> None:
         """A row in the HParams tab, where finished runs are compared."""

@@ -3,10 +3,26 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from mex_torch.agents.policy import Policy
+from mex_torch.data import replay
+from mex_torch.envs.api import numbers_in
 from mex_torch.errors import MexError
+from mex_torch.hypotheses.base import Spaces
+from mex_torch.run import figure_log
+from mex_torch.run.board import Board
+
+
+class Transition(NamedTuple):
+    """In the env's own spaces."""
+
+    observation: Any
+    action: Any
+    reward: float
+    next_observation: Any
+    terminated: bool
+    truncated: bool
 
 
 @dataclass(frozen=True)
@@ -21,6 +37,25 @@ class Event:
     run_dir: Path
     policy: Callable[[], Policy] = field(repr=False)  # makes a snapshot of the policy that would be saved
     stop: Callable[[], None] = field(repr=False)  # finishes the run after this step
+    log: Callable[[str, float], None] = field(repr=False)  # a scalar, for TensorBoard and figures.csv
+    env_index: int  # the copy that took this step
+    _decode: Callable[[], Transition] = field(repr=False)
+
+    @property
+    def transition(self) -> Transition:
+        return self._decode()
+
+
+def decoded(encoded: replay.Transition, spaces: Spaces) -> Transition:
+    observation, following = map(spaces.observations.decode, (encoded.observation, encoded.next_observation))
+    action = spaces.actions.decode(encoded.action)
+    return Transition(observation, action, encoded.reward, following, encoded.terminated, encoded.truncated)
+
+
+def log_scalar(board: Board, step: int, name: str, value: float) -> None:
+    if not (figures := numbers_in({name: value})):
+        raise MexError(f"event.log takes a name and one finite number, not {name!r} and {value!r}.")
+    board.record_figures(step, figure_log.CUSTOM, figures)
 
 
 Callback = Callable[[Event], object]

@@ -14,6 +14,7 @@ from mex_torch.envs.carried_state import CarriedState
 from mex_torch.envs.identity import Identity, TaskFiles, check_same_task, env_identity, registered_identity
 from mex_torch.envs.layers import layers
 from mex_torch.envs.make import EnvSource, make_env
+from mex_torch.envs.vector import VectorView, maker_of_one
 from mex_torch.settings import Settings
 from mex_torch.settings.seeds import split_seed
 
@@ -33,16 +34,19 @@ class Envs:
     ) -> None:
         self._settings, self._stored, self._resources = settings, stored, resources
         shows_step = not declarations(settings).plans_by_step
-        self._make = partial(
+        self.make = partial(
             make_env, source, settings, split_seed(settings.seed).construction, stored, shows_step
         )
         self._files = TaskFiles(settings)
         self._files.watch()
         earlier = _existing_envs(source)
         limits = {id(each): each._max_episode_steps for each in earlier if isinstance(each, TimeLimit)}
-        self.training = self._make()
+        self.training = self.make()
+        core = self.training.unwrapped
+        self.vector = core.vector() if isinstance(core, VectorView) else None
         # An env that the caller made may be hardware. It is never copied, closed, or sent old actions.
-        self.is_instance = any(each is self.training.unwrapped for each in earlier)
+        self._earlier = earlier if self.vector else []
+        self.is_instance = any(each is core for each in earlier) or self.vector is not None
         for layer in layers(self.training):
             if id(layer) in limits:
                 resources.callback(setattr, layer, "_max_episode_steps", limits[id(layer)])
@@ -65,24 +69,40 @@ class Envs:
     def make_copy_if_needed(self) -> None:
         """For evaluations during training. Call it before the first reset, which it could disturb."""
         settings = self._settings
-        if self.is_instance or not (settings.eval_episodes and 0 < settings.eval_every < settings.steps):
+        is_needed = settings.eval_episodes and (self.vector or 0 < settings.eval_every < settings.steps)
+        if not is_needed or (self.is_instance and not self.vector):
             return
         try:
-            env = self._make()
+            env = self._copy_of_vector() if self.vector else self.make()
         # The first copy was made without fault, so this env allows only one.
         except (Exception, SystemExit) as error:
             self.why_no_copy = f"{type(error).__name__}: {error}"
             return
-        if env.unwrapped is self.training.unwrapped:
+        if env is None or env.unwrapped is self.training.unwrapped:
             self.is_instance = True
         else:
             self._resources.callback(env.close)
             self.copy, self._carried_by_copy = env, CarriedState(env)
 
+    def _copy_of_vector(self) -> gymnasium.Env | None:
+        if self.vector is None or (make := maker_of_one(self.vector)) is None:
+            return None
+        with randomness.seeded_globals(split_seed(self._settings.seed).construction):
+            env = make()
+        return None if any(env.unwrapped is each for each in self._earlier) else env
+
+    def vector_is_simulated(self) -> bool:
+        """Its functions or its id make new envs, so it does not stand for hardware."""
+        env = self.copy or self._copy_of_vector()
+        if env and env is not self.copy:
+            env.close()
+        return env is not None
+
     @property
     def copy_is_independent(self) -> bool:
-        return self.copy is not None and type(self.copy.unwrapped).__module__.startswith(
-            _INDEPENDENT_PACKAGES
+        """A vector env's copies must be."""
+        return self.copy is not None and (
+            self.vector is not None or type(self.copy.unwrapped).__module__.startswith(_INDEPENDENT_PACKAGES)
         )
 
     @contextmanager

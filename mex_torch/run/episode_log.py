@@ -15,17 +15,23 @@ import numpy as np
 from mex_torch import storage
 from mex_torch.errors import MexError
 
-_COUNTS = ("episode", "evaluation", "step", "length", "cut_short")
+_COUNTS = ("episode", "evaluation", "row", "step", "length", "cut_short")
 _THOUSANDS = re.compile(r"-?[1-9]\d{0,2},\d{3}")  # or three decimals: with tabs, nothing says which
 _PANDAS_INDEX = re.compile(r"(Unnamed: \d+)?")
 
 
-class _Table(NamedTuple):
+class Table(NamedTuple):
     """Rows are by episode. The user may have added columns, such as one of notes."""
 
     numbers: dict[int, list[float]]
     added_columns: list[str]
     added_cells: dict[int, list[str]]
+
+    def cells(self, episode: int) -> list[str]:
+        """One for each added column."""
+        cells = self.added_cells.setdefault(episode, [])
+        cells += [""] * (len(self.added_columns) - len(cells))
+        return cells
 
 
 class EpisodeLog:
@@ -35,12 +41,13 @@ class EpisodeLog:
         self.path = path
         self._columns = list(columns)
         self.rows = 0
-        self._padding: list[str] = []  # for the user's columns
+        self._added_columns: list[str] = []  # such as the user's
 
     def append(self, *cells: object) -> None:
         self.rows += 1
+        padding = [""] * (len(self._columns) + len(self._added_columns) - 1 - len(cells))
         with storage.writing(self.path), self.path.open("ab") as file:
-            file.write(",".join(map(str, [self.rows, *cells, *self._padding])).encode() + b"\n")
+            file.write(",".join(map(str, [self.rows, *cells, *padding])).encode() + b"\n")
 
     def saved_copy(self) -> bytes:
         """For a checkpoint. The file is made durable too."""
@@ -76,18 +83,21 @@ class EpisodeLog:
             with storage.replacing(self.path) as file:
                 file.write(kept)
 
-    def _rebuilt(self, table: _Table, count: int, saved_copy: bytes) -> bytes:
+    def _rebuilt(self, table: Table, count: int, saved_copy: bytes) -> bytes:
         with suppress(MexError):  # the file may have been edited while the run went on
-            table.numbers.update(self._parse(saved_copy, self._columns).numbers)
+            self._restore(table, self._parse(saved_copy, self._columns))
         self._require(table.numbers, count, "Restore the file from a copy.")
-        self._padding = [""] * len(table.added_columns)
+        self._added_columns = table.added_columns
         writer = csv.writer(text := io.StringIO(), lineterminator="\n")
         writer.writerow([*self._columns, *table.added_columns])
         for episode in range(1, count + 1):
             named = zip(self._columns, table.numbers[episode], strict=True)
             cells = [int(value) if name in _COUNTS else value for name, value in named]
-            writer.writerow([*cells, *table.added_cells.get(episode, self._padding)])
+            writer.writerow([*cells, *table.cells(episode)])
         return text.getvalue().encode()
+
+    def _restore(self, table: Table, saved: Table) -> None:
+        table.numbers.update(saved.numbers)
 
     def _require(self, numbers: dict[int, list[float]], count: int, fix: str) -> None:
         if missing := next((each for each in range(1, count + 1) if each not in numbers), None):
@@ -101,7 +111,7 @@ class EpisodeLog:
         except OSError as error:
             raise MexError(f"Cannot read {self.path}: {error.strerror}.") from error
 
-    def _parse(self, data: bytes, columns: Sequence[str]) -> _Table:
+    def _parse(self, data: bytes, columns: Sequence[str]) -> Table:
         try:
             text = data.decode("utf-8-sig")
         except UnicodeDecodeError:
@@ -114,7 +124,7 @@ class EpisodeLog:
         except csv.Error as error:
             raise MexError(f"{self.path} is not valid CSV: {error}.") from error
         if not lines:
-            return _Table({}, [], {})
+            return Table({}, [], {})
         names = [name.strip() for name in lines[0][1]]
         names = [name.lower() if name.lower() in self._columns else name for name in names]
         if lacking := [name for name in (self._columns[0], *columns) if name not in names]:
@@ -128,12 +138,12 @@ class EpisodeLog:
         columns: Sequence[str],
         delimiter: str,
         is_whole: bool,
-    ) -> _Table:
+    ) -> Table:
         wanted = [(name, names.index(name)) for name in (self._columns[0], *columns)]
         index_columns = len([*itertools.takewhile(_PANDAS_INDEX.fullmatch, names)])
         names = names + [""] * (max((len(cells) for _, cells in lines), default=0) - len(names))
         added = [at for at in range(index_columns, len(names)) if at not in dict(wanted).values()]
-        table = _Table({}, [names[at] for at in added], {})
+        table = Table({}, [names[at] for at in added], {})
         for line, cells in lines:
             try:
                 episode, *numbers = (_number(name, cells[at], delimiter) for name, at in wanted)

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
+from torch import nn
+
 from mex_torch.agents import policy as policies
 from mex_torch.agents.policy import Policy
 from mex_torch.envs import normalisers
@@ -27,8 +29,8 @@ class Snapshot(NamedTuple):
         return self.policy.state_dict() | {"training": self.training._asdict()}
 
     @staticmethod
-    def from_state_dict(state: State) -> "Snapshot":
-        return Snapshot(policies.from_state_dict(state), Training(**state["training"]))
+    def from_state_dict(state: State, encoder: nn.Module | None) -> "Snapshot":
+        return Snapshot(policies.from_state_dict(state, encoder), Training(**state["training"]))
 
 
 class Evaluator:
@@ -39,7 +41,7 @@ class Evaluator:
 
     def __init__(self, loop: Loop, envs: Envs, folder: RunFolder, between_steps: Callable[[], None]) -> None:
         self._loop, self._envs, self._folder, self._between_steps = loop, envs, folder, between_steps
-        self._settings = loop.agent.settings
+        self._settings, self._encoder = loop.agent.settings, loop.agent.spaces.encoder
         self.waiting: list[Snapshot] = []
         # While a learner catches up with the saved policy, it replaces that only by scoring as well.
         self.guarded_until: int | None = None
@@ -48,7 +50,7 @@ class Evaluator:
 
     def snapshot(self) -> Snapshot:
         loop, policy = self._loop, self._loop.agent.policy()
-        policy.normalisers = normalisers.statistics(loop.player.env)
+        policy.normalisers = normalisers.statistics(self._envs.training)
         return Snapshot(policy, Training(loop.steps, loop.longest_episode))
 
     def policy_file(self, snapshot: Snapshot) -> State:
@@ -59,7 +61,7 @@ class Evaluator:
         until = self.guarded_until
         if until is not None and (self._settings.eval_episodes or self._loop.steps < until):
             with suppress(MexError), self._folder.reading_policy() as state:
-                return Snapshot.from_state_dict(copy.deepcopy(state))
+                return Snapshot.from_state_dict(copy.deepcopy(state), self._encoder)
         self.guarded_until = None
         return None
 
@@ -71,10 +73,10 @@ class Evaluator:
 
     def play_waiting(self, is_training_over: bool = False) -> Iterator[tuple[int, Evaluation]]:
         """Those that can be played now, each with its step."""
-        envs, loop, player = self._envs, self._loop, self._loop.player
-        is_endless = not player.is_over and seems_endless(player.env, player.length, loop.longest_episode)
+        envs, loop, player = self._envs, self._loop, self._loop.copies.players[0]
+        is_endless = not player.is_over and seems_endless(envs.training, player.length, loop.longest_episode)
         while self.waiting:
-            if envs.copy is None and (is_endless or (is_training_over and not loop.episodes)):
+            if envs.copy is None and (is_endless or envs.vector or (is_training_over and not loop.episodes)):
                 self.waiting.clear()  # the one env is never free, so it gets only the final evaluation
             elif player.is_over or is_training_over or is_endless or envs.copy_is_independent:
                 with suppress(CopyFailed):
@@ -116,7 +118,7 @@ class Evaluator:
             self._folder.write_policy(self.policy_file(snapshot))
         if self.best and self.best.measured_by != measured_by:  # scores on two scales cannot be compared
             with self._folder.reading_best_policy() as state:
-                best = Snapshot.from_state_dict(state)
+                best = Snapshot.from_state_dict(state, self._encoder)
             best = best._replace(training=best.training._replace(steps=self.best.step))
             self._keep(best, score if self.best.step == score.step else play(best)[1])
         if self.best is None or score.mean_return >= self.best.mean_return:
@@ -131,4 +133,4 @@ class Evaluator:
         return [each.state_dict() for each in self.waiting]
 
     def load_state_dict(self, state: list[State]) -> None:
-        self.waiting = [Snapshot.from_state_dict(copy.deepcopy(each)) for each in state]
+        self.waiting = [Snapshot.from_state_dict(copy.deepcopy(each), self._encoder) for each in state]

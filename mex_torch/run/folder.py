@@ -14,8 +14,9 @@ from mex_torch import storage
 from mex_torch.agents import naming
 from mex_torch.errors import MexError
 from mex_torch.measure.regret import Measurement
-from mex_torch.run import event_log, migrate
+from mex_torch.run import event_log, migrate, pieces
 from mex_torch.run.episode_log import EpisodeLog
+from mex_torch.run.figure_log import FigureLog
 from mex_torch.run.summary import SUMMARY_KEYS, Summary
 from mex_torch.settings import Settings, check_same_run, resolve
 from mex_torch.settings.parsing import read_toml
@@ -46,6 +47,8 @@ class RunFolder:
         self.episodes = EpisodeLog(path / "episodes.csv", ("episode", "step", "return", "length"))
         self.regret = EpisodeLog(path / "regret.csv", ("episode", "step", *Measurement._fields))
         self.evaluations = EpisodeLog(path / "evaluations.csv", ("evaluation", "step", "return", "cut_short"))
+        self.figures = FigureLog(path / "figures.csv")
+        self._pieces = path / pieces.FOLDER
         self._summary = path / "summary.json"
         self._policy = path / POLICY_FILE
         self._best_policy = path / BEST_POLICY_FILE
@@ -124,13 +127,28 @@ class RunFolder:
 
     def read_checkpoint(self) -> State | None:
         """None if the run was stopped before its first checkpoint."""
-        return migrate.read(self._checkpoint, "checkpoint") if self._any_result() else None
+        if not self._any_result():
+            return None
+        state = migrate.read(self._checkpoint, "checkpoint")
+        with self.blaming_checkpoint():
+            agent = state["loop"]["agent"]
+            agent["experience"] = pieces.attach(self._pieces, agent["experience"])
+        return state
+
+    def require_checkpoint(self) -> State:
+        self.read_settings()
+        if (state := self.read_checkpoint()) is None:
+            raise MexError(f"{self.path} has no checkpoint yet.")
+        return state
 
     def blaming_checkpoint(self) -> AbstractContextManager[None]:
         return storage.blaming(self._checkpoint, "checkpoint")
 
     def write_checkpoint(self, state: State) -> None:
+        agent, in_use = state["loop"]["agent"], set[str]()
+        agent["experience"] = pieces.write(self._pieces, agent["experience"], in_use)
         storage.write(self._checkpoint, "checkpoint", state)
+        pieces.remove_unused(self._pieces, in_use)
 
     def write_policy(self, policy: State) -> None:
         storage.write(self._policy, "policy", policy)
@@ -168,7 +186,7 @@ class RunFolder:
         """Copies for a checkpoint, from which `rewind_logs` can restore rows."""
         return {
             log.path.name: storage.bytes_as_tensor(log.saved_copy())
-            for log in (self.episodes, self.regret, self.evaluations)
+            for log in (self.episodes, self.regret, self.evaluations, self.figures)
         }
 
     def rewind_logs(self, episodes: int, measured: bool, saved: State) -> None:
@@ -176,8 +194,9 @@ class RunFolder:
         for log in (self.episodes, self.regret) if measured else (self.episodes,):
             log.rewind(episodes, _saved_copy(log, saved))
 
-    def rewind_evaluations(self, count: int, saved: State, and_until_step: int = -1) -> None:
-        self.evaluations.rewind(count, _saved_copy(self.evaluations, saved), and_until_step)
+    def rewind_evaluations(self, count: int, figures: int, saved: State, and_until_step: int = -1) -> None:
+        for log, rows in ((self.evaluations, count), (self.figures, figures)):
+            log.rewind(rows, _saved_copy(log, saved), and_until_step)
 
     def start_over(self, settings: Settings) -> None:
         """Empty the logs, for a run that has no checkpoint to go on from."""
@@ -186,7 +205,7 @@ class RunFolder:
         self.write_settings(settings)
         event_log.cut_back(self.path, {})
         self.rewind_logs(0, measured=False, saved={})
-        self.rewind_evaluations(0, saved={})
+        self.rewind_evaluations(0, 0, saved={})
 
 
 def _saved_copy(log: EpisodeLog, saved: State) -> bytes:

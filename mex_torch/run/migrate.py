@@ -17,7 +17,9 @@ from google.protobuf.message import DecodeError
 from tensorboard.compat.proto.event_pb2 import Event
 
 from mex_torch import storage
+from mex_torch.data.frame_table import FrameTable, has_stacks
 from mex_torch.envs.actions import actions_from_layout
+from mex_torch.envs.observations import Observations
 from mex_torch.hypotheses.continuous_q import action_gain
 from mex_torch.run import event_log
 from mex_torch.settings.constants import QConfig
@@ -67,6 +69,7 @@ def summary(stored: State, config: State) -> State:
         "eval_max_steps": limit,
         "eval_cut_at": limit,
         "best_cut_short": 0,
+        "eval_info": {},
     }
     return added | stored
 
@@ -96,11 +99,11 @@ def _evaluations(folder: Path, last_step: int) -> list[tuple[int, float, int]]:
 def _policy(state: State) -> State:
     """Its best score says nothing of how it was measured, so a resumed run measures it again."""
     state = _networks(state)
-    state["encoder"]["channels"] = _CHANNELS
+    state["encoder"] |= {"channels": _CHANNELS, "is_own": False}
     if "score" in state:
         state["score"] |= {"cut_short": 0, "measured_by": []}
     added: State = {"mask_key": None, "normalisers": [], "task": {}, "scale": _scale(state["scale"])}
-    return state | added | {"training": {"steps": 0, "longest_episode": 0}}
+    return state | added | {"observation_dtypes": None, "training": {"steps": 0, "longest_episode": 0}}
 
 
 def _networks(state: Any) -> Any:
@@ -121,17 +124,22 @@ def _networks(state: Any) -> Any:
 
 def _checkpoint(state: State, folder: Path) -> State:
     loop, old_agent = state["loop"], state["loop"]["agent"]
-    actions, player = actions_from_layout(old_agent["spaces"][1]), loop["player"]
+    actions, player = actions_from_layout(old_agent["spaces"][1]), loop.pop("player")
     played = [
         actions.decode(each) for each in np.frombuffer(player["actions"].numpy().tobytes(), actions.dtype)
     ]
     anchor = player["randomness_at_reset"] and {"randomness": player["randomness_at_reset"], "carried": {}}
     player |= {"anchor": anchor, "latest": anchor, "is_over": False, "lasting": None}
     player["actions"] = storage.bytes_as_tensor(np.array(played, actions.raw_dtype.base).tobytes())
-    if loop["unplayed_action"] is not None:
-        loop["unplayed_action"] = storage.bytes_as_tensor(
-            actions.decode(loop["unplayed_action"].numpy()).tobytes()
-        )
+    unplayed = loop.pop("unplayed_action")
+    loop |= {
+        "copies": {"players": [player], "trial_seconds": []},
+        "moves": {}
+        if unplayed is None
+        else {0: storage.bytes_as_tensor(actions.raw(unplayed.numpy()).tobytes())},
+        "played": [],
+        "predicted": {0: loop["predicted"]},
+    }
     loop |= {"longest_episode": 0, "probe": loop.get("meter"), "agent": _agent(old_agent, loop["episodes"])}
     # The step's own evaluation follows its checkpoint. A finished run's is put back from its summary.
     rows = _evaluations(folder, loop["steps"] - (not state["evaluation"]))
@@ -146,6 +154,7 @@ def _checkpoint(state: State, folder: Path) -> State:
         "task": {},
         "logs": logs,
         "evaluations": len(rows),
+        "figures": 0,
         "waiting": [],
         "normalisers": [],
         "policy_guarded_until": loop["steps"] + _CATCH_UP_STEPS
@@ -157,6 +166,7 @@ def _checkpoint(state: State, folder: Path) -> State:
 
 def _agent(old: State, episodes: int) -> State:
     episodes, _, _, h = old.get("rounds", {}).get("counts", [episodes, 0, 0, 0])
+    observations = Observations(old["spaces"][0])
     hypothesis, memory = _networks(old["hypothesis"]), None
     if "previous" in hypothesis:
         memory = torch.cat([hypothesis.pop("memory"), hypothesis.pop("previous")[0]], dim=1)
@@ -181,11 +191,14 @@ def _agent(old: State, episodes: int) -> State:
         "hypothesis": hypothesis,
         "optimiser": {name: _interleaved(each, old["perception"]) for name, each in optimiser.items()},
         "rule": dict(constraint),
-        "experience": _experience(old["experience"], episodes),
-        "memory": memory,
+        "experience": _experience(old["experience"], episodes, observations),
+        "memories": {} if memory is None else {0: memory},
         "exploration_step": h,
-        "acted_under": None,
-        "search_updates": 0.0,
+        "acted_under": {},
+        "schedule": {"search_updates": 0.0, "episodes": {0: episodes}, "logged": 0},
+        "observation_dtypes": None,
+        "countable": observations.distinct,
+        "time_limit": None,
     }
 
 
@@ -242,9 +255,22 @@ def _interleaved(by_parameter: list[torch.Tensor], perception: State) -> list[to
     ]
 
 
-def _experience(old: State, episodes_ended: int) -> State:
+def _as_frames(observations: Observations, old: State) -> State:
+    """Each stack was stored whole. Rows keep their numbers, since the replay refers to them."""
+    table, references = FrameTable(observations, len(old["rows"])), old["references"].tolist()
+    rows = np.zeros(len(references), table.row_dtype)
+    for index, (record, count) in enumerate(zip(old["rows"].numpy(), references, strict=True)):
+        for _ in range(count):
+            rows[index : index + 1] = table.hold_frames(np.frombuffer(record, observations.dtype), None)
+    whole = {"rows": torch.from_numpy(rows.view(np.uint8).reshape(len(rows), rows.itemsize))}
+    return table.state_dict() | old | whole
+
+
+def _experience(old: State, episodes_ended: int, observations: Observations) -> State:
     """The replay did not record where episodes began, unless windows or groups needed that."""
     replay, values = copy.copy(old["replay"]), old["value_scale"]
+    if has_stacks(observations):
+        replay["observations"] = _as_frames(observations, replay["observations"])
     added, size = replay["added"], len(replay["state"])
     numbers = np.arange(added - size, added)
     slots, steps = numbers % max(1, size), 0 if old["episode_over"] else values["length"]
@@ -281,6 +307,7 @@ def _experience(old: State, episodes_ended: int) -> State:
     rewards, unit = np.append(replay["reward"].numpy(), 0), values["largest_size"]
     robust = values | {"offset": 0.0, "is_stale": False, "unit": unit, "typical_return": unit, "knee": unit}
     robust |= {"lowest": float(rewards.min()), "highest": float(rewards.max()), "was_truncated": True}
+    robust |= {"gain": 0.0, "inherited_gain": 0.0}
     robust["highest_ongoing"] = float(replay["reward"][~replay["terminated"]].numpy().max(initial=0))
     robust["largest_two"] = np.sort(np.append(abs(rewards), 0))[-2:].tolist()
     robust["shortest"] = int(step[terminated].min()) + 1 if terminated.any() else math.inf
@@ -298,6 +325,7 @@ def _experience(old: State, episodes_ended: int) -> State:
     return old | {
         "replay": replay,
         "counted": added,
+        "has_inherited": False,
         "is_one_hot": bool(old["observation_scale"]["features"]["binary"].all()),
         "observation_scale": _scale(old["observation_scale"]),
         "leverage": None,  # it is counted afresh

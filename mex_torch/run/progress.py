@@ -84,7 +84,7 @@ class ProgressDisplay(Display):
         self._total_reward = 0.0
 
     def record(self, step: Step) -> None:
-        self._total_reward += step.reward
+        self._total_reward += step.transition.reward
         if step.episode:
             self._returns.append(step.episode.total_reward)
         self.show(step.number, lambda: self._status(step.number), force=step.number >= self._last_step)

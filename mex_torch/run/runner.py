@@ -5,6 +5,7 @@ import signal
 import time
 import tomllib
 from contextlib import closing, suppress
+from functools import partial
 
 from mex_torch.agents.naming import method_name, not_set_by, task_name
 from mex_torch.agents.policy import Policy
@@ -13,7 +14,7 @@ from mex_torch.errors import Diverged, MexError
 from mex_torch.measure.evaluation import Evaluation
 from mex_torch.run import event_log
 from mex_torch.run.board import Board
-from mex_torch.run.callbacks import Callback, Event
+from mex_torch.run.callbacks import Callback, Event, decoded, log_scalar
 from mex_torch.run.envs import Envs
 from mex_torch.run.evaluator import Evaluator
 from mex_torch.run.folder import RunFolder, Score
@@ -52,7 +53,8 @@ class Runner:
         self._saved_logs: State = {}
         self._saved_normalisers: Statistics = []
         self._unlogged_rewards: list[float] = []
-        self._saved_step = self._logged_step = self._saved_evaluations = 0
+        self._saved_step = self._logged_step = 0
+        self._saved_rows = 0, 0  # of the evaluations and the figures
         self._evaluation: Evaluation | None = None  # of the current step, if it has had one
         self._stop_requested = self._is_concluding = False
         self.summary: Summary = {}
@@ -78,12 +80,12 @@ class Runner:
             return
         if concluded:
             self._keep_conclusion(concluded)
-        loop.retrace(may_replay=not self._envs.is_instance)
+        loop.retrace()
         try:
             with self._signals:
                 self._rewind_folder()
                 with (
-                    closing(Board(folder.path, settings, loop.steps, self._unlogged_rewards)) as self._board,
+                    closing(Board(folder, loop.agent, loop.steps, self._unlogged_rewards)) as self._board,
                     closing(ProgressDisplay(loop.steps, settings.steps, quiet)) as progress,
                 ):
                     self._train_or_save(self._board, progress)
@@ -102,7 +104,7 @@ class Runner:
     def _rewind_logs(self, concluded: Summary | None) -> None:
         folder, steps = self.folder, self.loop.steps
         folder.rewind_logs(self.loop.episodes, self._settings.measure == "regret", self._saved_logs)
-        folder.rewind_evaluations(self._saved_evaluations, self._saved_logs, steps if concluded else -1)
+        folder.rewind_evaluations(*self._saved_rows, self._saved_logs, steps if concluded else -1)
         final = concluded and final_evaluation(concluded)
         if final and steps not in folder.evaluations.read(["step"], at_least=0):
             folder.evaluations.append(steps, final.mean, final.cut_short)
@@ -162,7 +164,9 @@ class Runner:
         elif envs.copy is None and settings.eval_episodes:
             reason = printable(f" A second copy failed with {envs.why_no_copy}") if envs.why_no_copy else ""
             progress.say(
-                f"There is one copy of the env, so it is evaluated between training episodes.{reason}"
+                f"The vector env cannot be copied, so it is evaluated only at the end.{reason}"
+                if envs.vector
+                else f"There is one copy of the env, so it is evaluated between training episodes.{reason}"
             )
 
     def _follow(self, step: Step, board: Board, progress: ProgressDisplay) -> None:
@@ -181,11 +185,11 @@ class Runner:
             self._save()
         evaluation = self._evaluate_if_due(board, progress)
         if self._callbacks:
-            event = self._event(step, evaluation)
+            event = self._event(step, evaluation, board)
             for callback in self._callbacks:
                 callback(event)
 
-    def _event(self, step: Step, evaluation: Evaluation | None) -> Event:
+    def _event(self, step: Step, evaluation: Evaluation | None, board: Board) -> Event:
         return Event(
             step=step.number,
             episodes=self.loop.episodes,
@@ -195,6 +199,9 @@ class Runner:
             run_dir=self.folder.path,
             policy=lambda: self._evaluator.snapshot().policy,
             stop=self._request_stop,
+            log=partial(log_scalar, board, step.number),
+            env_index=step.copy,
+            _decode=partial(decoded, step.transition, self.loop.agent.spaces),
         )
 
     @property
@@ -278,6 +285,7 @@ class Runner:
             "bad_episodes": self._goal.bad_episodes,
             "logs": self.folder.saved_logs(),
             "evaluations": self.folder.evaluations.rows,
+            "figures": self.folder.figures.rows,
             "event_sizes": event_log.file_sizes(self.folder.path),
             "unlogged_rewards": self._board.unlogged_rewards if self._board else [],
             "evaluation": self._evaluation._asdict() if self._evaluation else None,
@@ -298,7 +306,7 @@ class Runner:
         self._clock_zero = time.monotonic() - state["seconds"]
         self._goal.bad_episodes = state["bad_episodes"]
         self._saved_logs, self._saved_normalisers = copy.deepcopy((state["logs"], state["normalisers"]))
-        self._saved_evaluations = state["evaluations"]
+        self._saved_rows = state["evaluations"], state["figures"]
         self._evaluator.guarded_until = state["policy_guarded_until"]
         self._event_sizes = dict(state["event_sizes"])
         self._unlogged_rewards = list(state["unlogged_rewards"])

@@ -1,4 +1,4 @@
-"""Loading and evaluating the policy in a run folder."""
+"""Loading the policy or the agent in a run folder, and evaluating that policy."""
 
 from contextlib import closing
 from os import PathLike
@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from mex_torch.agents.agent import Agent
+from mex_torch.agents.own_encoder import make_encoder
 from mex_torch.agents.policy import Policy, from_state_dict
 from mex_torch.agents.table import declarations
 from mex_torch.agents.unused import unused_by_evaluation, warn_of_unused
@@ -27,11 +29,30 @@ from mex_torch.settings.seeds import split_seed
 _TASK = {"env", "env_kwargs", "horizon", "wrappers"}
 
 
-def load(run_dir: str | PathLike[str]) -> Policy:
-    """The policy of a run, from its folder or a policy file. Builds no env and runs no stored code."""
-    path = Path(run_dir)
+def load(run_dir: str | PathLike[str], encoder: Any = None) -> Policy:
+    """The policy of a run, from its folder or a policy file. Builds no env and runs no stored code.
+
+    So if it was trained with your own `encoder`, pass that again. Its weights come from the run.
+    """
+    path, module = Path(run_dir), make_encoder(encoder)
     with reading_policy(path / POLICY_FILE if path.is_dir() else path) as state:
-        return from_state_dict(state)
+        return from_state_dict(state, module)
+
+
+def load_agent(run_dir: str | PathLike[str], device: str = "cpu", encoder: Any = None) -> Agent:
+    """The agent at a run's checkpoint, with its optimism and its replay. The run is not changed."""
+    folder, module = RunFolder(Path(run_dir)), make_encoder(encoder)
+    checkpoint = folder.require_checkpoint()
+    with folder.blaming_checkpoint():
+        return Agent.from_state_dict(checkpoint["loop"]["agent"], checkpoint["settings"], device, module)
+
+
+def load_with_its_encoder(run_dir: Path, best: bool, encoder: str | None, trust: bool) -> Policy:
+    """For the command line, which imports the encoder that the run names."""
+    settings = RunFolder(run_dir).read_settings()
+    if encoder is None and not trust:
+        trusting.check(settings, ["encoder"], run_dir / CONFIG_FILE, is_run=True)
+    return load(run_dir / (BEST_POLICY_FILE if best else POLICY_FILE), encoder or settings.encoder)
 
 
 def evaluate_run(
@@ -41,10 +62,11 @@ def evaluate_run(
     stored = RunFolder(run_dir).read_settings()
     settings = _settings(stored, changes, gif)
     if not trust:
-        trusting.check(settings, _TASK - changes.keys(), run_dir / CONFIG_FILE, is_run=True)
+        trusting.check(settings, {*_TASK, "encoder"} - changes.keys(), run_dir / CONFIG_FILE, is_run=True)
     torch.set_num_threads(settings.threads)
+    encoder = make_encoder(settings.encoder)
     with reading_policy(run_dir / (BEST_POLICY_FILE if best else POLICY_FILE)) as state:
-        (policy, training), task = Snapshot.from_state_dict(state), state["task"]
+        (policy, training), task = Snapshot.from_state_dict(state, encoder), state["task"]
     is_own_task, files = _TASK.isdisjoint(changes), TaskFiles(settings).digests
     # Built from the run's own seed, so that another --seed gives new episodes of the same task.
     construction = split_seed(stored.seed).construction

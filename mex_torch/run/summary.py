@@ -12,7 +12,7 @@ Summary = dict[str, Any]
 # Those that a resumed run or a report reads.
 SUMMARY_KEYS = {
     *("task", "steps", "steps_asked", "goal", "solved"),
-    *(*EVALUATION, "eval_return", "eval_returns", "eval_cut_short", "eval_cut_at"),
+    *(*EVALUATION, "eval_return", "eval_returns", "eval_cut_short", "eval_cut_at", "eval_info"),
 }
 
 
@@ -46,12 +46,17 @@ def summarise(
         "eval_returns": evaluation.returns if evaluation else [],
         "eval_cut_short": evaluation.cut_short if evaluation else 0,
         "eval_cut_at": evaluation.cut_at if evaluation else None,
+        "eval_info": (evaluation and evaluation.info) or {},
     }
 
 
 def final_evaluation(summary: Summary) -> Evaluation | None:
     returns = summary["eval_returns"]
-    return Evaluation(returns, summary["eval_cut_short"], summary["eval_cut_at"]) if returns else None
+    return (
+        Evaluation(returns, summary["eval_cut_short"], summary["eval_cut_at"], summary["eval_info"])
+        if returns
+        else None
+    )
 
 
 def has_same_evaluation(summary: Summary, settings: Settings) -> bool:

@@ -3,13 +3,14 @@
 import math
 import warnings
 from collections.abc import Collection, Iterable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from mex_torch.agents.agent import Agent, spaces_of, torch_threads
+from mex_torch.agents.own_encoder import encoder_setting
 from mex_torch.agents.policy import Policy
 from mex_torch.agents.unused import unused_by_agent, unused_by_evaluation, warn_of_unused
 from mex_torch.envs.known import time_limit
@@ -24,8 +25,9 @@ from mex_torch.run.folder import CONFIG_FILE, RunFolder
 from mex_torch.run.goal import Goal
 from mex_torch.run.interrupts import DeferredSignals
 from mex_torch.run.loop import Loop
-from mex_torch.run.player import Player
+from mex_torch.run.optimism_map import check_map_features
 from mex_torch.run.runner import Runner
+from mex_torch.run.starting import open_data, settings_from_init, start
 from mex_torch.settings import PYTHON_OBJECT, Settings, resolve
 from mex_torch.settings.parsing import read_toml
 from mex_torch.settings.seeds import split_seed
@@ -56,6 +58,7 @@ def train(
 ) -> Run:
     """Train `agent` (default "mex-mf") on `env`: a Gymnasium id, an instance, or a function that makes one.
 
+    That may be a vector env. `encoder` may be a torch module, or a class or function that makes one.
     Each callback is called with an event after every step, and may call its `stop()`.
     With `trust`, a run folder or config file may import and call whatever it names.
     The other arguments are the command line's flags, such as `steps=30_000, seed=0, eta=2.0`.
@@ -69,26 +72,39 @@ def train(
         settings["env"] = env
     elif env is not None and resume is None:
         settings["env"] = PYTHON_OBJECT
+    encoder = settings.get("encoder")
+    if "encoder" in settings:
+        settings["encoder"] = encoder_setting(encoder)
     given = from_config | settings
+    from_init = settings_from_init(given) if resume is None and resolve(given).init else {}
     if resume is not None and run_dir is not None and Path(resume).resolve() != Path(run_dir).resolve():
         raise MexError("A resumed run stays in its own folder. Drop --run-dir.")
     resumed = None if resume is None else RunFolder(Path(resume))
-    resolved = resumed.settings_to_resume(given) if resumed else resolve(given)
-    unnamed = {"wrappers", *(["env"] if env is None else [])} - settings.keys()  # by the caller, so by a file
+    if resumed and "encoder" in settings and encoder and (stored := resumed.read_settings().encoder):
+        given["encoder"] = stored  # it may be given in another form, and its layers are checked
+    resolved = resumed.settings_to_resume(given) if resumed else resolve(from_init | given)
+    unnamed = {
+        "wrappers",
+        "encoder",
+        *(["env"] if env is None else []),
+    } - settings.keys()  # by the caller, so by a file
     if config is not None and not trust:
         trusting.check(resolved, unnamed & from_config.keys(), Path(config))
     if resumed and not trust:
         trusting.check(resolved, unnamed - from_config.keys(), resumed.path / CONFIG_FILE, is_run=True)
+    if from_init and not trust:
+        trusting.check(resolved, unnamed & from_init.keys(), Path(resolved.init, CONFIG_FILE), is_run=True)
     source = resolved.env if env is None else env
     place = resumed or (None if run_dir is None else Path(run_dir))
     with torch_threads(resolved.threads), ExitStack() as resources:
-        runner = _open_run(source, resolved, place, callbacks, resources, given)
+        runner = _open_run(source, encoder, resolved, place, callbacks, resources, given)
         runner.run(quiet)
         return Run(runner.folder.path, runner.policy, runner.summary)
 
 
 def _open_run(
     source: EnvSource,
+    encoder: Any,
     settings: Settings,
     place: RunFolder | Path | None,
     callbacks: list[Callback],
@@ -106,17 +122,27 @@ def _open_run(
         resources.enter_context(place.locked())
         if (checkpoint := place.read_checkpoint()) is not None:
             with place.blaming_checkpoint():
-                stored_task, stored_layout = (
-                    dict(checkpoint["task"]),
-                    dict(checkpoint["loop"]["agent"]["observations"]),
-                )
+                stored_task, stored = dict(checkpoint["task"]), checkpoint["loop"]["agent"]
+                stored_layout, logged = dict(stored["observations"]), int(stored["schedule"]["logged"])
     seeds, envs = split_seed(settings.seed), Envs(source, settings, stored_task, resources)
     env = envs.training
-    spaces = spaces_of(env.observation_space, env.action_space, settings)._replace(time_limit=time_limit(env))
+    if envs.vector:
+        settings = _with_copies(
+            settings, envs.vector.num_envs, is_fixed="envs" in given or checkpoint is not None
+        )
+    spaces = spaces_of(env.observation_space, env.action_space, settings, encoder)._replace(
+        time_limit=time_limit(env)
+    )
+    data = None
     if checkpoint is not None:  # it goes on with categories as it began, one-hot or as indices
         limit = 0 if stored_layout.get("indexed") else math.inf
         spaces = spaces._replace(observations=Observations.of(env.observation_space, limit))
-    agent = Agent.from_settings(settings, spaces)
+    else:
+        logged = data.size if (data := open_data(settings)) else 0
+    agent = Agent.from_settings(settings, spaces, logged)
+    check_map_features(agent)
+    if checkpoint is None:
+        start(agent, envs, data)
     warn_of_unused(
         settings, given, unused_by_agent(agent.learner) | unused_by_evaluation(settings, spaces.time_limit)
     )
@@ -125,8 +151,7 @@ def _open_run(
         warnings.warn("--horizon takes the place of the limit in --env-kwargs.", stacklevel=3)
     envs.make_copy_if_needed()
     resources.enter_context(seeded_globals(seeds.env))
-    player = Player(envs, spaces.observations, spaces.actions, agent.settings)
-    loop = Loop(agent, resources.enter_context(closing(player)), seeds.env)
+    loop = Loop(agent, envs, resources)
 
     folder = place if isinstance(place, RunFolder) else RunFolder.create(place, settings)
     if folder is not place:
@@ -137,3 +162,9 @@ def _open_run(
         with folder.blaming_checkpoint():
             runner.load_state_dict(checkpoint)
     return runner
+
+
+def _with_copies(settings: Settings, count: int, is_fixed: bool) -> Settings:
+    if is_fixed and settings.envs != count:
+        raise MexError(f"The vector env has {count} copies, but envs is {settings.envs}.")
+    return settings.model_copy(update={"envs": count})

@@ -1,7 +1,7 @@
-"""Which of the envs and wrappers that a file names may be used without `--trust`.
+"""Which of the envs, wrappers and encoders that a file names may be used without `--trust`.
 
 A run folder or a config can come from a stranger. It may name only modules that the user had already, and of
-their contents, only registered envs and wrapper classes.
+their contents, only registered envs, and classes of wrappers and of torch modules.
 """
 
 import sys
@@ -9,8 +9,9 @@ from collections.abc import Collection
 from pathlib import Path
 
 import gymnasium
+from torch import nn
 
-from mex_torch.envs.importing import find_wrapper, package_paths
+from mex_torch.envs.importing import find_callable, package_paths
 from mex_torch.envs.registry import MODEL_FILES
 from mex_torch.errors import MexError
 from mex_torch.run.folder import CONFIG_FILE, RunFolder
@@ -25,7 +26,8 @@ class Untrusted(MexError):
 def check(settings: Settings, names: Collection[str], file: Path, is_run: bool = False) -> None:
     """`names` are the settings that came from `file`. With `is_run`, its folder is known to be a run's."""
     wrappers = settings.wrappers if "wrappers" in names else ()
-    modules = [(each.partition(":")[0], each) for each in wrappers]
+    encoders = [settings.encoder] if "encoder" in names and ":" in settings.encoder else []
+    modules = [(each.partition(":")[0], each) for each in (*wrappers, *encoders)]
     if "env" in names and ":" in settings.env and not settings.env.lower().endswith(MODEL_FILES):
         modules.insert(0, (settings.env.rpartition(":")[0], settings.env))
     concerns = [
@@ -35,7 +37,10 @@ def check(settings: Settings, names: Collection[str], file: Path, is_run: bool =
     ]
     # Only now, since finding a wrapper imports its module.
     concerns = concerns or [
-        f"call {each}, which is not a wrapper class" for each in wrappers if not _is_class(each)
+        f"call {each}, which is not a {noun} class"
+        for named, noun, base in ((wrappers, "wrapper", gymnasium.Wrapper), (encoders, "module", nn.Module))
+        for each in named
+        if not (isinstance(found := find_callable(each, noun), type) and issubclass(found, base))
     ]
     if concerns:
         raise Untrusted(
@@ -63,7 +68,3 @@ def _concern(module: str, file: Path, is_run: bool) -> str | None:
 
 def _ancestry(path: Path) -> list[Path]:
     return [path, *path.parents]
-
-
-def _is_class(wrapper: str) -> bool:
-    return isinstance(found := find_wrapper(wrapper), type) and issubclass(found, gymnasium.Wrapper)

@@ -42,6 +42,9 @@ class DataConfig(Section):
         10, "episodes that try nothing new, after which Q alone plays a growing share"
     )
     burst_growth: PositiveCount = _is(250, "steps after which a burst is one longer. Early data matter more")
+    data_updates: Natural = _is(10, "extra updates for each logged transition")
+    data_most_updates: Natural = _is(20_000, "the most of those in all")
+    data_update_rate: PositiveCount = _is(20, "how many of them are made at each of the run's first steps")
     recent_steps: PositiveCount = _is(1_000, "how far back a recent transition is")
     recent_share: Annotated[float, Field(ge=0, le=0.5)] = _is(0.25, "of a batch")
     rare_share: Annotated[float, Field(ge=0, le=0.25)] = _is(0.25, "of a batch, at the most")

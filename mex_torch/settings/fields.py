@@ -1,6 +1,7 @@
 """Every setting of a run. Flags, config files and `mex_torch.train` all fill in this one model."""
 
 import json
+import os
 import re
 import tomllib
 from contextlib import suppress
@@ -31,11 +32,26 @@ def _check_import_path(value: str) -> str:
     return value
 
 
-# Stands in config.toml for an env that was passed from Python, and so has no id to rebuild it from.
+# Stands in config.toml for an env or encoder that was passed from Python, and so has no name.
 PYTHON_OBJECT = "<python object>"
 
 # Other libraries' agents, which a sweep can run beside ours.
-BASELINES = ("sb3-dqn", "sb3-sac")
+BASELINES = ("sb3-dqn", "sb3-sac", "sb3-ppo")
+
+
+_Path = Annotated[
+    str, BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value)
+]
+
+
+def _check_encoder(value: str) -> str:
+    return value if value in ("", PYTHON_OBJECT) else _check_import_path(value)
+
+
+def _check_pair(value: tuple[int, ...]) -> tuple[int, ...]:
+    if len(set(value)) != len(value) or len(value) not in (0, 2):
+        raise ValueError("expected two different features, counted from 0")
+    return value
 
 
 class _Task(Section):
@@ -45,7 +61,8 @@ class _Task(Section):
         "mex-mf",
         description="RULE-CLASS. The rule is mex, ps (posterior sampling) or ucb (a confidence set). The "
         "class is mf (a Q-network) or mb (a model to plan in); or, for tasks that need memory, rnn (a "
-        "recurrent Q-network), pomdp (a latent-state model) or psr. A sweep also takes sb3-dqn and sb3-sac",
+        "recurrent Q-network), pomdp (a latent-state model) or psr. A sweep also takes sb3-dqn, sb3-sac "
+        "and sb3-ppo",
     )
     env: str = Field(
         "CartPole-v1", description="a Gymnasium id, module:Id-v0 to import its module first, or a .POMDP file"
@@ -64,6 +81,18 @@ class _Task(Section):
     )
     steps: Count = Field(50_000, ge=1, description="environment steps in all, such as 100000, 100k or 1e5")
     seed: Count = Field(0, ge=0, description="the one seed behind everything random")
+
+
+class _Sources(Section):
+    """more to learn from"""
+
+    envs: Count = Field(
+        1, ge=1, le=1_024, description="copies of the env that feed one learner. --steps counts all of them"
+    )
+    data: _Path = Field(
+        "", description="logged transitions to start from: an .npz file, or a local Minari dataset"
+    )
+    init: _Path = Field("", description="a run whose weights and scales to start from, without its replay")
 
 
 class _Exploration(Section):
@@ -127,6 +156,10 @@ class _Learning(Section):
         min_length=1,
         description="widths of the hidden layers. Several continuous actions take 128 128",
     )
+    encoder: Annotated[str, AfterValidator(_check_encoder)] = Field(
+        "",
+        description="your own torch module, from observations to features, such as nets:Attention(heads=2)",
+    )
     batch_size: Count = Field(
         128, ge=1, le=2**20, description="transitions in each update. rnn takes 256, and images 32"
     )
@@ -182,6 +215,11 @@ class _Running(Section):
     checkpoint_every: Count = Field(
         10_000, ge=0, description="steps between checkpoints; 0 saves only at the start and the end"
     )
+    map_features: Annotated[tuple[Natural, ...], AfterValidator(_check_pair)] = Field(
+        (),
+        description="the two features over which TensorBoard shows visits and optimism. By default it takes "
+        "the two main directions",
+    )
     device: str = Field("cpu", description="torch's device, such as cuda")
     threads: Count = Field(1, ge=1, description="torch's threads; small networks are fastest on one")
     compile: bool | Literal["auto"] = Field(
@@ -202,6 +240,7 @@ class Settings(
     _Running,
     _Learning,
     _Framework,
+    _Sources,
     _Exploration,
     _Task,
 ):
@@ -225,7 +264,7 @@ class Settings(
         raise MexError("env_kwargs can be saved only if they are plain data. Pass the env as a factory.")
 
 
-SECTIONS = (_Task, _Exploration, _Learning, _Running, _Framework)
+SECTIONS = (_Task, _Exploration, _Sources, _Learning, _Running, _Framework)
 RUNNING = tuple(_Running.model_fields)
 EVALUATION = ("eval_episodes", "eval_max_steps")  # these decide what an evaluation gives
 

@@ -12,10 +12,11 @@ import gymnasium
 from mex_torch.agents.agent import torch_threads
 from mex_torch.agents.policy import Policy
 from mex_torch.envs import normalisers, randomness
+from mex_torch.envs.api import numbers_in
 from mex_torch.envs.identity import check_same_task
 from mex_torch.errors import MexError
 from mex_torch.measure.evaluation import Evaluation, Training, evaluate, make_plan, seems_endless
-from mex_torch.run import event_log
+from mex_torch.run import event_log, figure_log
 from mex_torch.run.board import evaluation_scalars
 from mex_torch.run.envs import CopyFailed, Envs
 from mex_torch.run.folder import RunFolder, make_folder
@@ -65,10 +66,10 @@ def _model(env: gymnasium.Env, settings: Settings) -> Any:
         network = "CnnPolicy"
     algorithm = getattr(stable_baselines3, settings.agent.removeprefix("sb3-").upper())
     # No more than the run can fill, since SB3 allocates its replay at once.
-    capacity = min(settings.replay_size, settings.steps)
+    replay = {} if settings.agent == "sb3-ppo" else {"buffer_size": min(settings.replay_size, settings.steps)}
     seed = split_seed(settings.seed).agent
     try:
-        return algorithm(network, env, buffer_size=capacity, seed=seed, device=settings.device)
+        return algorithm(network, env, seed=seed, device=settings.device, **replay)
     except (AssertionError, NotImplementedError) as error:
         raise MexError(f"{settings.agent} cannot learn this env: {str(error).rstrip('.')}.") from error
 
@@ -156,6 +157,15 @@ class _Watcher:
         self._longest, self._last_end = max(self._longest, length), step
         self._folder.episodes.append(step, total, length)
         self._events.add_scalars(step, {"train/return": total, "train/length": length})
+        own = {
+            name: each for name, each in numbers_in(info).items() if name != "TimeLimit.truncated"
+        }  # SB3's
+        self._record_figures(step, figure_log.tagged(figure_log.TRAINING, own))
+
+    def _record_figures(self, step: int, figures: dict[str, float]) -> None:
+        if figures:
+            self._events.add_scalars(step, figures)
+            self._folder.figures.add(step, figures)
 
     def _request(self) -> None:
         step = self._model.num_timesteps
@@ -180,6 +190,7 @@ class _Watcher:
             del self._waiting[0]
             self._folder.evaluations.append(training.steps, evaluation.mean, evaluation.cut_short)
             self._events.add_scalars(training.steps, evaluation_scalars(evaluation))
+            self._record_figures(training.steps, figure_log.tagged(figure_log.EVALUATION, evaluation.info))
             is_reached = self._goal.is_reached_by(evaluation)
             if training.steps == self._model.num_timesteps:
                 self._evaluation, self._is_solved = evaluation, is_reached

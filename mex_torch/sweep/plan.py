@@ -19,7 +19,7 @@ _MOST_RUNS = 100_000
 # A resumed run would keep its own values of these, so a sweep states them even where they are defaults.
 _CHANGEABLE = ("steps", *RUNNING)
 # And these, so that a config.toml that is already in its folder cannot choose what is imported.
-_CODE = ("env", "wrappers")
+_CODE = ("env", "wrappers", "encoder")
 
 
 class Combination(NamedTuple):

@@ -8,7 +8,7 @@ from mex_torch import storage
 from mex_torch.envs.importing import package_paths
 from mex_torch.envs.registry import MODEL_FILES
 from mex_torch.errors import MexError
-from mex_torch.run import event_log
+from mex_torch.run import event_log, pieces
 from mex_torch.settings import Settings
 
 Files = dict[str, bytes]
@@ -32,19 +32,31 @@ def read_run(folder: Path) -> Files:
         for path in folder.glob("[!.]*"):
             if path.is_file() and path.name not in _VOUCHING and path.suffix != ".partial":
                 yield path.name
+        yield from (
+            f"{pieces.FOLDER}/{path.name}" for path in folder.glob(f"{pieces.FOLDER}/*") if not path.suffix
+        )
 
-    files = {}
-    for name in names():
-        with suppress(FileNotFoundError):
-            files[name] = (folder / name).read_bytes()
-    return files
+    while True:
+        before, files = version(folder), {}
+        for name in names():
+            with suppress(FileNotFoundError):
+                files[name] = (folder / name).read_bytes()
+        # A later checkpoint may have removed pieces of the one that was read.
+        if version(folder) == before or not (folder / pieces.FOLDER).exists():
+            return files
 
 
 def write_run(folder: Path, files: Files) -> None:
-    if any(Path(name).name != name or name.startswith(".") for name in files):
+    in_use = {
+        Path(name).name
+        for name in files
+        if name == f"{pieces.FOLDER}/{Path(name).name}" and pieces.is_piece(Path(name).name)
+    }
+    others = files.keys() - {f"{pieces.FOLDER}/{name}" for name in in_use}
+    if any(Path(name).name != name or name.startswith(".") for name in others):
         raise MexError(f"A worker sent a file that is not of {folder}.")
     with storage.writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
+        (folder / pieces.FOLDER if in_use else folder).mkdir(parents=True, exist_ok=True)
     for name, content in reversed(files.items()):
         if event_log.is_ours(name):
             # In place, since a TensorBoard that is open goes on reading the file that it has.
@@ -53,19 +65,22 @@ def write_run(folder: Path, files: Files) -> None:
             with storage.writing(folder / name), (folder / name).open("r+b") as file:
                 file.write(content)
                 storage.sync(file)
-        else:
+        elif name in others or not (folder / name).exists():
             with storage.replacing(folder / name) as file:
                 file.write(content)
     for name in event_log.file_sizes(folder).keys() - files.keys():  # the worker cut these on resuming
         (folder / name).unlink()
+    pieces.remove_unused(folder / pieces.FOLDER, in_use)
 
 
 def user_files(settings: Settings) -> Files:
-    """What the env needs from the current folder: a model's file, or a package, or the modules beside one."""
+    """What the env needs from the current folder: input files, and a package or the modules beside one."""
     here, paths = Path.cwd(), set[Path]()
-    if not Path(settings.env).is_absolute() and ".." not in Path(settings.env).parts:
-        paths.update([here / settings.env] if settings.env.lower().endswith(MODEL_FILES) else [])
-    for name in (settings.env, *settings.wrappers):
+    inputs = [settings.data, *([settings.env] if settings.env.lower().endswith(MODEL_FILES) else [])]
+    paths.update(
+        here / each for each in inputs if not Path(each).is_absolute() and ".." not in Path(each).parts
+    )
+    for name in (settings.env, *settings.wrappers, settings.encoder):
         package = name.partition(":")[0].partition(".")[0]
         if ":" in name and package.isidentifier() and package != "mex_torch" and _is_from(here, package):
             paths.update(here.glob("*.py"), (here / package).rglob("*"))

@@ -23,10 +23,16 @@ class ExactCells:
     def __len__(self) -> int:
         return len(self._cell_of)
 
+    def _corners(self, points: np.ndarray) -> np.ndarray:
+        return np.rint(points[:, :_EXACT_DIRECTIONS] / self._width).clip(-(2.0**62), 2.0**62).astype(np.int64)
+
     def assign(self, points: np.ndarray) -> np.ndarray:
-        corners = np.rint(points[:, :_EXACT_DIRECTIONS] / self._width).clip(-(2.0**62), 2.0**62)
         cells = self._cell_of
-        return np.array([cells.setdefault(each.tobytes(), len(cells)) for each in corners.astype(np.int64)])
+        return np.array([cells.setdefault(each.tobytes(), len(cells)) for each in self._corners(points)])
+
+    def find(self, points: np.ndarray) -> np.ndarray:
+        """As `assign`, but with −1 in place of a new cell."""
+        return np.array([self._cell_of.get(each.tobytes(), -1) for each in self._corners(points)])
 
     def state_dict(self) -> State:
         corners = np.frombuffer(b"".join(self._cell_of), np.int64).reshape(len(self), -1 if len(self) else 0)
@@ -69,10 +75,19 @@ class Balls:
         chunks = np.array_split(points, min(len(points), 1 + len(points) * len(self) // _DISTANCES_AT_ONCE))
         return np.concatenate([self._assign(chunk) for chunk in chunks])
 
-    def _assign(self, points: np.ndarray) -> np.ndarray:
+    def find(self, points: np.ndarray) -> np.ndarray:
+        """As `assign`, but with −1 in place of a new cell."""
+        cells, squares = self._nearest(points)
+        return np.where(squares > (1 + _EXACT_WIDTH) * self.radius**2, -1, cells)
+
+    def _nearest(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The centres, and the squared distances to them."""
         by_centre = np.square(self._centres).sum(axis=1) - 2 * points @ self._centres.T
         cells: np.ndarray = by_centre.argmin(axis=1)
-        squares = by_centre[np.arange(len(points)), cells] + np.square(points).sum(axis=1)
+        return cells, by_centre[np.arange(len(points)), cells] + np.square(points).sum(axis=1)
+
+    def _assign(self, points: np.ndarray) -> np.ndarray:
+        cells, squares = self._nearest(points)
         while squares.max() > self.radius**2 and len(self) < self._most:
             centre = points[squares.argmax()]
             to_centre = np.square(points - centre).sum(axis=1)

@@ -84,14 +84,24 @@ class Leverage:
 
     def of_all_actions(self, slots: np.ndarray) -> np.ndarray:
         """[batch, bins]: u at the states in `slots`."""
-        config, counts = self._config, self._counts.take(self._cell[slots], axis=0)
-        visits = counts @ np.ones((counts.shape[1], 1), np.float32)
+        return self._in_cells(self._cell[slots], self._counts.take(self._cell[slots], axis=0))
+
+    def of_observations(self, records: np.ndarray) -> np.ndarray:
+        """[batch, bins]: u at any observations, each taken to begin an episode. Nothing is counted."""
+        cells = (
+            self._cells.find(self.embedding.first_points(records))
+            if self.cells
+            else np.full(len(records), -1)
+        )
+        counts = np.pad(self._counts, ((0, 1), (0, 0)))[cells]
+        return self._in_cells(np.where(cells < 0, len(self._noise), cells), counts)
+
+    def _in_cells(self, cells: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        config, visits = self._config, np.maximum(counts @ np.ones((counts.shape[1], 1), np.float32), 1)
         if self.is_exact:
             leverage = 1 / (config.exact_ridge + counts)
             if self._noise.size:
-                leverage += (
-                    self._noise.take(self._cell[slots], axis=0, mode="clip") * np.sqrt(counts) / visits
-                )
+                leverage += self._noise.take(cells, axis=0, mode="clip") * np.sqrt(counts) / visits
             return leverage
         return np.repeat(self.strength * config.pooled_leverage / visits, counts.shape[1], axis=1)
 

@@ -17,6 +17,11 @@ _LARGEST_PROJECTION, _FEWEST_DIRECTIONS = 2**16, 8  # it is saved, and applied a
 _MOST_TESTED = 256  # features. The test's time is cubic in them
 
 
+def _summary(present: np.ndarray, past: np.ndarray) -> np.ndarray:
+    """Rotated, since exact cells read only the first few directions."""
+    return np.column_stack([present + past / 2, present / 2 - past])
+
+
 class Embedding:
     """A random projection of the scaled observation, less its noise, and of `lags` earlier ones."""
 
@@ -43,20 +48,25 @@ class Embedding:
         past = np.zeros_like(present)
         for lag, weight in enumerate(weights / weights.sum()):
             past += weight * self._observed(self._replay.episodes.back(slots, 2**lag)[0])
-        # Rotated, since exact cells read only the first few directions.
-        return np.column_stack([present + past / 2, present / 2 - past])
+        return _summary(present, past)
+
+    def first_points(self, records: np.ndarray) -> np.ndarray:
+        """Of observations that begin their episodes."""
+        present = self._project(records)
+        return _summary(present, present) if self.lags else present
 
     def _observed(self, slots: np.ndarray) -> np.ndarray:
         observations = self._observations
         rows, row_index = np.unique(self._replay.state[slots], return_inverse=True)
         columns = observations.features + observations.pixels + observations.indices
         size = max(1, _NUMBERS_PROJECTED_AT_ONCE // (columns + self._projection.shape[1]))
-        chunks = [self._project(rows[first : first + size]) for first in range(0, len(rows), size)]
+        table, firsts = self._replay.observations, range(0, len(rows), size)
+        chunks = [self._project(table.take(rows[first : first + size])) for first in firsts]
         return np.concatenate(chunks)[row_index]
 
-    def _project(self, rows: np.ndarray) -> np.ndarray:
+    def _project(self, records: np.ndarray) -> np.ndarray:
         observations = self._observations
-        inputs = self._scale.normalise(self._replay.observations.take(rows))
+        inputs = self._scale.normalise(records)
         if not observations.indices:
             return inputs @ self._projection
         indexed = np.s_[observations.features : observations.features + observations.indices]

@@ -19,7 +19,8 @@ _MOST_FIRST_VISITS = 0.75  # as a share of the steps. With more, there are no lo
 class EpisodicLeverage:
     """Marks each transition that reaches an observation for the first time in its episode."""
 
-    def __init__(self, replay: Replay, guidance: Guidance, config: DataConfig) -> None:
+    def __init__(self, replay: Replay, guidance: Guidance, config: DataConfig, streams: int) -> None:
+        self._streams = streams
         self._replay, self._guidance, self._config = replay, guidance, config
         self._is_first_visit = np.zeros(replay.capacity, np.bool_)  # by slot, and kept up while it applies
         self.applies = False
@@ -41,8 +42,13 @@ class EpisodicLeverage:
     def count(self, added: int) -> None:
         """Takes in the latest `added` transitions."""
         if self.applies:
-            slots = self._latest(added + _LONGEST_STRETCH)
+            slots = self._latest(added + self._reach)
             self._is_first_visit[slots[-added:]] = self._first_visits(slots)[-added:]
+
+    @property
+    def _reach(self) -> int:
+        """How far back a stretch can have begun, if the streams take turns."""
+        return _LONGEST_STRETCH * max(self._streams, len(self._replay.in_progress))
 
     def _latest(self, count: int) -> np.ndarray:
         return self._replay.slots(np.arange(min(count, len(self._replay)))[::-1])
@@ -75,7 +81,7 @@ class EpisodicLeverage:
         replay = self._replay
         repeats = np.zeros(replay.actions, np.int64)
         if episode := replay.in_progress.get(stream):
-            slots, row = self._latest(_LONGEST_STRETCH), replay.next_state[episode.latest % replay.capacity]
+            slots, row = self._latest(self._reach), replay.next_state[episode.latest % replay.capacity]
             slots = slots[(replay.state[slots] == row) & (replay.episode[slots] == episode.number)]
             repeats = np.bincount(replay.action[slots], minlength=replay.actions)
         return (self._config.repeat_penalty * math.sqrt(self._guidance.need) * repeats).astype(np.float32)

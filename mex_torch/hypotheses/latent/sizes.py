@@ -17,7 +17,9 @@ def sizes_of(spaces: Spaces, settings: Settings) -> tuple[int, int, int]:
     """The numbers of observations, actions and states."""
     instead = "Use --agent mex-rnn, which takes any."
     if not isinstance(spaces.actions, DiscreteActions):
-        raise MexError(f"{settings.agent} needs a discrete action space. {instead}")
+        raise MexError(
+            f"{settings.agent} needs a discrete action space, of at most 1,024 combinations. {instead}"
+        )
     if spaces.observations.countable * spaces.actions.size > _MAX_BRANCHES:
         raise MexError(
             f"{settings.agent} needs a discrete observation space, with at most {_MAX_BRANCHES:,} pairs "

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from mex_torch.data.batch import Batch
-from mex_torch.envs.actions import DiscreteActions
 from mex_torch.hypotheses.base import Spaces
 from mex_torch.hypotheses.bellman import HEADS, PLAIN, as_value
 from mex_torch.hypotheses.neural.forecast import Forecast
@@ -29,7 +28,7 @@ class Ensemble(nn.Module):
         self._actions = spaces.actions.size
         self._config = settings
         widths = [spaces.features + self._actions, *settings.hidden]
-        maskable = self._actions if isinstance(spaces.actions, DiscreteActions) else 0
+        maskable = self._actions if spaces.actions.takes_masks else 0
         self.dynamics = MLP(
             [*widths, 2 * HEADS * spaces.features], settings.model_members, generator, settings
         )

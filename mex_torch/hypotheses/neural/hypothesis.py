@@ -127,7 +127,7 @@ class NeuralModel(Hypothesis):
 
         # One uniform action at every second state stands in for the sum over all actions.
         probes = self._ask(
-            batch.observation[::2].detach(), self._as_actions(batch.extras.probes, None), batch
+            batch.observation[::2].detach(), self.planner.uniform_actions(batch.extras.probes, None), batch
         )
         loss = loss + self._settings.model_prior * probes.kl_to_plain()
         if self._settings.value_term == "literal":
@@ -197,7 +197,7 @@ class NeuralModel(Hypothesis):
         with torch.no_grad():
             greedy = _own_head(torch.stack(self.planner.greedy(observation, forbidden, batch.knee), dim=1))
             is_random = noise.chances[0].view(-1, *[1] * (greedy.ndim - 1)) < config.model_random_actions
-            action = torch.where(is_random, self._as_actions(noise.actions, forbidden), greedy)
+            action = torch.where(is_random, self.planner.uniform_actions(noise.actions, forbidden), greedy)
             step = self._ask(observation, action, batch._replace(forbidden=forbidden)).imagine(noise.model)
             goes_on = noise.chances[1] < (1 - 1 / config.model_rollout) * _own_head(step.discount)[:, None]
             self._rollout_state.copy_(
@@ -226,11 +226,6 @@ class NeuralModel(Hypothesis):
     def ignore_features(self, ignored: Tensor) -> None:
         self.planner.ignore_features(ignored)
 
-    def _as_actions(self, uniform: Tensor, forbidden: Tensor | None) -> Tensor:
-        if not isinstance(self._actions, DiscreteActions):
-            return 2 * uniform - 1
-        return (uniform if forbidden is None else uniform.masked_fill(forbidden, -1)).argmax(dim=1)
-
     def prepare(self, choose: Choose, new_episode: bool, new_round: bool) -> None:
         self.planner.prepare(choose, new_episode, new_round)
 
@@ -238,8 +233,12 @@ class NeuralModel(Hypothesis):
         """Its densities give no chance to any one state, so it is judged as its planner's Q-function."""
         return self.planner.predictions(step, layer, view, carried)
 
-    def acting_extras(self, experience: Experience) -> Any:
-        return self.planner.acting_extras(experience) if isinstance(self._actions, DiscreteActions) else None
+    def acting_extras(self, experience: Experience, stream: int) -> Any:
+        return (
+            self.planner.acting_extras(experience, stream)
+            if isinstance(self._actions, DiscreteActions)
+            else None
+        )
 
     def act(self, view: View) -> Tensor:
         """The greedy action of the rollouts, with no search beyond it and no noise."""
@@ -247,6 +246,9 @@ class NeuralModel(Hypothesis):
 
     def start_values(self, view: View) -> StartValues:
         return self.planner.start_values(view)
+
+    def action_values(self, view: View, actions: Tensor) -> tuple[Tensor, Tensor]:
+        return self.planner.action_values(view, actions)
 
     def policy_network(self) -> MLP:
         return self.planner.policy_network()

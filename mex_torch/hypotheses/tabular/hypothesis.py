@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from mex_torch.data.batch import Batch
 from mex_torch.data.replay import Transition
@@ -41,7 +42,7 @@ class TabularModel(Hypothesis):
     """A categorical model over counts, planned in by soft value iteration. CPU only, in float64."""
 
     own_settings = (*TableConfig.model_fields, *NeuralModel.own_settings)
-    learns_in_bursts = False
+    learns_in_bursts = can_be_inherited = False
 
     def __init__(
         self,
@@ -157,6 +158,16 @@ class TabularModel(Hypothesis):
         if state is None:
             return StartValues(0.0, 0.0)
         return StartValues(self._plan["values"][state].item(), self._plan["plain_values"][state].item())
+
+    def action_values(self, view: View, actions: Tensor) -> tuple[Tensor, Tensor]:
+        """A state that has never been met has zeros."""
+        f = plain = self._planned("q")
+        if self.counts.size:
+            mdp = categorical.plain_mdp(self.counts, self._unit, self._settings.discount)
+            plain = action_values(mdp, self._planned("plain_values"))
+        rows = torch.from_numpy(self.counts.find_all(view.record).clip(min=-1))
+        f, plain = (pad(each, (0, 0, 0, 1))[rows][:, actions.cpu()] for each in (f, plain))
+        return f, plain
 
     def predictions(self, step: int, layer: Layer, view: View, carried: Any) -> tuple[Predictions, Any]:
         """Each table gains a last entry of zero, for what has never been met."""

@@ -1,0 +1,48 @@
+"""What an agent thinks of each action: its plain value, its optimism and its leverage."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from mex_torch.agents.learner import Learner
+from mex_torch.data.leverage import action_bins
+from mex_torch.envs.actions import Actions, ContinuousActions, DiscreteActions
+from mex_torch.errors import MexError
+
+_NUMBERS_AT_ONCE = 2**21
+_HIDDEN_NUMBERS = 256  # about as many as a network holds for an observation and an action
+
+
+class ActionValues(NamedTuple):
+    """The arrays are [observations, actions], or [actions] for one observation."""
+
+    actions: Any  # as a batch of the env's own
+    value: np.ndarray  # the discounted return by the plain fit, in the env's rewards
+    optimism: np.ndarray  # what the optimistic hypothesis adds to that
+    leverage: np.ndarray  # u(s,a)
+
+
+def usual_actions(actions: Actions) -> np.ndarray:
+    """Encoded: every discrete one; or the centre of a continuous space, and each end of each of its axes."""
+    if isinstance(actions, DiscreteActions):
+        return np.arange(actions.size)
+    if not isinstance(actions, ContinuousActions):
+        raise MexError("There are too many actions to list. Give those that you want, with actions=.")
+    axes = np.eye(actions.size, dtype=np.float32)
+    return np.concatenate([0 * axes[:1], -axes, axes])
+
+
+@torch.no_grad()
+def values_of(learner: Learner, records: np.ndarray, actions: np.ndarray) -> tuple[np.ndarray, ...]:
+    """The arrays of `ActionValues`, for encoded observations and actions. The learner is not changed."""
+    experience, encoded = learner.experience, torch.from_numpy(actions)
+    bins, scale = action_bins(encoded, learner.settings.centre_bin).numpy(), experience.value_scale
+    size = max(1, _NUMBERS_AT_ONCE // (records.itemsize + _HIDDEN_NUMBERS * len(actions)))
+    chunks = []
+    for first in range(0, len(records), size):
+        view = learner.view(chunk := records[first : first + size], None)
+        both = learner.hypothesis.action_values(view, encoded.to(view.features.device))
+        f, q = (scale.unit * each.cpu().double().numpy() for each in both)
+        chunks.append((q + scale.baseline, f - q, experience.leverage.of_observations(chunk)[:, bins]))
+    return tuple(map(np.concatenate, zip(*chunks, strict=True)))

@@ -1,0 +1,99 @@
+"""From a Gymnasium action space to the plain data that define its adapter."""
+
+import math
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from mex_torch.envs import nesting
+from mex_torch.envs.observations import Layout
+from mex_torch.errors import MexError
+
+# Up to this, each combination is an output of the network, and optimism tries them all.
+_MOST_COMBINATIONS = 1_024
+_MOST_VALUES = 4_096  # of all components together. Past that, each value is an output
+
+
+def layout_of(space: spaces.Space) -> Layout:
+    parts = [_leaf(each) for each in nesting.leaves(space)]
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        layout = _joined(parts) | {"nesting": nesting.tree_of(space)}
+    else:
+        (layout,) = parts
+    counts: Any = layout.get("counts", [])
+    if layout["kind"] == "discrete" and not isinstance(space, spaces.Discrete):
+        layout["kind"] = "factored" if math.prod(counts) > _MOST_COMBINATIONS else "discrete"
+    if layout["kind"] == "factored" and sum(counts) > _MOST_VALUES:
+        raise MexError(
+            f"The components of the {type(space).__name__} action space have {sum(counts):,} values in all, "
+            f"and at most {_MOST_VALUES:,} are supported. Have the env take a Box of floats for the largest."
+        )
+    return layout
+
+
+def _joined(parts: list[Layout]) -> Layout:
+    """A continuous component has the count 0."""
+    counts, starts, low, high = [], [], [], []
+    for part in parts:
+        zeros = [0] * np.size(part.get("low", ()))
+        counts += part.get("counts", zeros)
+        starts += part.get("starts", zeros)
+        low += np.ravel(part.get("low", ())).tolist()
+        high += np.ravel(part.get("high", ())).tolist()
+    if not counts:
+        raise MexError("The action space is empty. If there is one action, use Discrete(1).")
+    discrete, continuous = (
+        {"shape": [len(counts)], "counts": counts, "starts": starts},
+        {"low": low, "high": high},
+    )
+    if not low:
+        return {"kind": "discrete", "dtype": "int64"} | discrete
+    if not any(counts):
+        return {"kind": "continuous", "dtype": "float64"} | continuous
+    return {"kind": "factored", "dtype": "float64"} | discrete | continuous
+
+
+def _leaf(space: spaces.Space) -> Layout:
+    if isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.floating):
+        return _continuous(space)
+    if isinstance(space, spaces.Discrete):
+        return _discrete(space, space.n, space.start)
+    if isinstance(space, spaces.MultiDiscrete):
+        return _discrete(space, space.nvec, space.start)
+    if isinstance(space, spaces.MultiBinary):
+        return _discrete(space, np.full(space.shape, 2), np.zeros(space.shape, int))
+    if isinstance(space, spaces.Box):
+        return _discrete(space, space.high.astype(object) - space.low.astype(object) + 1, space.low)
+    raise MexError(
+        f"The action space has a {type(space).__name__}, which is not supported. Wrap the env "
+        "(see --wrappers) to take a Discrete, MultiDiscrete, MultiBinary or Box, or a Tuple or Dict of those."
+    )
+
+
+def _continuous(space: spaces.Box) -> Layout:
+    with np.errstate(over="ignore", invalid="ignore"):
+        unbounded = np.flatnonzero(~np.isfinite(space.high - space.low))
+    if len(unbounded):
+        index = unbounded[0]
+        raise MexError(
+            f"The action space's bounds at index {index} are {space.low.flat[index]:g} and "
+            f"{space.high.flat[index]:g}, so its range is infinite or overflows {space.dtype}. "
+            "Give it the finite bounds that the env really uses."
+        )
+    return {
+        "kind": "continuous",
+        "dtype": str(space.dtype),
+        "low": space.low.tolist(),
+        "high": space.high.tolist(),
+    }
+
+
+def _discrete(space: spaces.Space, counts: Any, starts: Any) -> Layout:
+    return {
+        "kind": "discrete",
+        "dtype": str(space.dtype),
+        "shape": list(np.shape(counts)),
+        "counts": [int(count) for count in np.ravel(counts)],
+        "starts": [int(start) for start in np.ravel(starts)],
+    }

@@ -1,0 +1,96 @@
+"""From an actor's outputs to the actions that a critic reads."""
+
+import math
+from collections.abc import Sequence
+from statistics import NormalDist
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+_NEVER = -1e9  # a logit. It is finite, so that a softmax is never of nothing
+
+
+class Squashing:
+    """For continuous actions, which are in [−1, 1] and are never forbidden."""
+
+    def __init__(self, size: int) -> None:
+        self.components = size
+
+    def __call__(self, outputs: Tensor, forbidden: Tensor | None) -> Tensor:
+        return outputs.tanh()
+
+    def uniform(self, draws: Tensor, forbidden: Tensor | None) -> Tensor:
+        """A random action, from `draws` in [0, 1)."""
+        return 2 * draws - 1
+
+    def smoothed(self, action: Tensor, noise: Tensor) -> Tensor:
+        return (action + noise).clamp(-1, 1)
+
+    def explored(self, action: Tensor, amount: float, normal: Tensor, forbidden: Tensor | None) -> Tensor:
+        return self.smoothed(action, amount * normal)
+
+    def squared_distance(self, first: Tensor, second: Tensor) -> Tensor:
+        return (first - second).square().mean(dim=-1)
+
+
+class FactoredSquashing(Squashing):
+    """For `continuous` components, followed by a one-hot vector for each of `counts`.
+
+    A choice is an argmax, with the gradient of a softmax: the straight-through estimator (arXiv 1308.3432).
+    """
+
+    def __init__(self, continuous: int, counts: Sequence[int], device: str) -> None:
+        super().__init__(continuous + len(counts))
+        self._continuous = continuous
+        # Components are padded to one length, so that one softmax serves them all.
+        sizes, self._values = torch.tensor(counts, device=device), torch.arange(max(counts), device=device)
+        self._is_padding = self._values >= sizes[:, None]
+        firsts = continuous + sizes.cumsum(0) - sizes
+        self._padded = (firsts[:, None] + self._values).masked_fill(self._is_padding, 0).flatten()
+        self._unpadded = (~self._is_padding).flatten().nonzero()[:, 0]
+        self._is_continuous = pad(torch.ones(continuous, device=device), (0, sum(counts)))
+
+    def _grouped(self, outputs: Tensor, forbidden: Tensor | None = None) -> Tensor:
+        """[..., size] → [..., components, values]."""
+        allowed = outputs if forbidden is None else outputs.masked_fill(forbidden, _NEVER)
+        grouped = allowed.index_select(-1, self._padded).unflatten(-1, self._is_padding.shape)
+        return grouped.masked_fill(self._is_padding, 2 * _NEVER)
+
+    def _one_hot(self, grouped: Tensor) -> Tensor:
+        return (grouped.argmax(dim=-1, keepdim=True) == self._values).float()
+
+    def _joined(self, continuous: Tensor, grouped: Tensor) -> Tensor:
+        choices = grouped.flatten(-2).index_select(-1, self._unpadded)
+        return torch.cat([continuous[..., : self._continuous], choices], dim=-1)
+
+    def __call__(self, outputs: Tensor, forbidden: Tensor | None) -> Tensor:
+        logits = self._grouped(outputs, forbidden)
+        choices = self._one_hot(logits)
+        if outputs.requires_grad:
+            chances = logits.softmax(dim=-1)
+            choices = choices + (chances - chances.detach())
+        return self._joined(outputs.tanh(), choices)
+
+    def uniform(self, draws: Tensor, forbidden: Tensor | None) -> Tensor:
+        return self._joined(2 * draws - 1, self._one_hot(self._grouped(draws, forbidden)))
+
+    def smoothed(self, action: Tensor, noise: Tensor) -> Tensor:
+        return super().smoothed(action, self._is_continuous * noise)
+
+    def explored(self, action: Tensor, amount: float, normal: Tensor, forbidden: Tensor | None) -> Tensor:
+        """A choice whose own draw is low goes to the highest draw. At most one does so, on average."""
+        chance = min(amount, 0.5, 1 / len(self._is_padding))
+        low = NormalDist().inv_cdf(chance) if chance else -math.inf
+        draws = self._grouped(normal, None if forbidden is None else forbidden[0])
+        chosen = self._grouped(action).clamp(min=0)
+        changes = (chosen * draws).sum(dim=-1, keepdim=True) < low
+        return self._joined(
+            self.smoothed(action, amount * normal), torch.where(changes, self._one_hot(draws), chosen)
+        )
+
+    def squared_distance(self, first: Tensor, second: Tensor) -> Tensor:
+        """Another choice is far, however many components agree."""
+        squares = (first - second).square()
+        continuous = (squares * self._is_continuous).sum(dim=-1) / max(1, self._continuous)
+        return continuous + (squares * (1 - self._is_continuous)).sum(dim=-1)
