@@ -11,7 +11,7 @@ from typing import Any
 import gymnasium
 from gymnasium.vector import AsyncVectorEnv
 
-from mex_torch.envs.randomness import PrivateGlobals
+from mex_torch.envs.randomness import PrivateGlobals, seeded_globals
 from mex_torch.errors import MexError
 from mex_torch.run.driver import Driver
 
@@ -50,8 +50,9 @@ class RemoteHost(Host):
 
     def __init__(self, make: Callable[[], Driver], seed: int, index: int) -> None:
         server = partial(_Server, partial(local_host, make, seed))
-        # Not a daemon, which could start no processes of its own.
-        self._vector = AsyncVectorEnv([server], shared_memory=False, daemon=False)
+        with seeded_globals(seed):  # it seeds its spaces, which must not move the first copy's generators
+            # Not a daemon, which could start no processes of its own.
+            self._vector = AsyncVectorEnv([server], shared_memory=False, daemon=False)
         self._index, self._is_waiting = index, False
 
     def send(self, method: str, *arguments: Any) -> None:

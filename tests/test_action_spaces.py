@@ -1,0 +1,126 @@
+"""Tuple, Dict, mixed and factored actions."""
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from gymnasium.vector.utils import batch_space
+from helpers import SMALL, assert_same_run, resume
+
+import mex_torch
+from mex_torch import MexError
+from mex_torch.envs.actions import actions_of
+from mex_torch.networks.squashing import FactoredSquashing
+
+MIXED = spaces.Dict(
+    gear=spaces.Discrete(4, start=1), pedals=spaces.Tuple([spaces.Box(0, 10, (2,)), spaces.MultiBinary(1)])
+)
+DIALS = spaces.MultiDiscrete([11] * 4)
+SPACES = {
+    "tuple": spaces.Tuple([spaces.Discrete(2), spaces.Discrete(3)]),
+    "boxes": spaces.Dict(a=spaces.Box(-1, 0, ()), b=spaces.Box(2, 3, (1, 2), np.float64)),
+    "mixed": MIXED,
+    "dials": DIALS,
+    "switches": spaces.MultiBinary(16),
+}
+
+
+class Imitate(gymnasium.Env):
+    """Each of two cues has its own answer, and each component costs as much as it misses that by."""
+
+    observation_space = spaces.Box(-1, 1, (2,))
+
+    def __init__(self, action_space, mask=None):
+        self.action_space, self.info = action_space, {} if mask is None else {"action_mask": mask}
+        action_space.seed(0)
+        self.answers = [spaces.flatten(action_space, action_space.sample()) for _ in range(2)]
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps = 0
+        return self.show(), self.info
+
+    def show(self):
+        self.cue = self.np_random.uniform(-1, 1, 2).astype(np.float32)
+        return self.cue
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        flat = spaces.flatten_space(self.action_space)
+        misses = abs(spaces.flatten(self.action_space, action) - self.answers[int(self.cue[0] > 0)]) / (
+            flat.high - flat.low
+        )
+        self.steps += 1
+        return self.show(), -float(misses.sum()), False, self.steps == 20, self.info
+
+
+@pytest.mark.parametrize("name", SPACES)
+def test_an_action_survives_encoding_and_a_batch_is_gymnasiums(name):
+    space, actions = SPACES[name], actions_of(SPACES[name])
+    space.seed(0)
+    samples = [space.sample() for _ in range(20)]
+    for sample in samples:
+        decoded = actions.decode(actions.encode(sample))
+        assert space.contains(decoded)
+        np.testing.assert_allclose(spaces.flatten(space, decoded), spaces.flatten(space, sample), atol=1e-6)
+    batch = actions.decode_batch(np.array([*map(actions.encode, samples)]))
+    assert batch_space(space, 20).contains(batch)
+
+
+@pytest.mark.parametrize(
+    ("action", "message"),
+    [
+        ({"gear": 1}, "a dict with the keys"),
+        ({"gear": 1, "pedals": ([1, 2, 3], [0])}, r"action\['pedals'\]\[0\] is"),
+        ({"gear": 0, "pedals": ([1, 2], [0])}, "outside its space"),
+        ({"gear": 1, "pedals": ([1, 11], [0])}, "outside its space"),
+    ],
+)
+def test_a_bad_action_is_named(action, message):
+    with pytest.raises(MexError, match=message):
+        actions_of(MIXED).encode(action)
+
+
+def test_a_choice_is_the_best_allowed_and_has_the_gradient_of_a_softmax():
+    outputs = torch.tensor([[0.5, 1, 2, 3, 0, -1]], requires_grad=True)
+    forbidden = torch.tensor([[0, 0, 0, 1, 0, 0]]).bool()
+    action = FactoredSquashing(1, [3, 2], "cpu")(outputs, forbidden)
+    assert action[0].tolist() == pytest.approx([np.tanh(0.5), 0, 1, 0, 1, 0])
+    (slopes,), chance = torch.autograd.grad(action[0, 2], outputs), 1 / (1 + np.exp(-1))
+    assert slopes[0].tolist() == pytest.approx([0, -chance * (1 - chance), chance * (1 - chance), 0, 0, 0])
+
+
+@pytest.mark.parametrize("agent", ["mex-mf", "mex-mb", "mex-rnn"])
+def test_a_factored_mask_is_honoured_and_the_run_resumes_exactly(train, short_warm_up, agent):
+    mask = {"gear": np.int8([0, 1, 1, 0]), "pedals": (None, np.int8([1, 0]))}
+    played, settings = [], SMALL | {"agent": agent, "dither": 0.3, "planning_steps": 1, "sequence_length": 4}
+
+    def make():
+        return Imitate(MIXED, mask)
+
+    run = train(make, steps=50, callbacks=lambda event: played.append(event.transition.action), **settings)
+    played.append(run.policy.predict(np.zeros(2), action_masks=mask)[0])
+    assert {(each["gear"], each["pedals"][1].item()) for each in played} == {(2, 0), (3, 0)}
+    pieces = train(make, steps=33, **settings).run_dir
+    resume(pieces, env=make, steps=50)
+    assert_same_run(pieces, run.run_dir)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SPACES)
+def test_each_is_learned(train, name):
+    env = Imitate(SPACES[name])
+    policy = mex_torch.load(train(env, steps=5_000, eval_episodes=0).run_dir)
+
+    def mean_reward(choose):
+        cue, rewards = env.reset(seed=0)[0], []
+        for _ in range(300):
+            cue, reward, *_ = env.step(choose(cue))
+            rewards.append(reward)
+        return np.mean(rewards)
+
+    # An action that ignores the cue misses by about half as much as a random one.
+    assert mean_reward(lambda cue: policy.predict(cue)[0]) > 0.15 * mean_reward(
+        lambda _: env.action_space.sample()
+    )

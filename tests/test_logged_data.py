@@ -1,0 +1,176 @@
+"""Starting from logged transitions."""
+
+import json
+import pickle
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium import spaces
+from helpers import SMALL, assert_same_run, resume
+from tasks import Cue, Walk
+
+import mex_torch
+from mex_torch import MexError
+
+FIELDS = ("observations", "actions", "rewards", "next_observations", "terminations", "truncations")
+
+
+def played(env, steps, choose=None):
+    rows, (observation, _) = [], env.reset(seed=0)
+    env.action_space.seed(0)
+    for _ in range(steps):
+        action = choose(observation) if choose else env.action_space.sample()
+        following, reward, terminated, truncated, _ = env.step(action)
+        rows.append((observation, action, reward, following, terminated, truncated))
+        observation = env.reset()[0] if terminated or truncated else following
+    return {name: np.array(column) for name, column in zip(FIELDS, zip(*rows, strict=True), strict=True)}
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(columns):
+        np.savez(tmp_path / "log.npz", **columns)
+        return tmp_path / "log.npz"
+
+    return save
+
+
+def replay_of(run):
+    return mex_torch.load_agent(run.run_dir).learner.experience.replay
+
+
+def test_the_replay_begins_with_the_rows_and_their_episodes(train, saved):
+    columns = {
+        name: np.delete(each, 3, axis=0) for name, each in played(gymnasium.make("CartPole-v1"), 60).items()
+    }
+    run = train("CartPole-v1", data=saved(columns | {"notes": np.zeros(2)}), steps=5, **SMALL)
+    replay = replay_of(run)
+    assert (len(replay), run.summary["steps"], run.summary["episodes"]) == (64, 5, 0)
+    assert (
+        replay.observations.take(replay.next_state[:59])["features"] == columns["next_observations"]
+    ).all()
+    assert (replay.action[:59] == columns["actions"]).all()
+    # The missing row breaks its episode, and the agent's own begins after the last.
+    starts = [0, 3, *(np.flatnonzero(columns["terminations"][:-1]) + 1), 59]
+    assert np.flatnonzero(replay.step[:64] == 0).tolist() == starts
+
+
+@pytest.mark.parametrize("agent", ["mex-mf", "mex-mb"])
+def test_demonstrations_solve_a_sea_that_the_steps_alone_could_not(train, saved, agent):
+    env = gymnasium.make("mex/DeepSea-v0", size=12)
+    right = env.unwrapped._right_action.ravel()
+    task = {"agent": agent, "env_kwargs": {"size": 12}, "steps": 36, "warm_up_steps": 24, "eta": np.inf}
+    log = saved(played(env, 24, lambda grid: right[grid.argmax()]))
+    assert train("mex/DeepSea-v0", data=log, **task).summary["eval_return"] > 0.9
+    assert train("mex/DeepSea-v0", **task).summary["eval_return"] < 0.1
+
+
+def test_a_run_resumes_exactly_without_its_file(train, saved, short_warm_up):
+    task = SMALL | {"data": saved(played(gymnasium.make("Pendulum-v1"), 30)), "horizon": 9, "data_updates": 1}
+    pieces, unbroken = (train("Pendulum-v1", steps=steps, **task).run_dir for steps in (2, 20))
+    task["data"].unlink()
+    resume(pieces, steps=20)
+    assert_same_run(pieces, unbroken)
+
+
+def test_the_parts_of_dicts_and_tuples_have_names_of_their_own(train, saved):
+    env = Cue(
+        spaces.Dict(a=spaces.Discrete(3), b=spaces.Tuple([spaces.Discrete(2)])),
+        lambda cue, rng: {"a": cue, "b": (0,)},
+        spaces.Tuple([spaces.Discrete(2), spaces.Discrete(3)]),
+    )
+    env.pay = lambda *_: 0.0
+    columns = {f"{name}/{key}": [1, 0] for name in FIELDS[::3] for key in ("a", "b/0")}
+    columns |= {"actions/0": [1, 0], "actions/1": [2, 1], "rewards": [[1], [2]], "terminations": [1.0, 0.0]}
+    replay = replay_of(train(env, data=saved(columns | {"truncations": [0, 0]}), steps=1, eval_episodes=0))
+    assert (replay.action[:2].tolist(), replay.reward[:2].tolist()) == ([5, 1], [1, 2])
+
+
+def spoiled(name, row, value):
+    def spoil(columns):
+        columns[name] = columns[name].astype(float)
+        columns[name][row] = value
+
+    return spoil
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (spoiled("observations", 7, np.nan), "row 7 of observations .* NaN"),
+        (spoiled("next_observations", 2, np.inf), "row 2 of next_observations"),
+        (spoiled("actions", 5, 2), "row 5 of actions .* outside its space"),
+        (spoiled("actions", 5, 0.5), "row 5 of actions"),
+        (spoiled("rewards", 9, np.inf), "row 9 of rewards"),
+        (spoiled("truncations", 0, 2), "row 0 of truncations .* not true or false"),
+        (
+            lambda columns: columns.update(action_masks=np.eye(2)[1 - columns["actions"]]),
+            "row 0 of actions .* forbids",
+        ),
+        (lambda columns: columns.update(observations=columns["observations"][:, :3]), r"has shape \(3,\)"),
+        (lambda columns: columns.update(rewards=columns["rewards"][1:]), "rewards has 9 rows"),
+        (lambda columns: columns.update(rewards=1.0), "rewards is one value"),
+        (lambda columns: columns.update(dones=columns.pop("terminations")), "no terminations.* dones"),
+        (
+            lambda columns: columns.update({name: each[:0] for name, each in columns.items()}),
+            "no transitions",
+        ),
+    ],
+)
+def test_bad_data_are_refused_by_row_and_field_before_anything_is_written(
+    train, saved, tmp_path, spoil, message
+):
+    spoil(columns := played(gymnasium.make("CartPole-v1"), 10))
+    with pytest.raises(MexError, match=message):
+        train("CartPole-v1", data=saved(columns), run_dir=tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+def test_nothing_is_unpickled(train, saved, tmp_path):
+    class Payload:
+        def __reduce__(self):
+            return (tmp_path / "ran").touch, ()
+
+    path = saved(played(Walk(), 3) | {"observations": np.array([Payload()] * 3)})
+    with pytest.raises(MexError, match="observations holds Python objects"):
+        train(Walk, data=path)
+    path.write_bytes(pickle.dumps(Payload()))
+    with pytest.raises(MexError, match=r"not an \.npz file"):
+        train(Walk, data=path)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_more_rows_than_the_replay_holds_are_refused(train, saved):
+    with pytest.raises(MexError, match=r"has 10 transitions\. Give a --replay-size"):
+        train("CartPole-v1", data=saved(played(gymnasium.make("CartPole-v1"), 10)), replay_size=9)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_minari_dataset_is_read_by_its_id_or_its_folder(train, tmp_path, monkeypatch):
+    minari = pytest.importorskip("minari")
+    from minari.data_collector import EpisodeBuffer
+
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "sets"))
+    env = gymnasium.make("Pendulum-v1", max_episode_steps=6)
+    columns = played(env, 6)
+    own = {name: columns[name] for name in FIELDS[1:] if name != "next_observations"}
+    episode = EpisodeBuffer(
+        observations=np.vstack([columns["observations"][:1], columns["next_observations"]]), **own
+    )
+    minari.create_dataset_from_buffers("swings/random-v0", [episode, episode], env=env)
+    for name in ("swings/random-v0", tmp_path / "sets/swings/random-v0"):
+        replay = replay_of(train("Pendulum-v1", data=name, steps=1, eval_episodes=0))
+        assert replay.reward[:12].tolist() == 2 * columns["rewards"].tolist()
+        assert replay.step[:13].tolist() == [*range(6), *range(6), 0]
+    with pytest.raises(MexError, match="episode 0, row 0 of observations"):
+        train("CartPole-v1", data="swings/random-v0")
+    with pytest.raises(MexError, match="no file or local Minari dataset"):
+        train("Pendulum-v1", data="swings/expert-v0")
+    metadata = tmp_path / "sets/swings/random-v0/data/metadata.json"
+    metadata.write_text(
+        json.dumps({k: v for k, v in json.loads(metadata.read_text()).items() if k != "action_space"})
+    )
+    with pytest.raises(MexError, match="does not state its spaces"):
+        train("Pendulum-v1", data="swings/random-v0")
