@@ -62,7 +62,7 @@ def envs_steps(folder: Path, seed: int) -> dict[str, float]:
     return {f"{envs} envs": steps_to_goal(folder, envs=envs, **task) for envs in (1, 8)}
 
 
-def demonstrate(path: Path, episodes: int, seed: int) -> None:
+def demonstrate(path: Path, episodes: int, seed: int, continuous: bool = False) -> None:
     """A shortest route through the maze, with one action in ten at random."""
     distance = {(row, line.index("G")): 0 for row, line in enumerate(LAYOUT) if "G" in line}
     queue = deque(distance)
@@ -74,7 +74,7 @@ def demonstrate(path: Path, episodes: int, seed: int) -> None:
             ] != "#":
                 distance[near] = distance[cell] + 1
                 queue.append(near)
-    env: Any = gymnasium.make("mex/Maze-v0")
+    env: Any = gymnasium.make("mex/Maze-v0", continuous=continuous)
     rng, rows = np.random.default_rng(seed), []
     for episode in range(episodes):
         (observation, _), ends = env.reset(seed=1_000 * seed + episode), [False]
@@ -84,6 +84,7 @@ def demonstrate(path: Path, episodes: int, seed: int) -> None:
                 [distance.get((row + down, column + right), math.inf) for down, right in _DIRECTIONS]
             )
             action = rng.integers(4) if rng.random() < 0.1 else action
+            action = np.float32(_DIRECTIONS[action]) if continuous else action
             following, reward, *ends, _ = env.step(action)
             rows.append((observation, action, reward, following, *ends))
             observation = following
@@ -91,12 +92,13 @@ def demonstrate(path: Path, episodes: int, seed: int) -> None:
 
 
 def demonstrations(folder: Path, seed: int) -> dict[str, float]:
-    demonstrate(log := folder / "demonstrations.npz", 5, seed)
-    task = {"env": "mex/Maze-v0", "goal": 0.9, "eval_episodes": 10, "seed": seed}
-    return {
-        "five": steps_to_goal(folder, data=log, eval_every=500, **task),
-        "none": steps_to_goal(folder, eval_every=2_000, **task),
-    }
+    figures = {}
+    for name, continuous in (("discrete", False), ("continuous", True)):
+        demonstrate(log := folder / "demonstrations.npz", 5, seed, continuous)
+        task = {"env": "mex/Maze-v0", "env_kwargs": {"continuous": continuous}, "goal": 0.9, "seed": seed}
+        figures[f"{name}: five"] = steps_to_goal(folder, data=log, eval_every=500, eval_episodes=10, **task)
+        figures[f"{name}: none"] = steps_to_goal(folder, eval_every=2_000, eval_episodes=10, **task)
+    return figures
 
 
 def fine_tuning(folder: Path, seed: int) -> dict[str, float]:

@@ -82,13 +82,15 @@ def test_a_bad_action_is_named(action, message):
         actions_of(MIXED).encode(action)
 
 
-def test_a_choice_is_the_best_allowed_and_has_the_gradient_of_a_softmax():
-    outputs = torch.tensor([[0.5, 1, 2, 3, 0, -1]], requires_grad=True)
-    forbidden = torch.tensor([[0, 0, 0, 1, 0, 0]]).bool()
-    action = FactoredSquashing(1, [3, 2], "cpu")(outputs, forbidden)
-    assert action[0].tolist() == pytest.approx([np.tanh(0.5), 0, 1, 0, 1, 0])
-    (slopes,), chance = torch.autograd.grad(action[0, 2], outputs), 1 / (1 + np.exp(-1))
-    assert slopes[0].tolist() == pytest.approx([0, -chance * (1 - chance), chance * (1 - chance), 0, 0, 0])
+def test_an_actor_that_is_sure_of_the_wrong_choices_still_learns_the_best_allowed():
+    squash, generator = FactoredSquashing(1, [4, 2], "cpu"), torch.Generator().manual_seed(0)
+    worth, forbidden = torch.tensor([0, 0.0, 1, 2, 3, 1, 0]), torch.tensor([[0, 0, 0, 0, 1, 0, 0]] * 8).bool()
+    outputs = torch.tensor([0.5, 30, 0, 0, 0, 0, 30], requires_grad=True)
+    for _ in range(100):
+        draws = torch.rand(8, 7, generator=generator)
+        loss = squash.ranking_loss(outputs.expand(1, 8, 7), forbidden, draws, lambda actions: actions @ worth)
+        outputs = outputs - torch.autograd.grad(loss, outputs)[0]
+    assert squash(outputs, forbidden[0]).tolist() == pytest.approx([np.tanh(0.5), 0, 0, 1, 0, 1, 0])
 
 
 @pytest.mark.parametrize("agent", ["mex-mf", "mex-mb", "mex-rnn"])

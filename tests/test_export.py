@@ -74,7 +74,7 @@ def many_categories():
 )
 def test_an_exported_policy_plays_as_predict_does(train, tmp_path, make, settings):
     pytest.importorskip("onnxscript")
-    policy = train(make, steps=150, **SMALL | settings).policy
+    policy = train(make, steps=300, **SMALL | settings).policy
     export(policy, tmp_path / "policy.onnx")
     assert_plays_the_same(tmp_path / "policy.onnx", policy, make())
 

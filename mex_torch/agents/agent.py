@@ -208,7 +208,7 @@ class Agent:
         observations.countable = state["countable"]
         observations.dtypes = state["observation_dtypes"] or observations.dtypes
         spaces = Spaces(observations, 0, actions, state["time_limit"], make_encoder(encoder))
-        agent = cls.from_settings(settings, spaces, logged=state["schedule"]["logged"])
+        agent = cls.from_settings(settings, spaces, logged=state["experience"]["logged"])
         agent.load_state_dict(state)
         return agent
 

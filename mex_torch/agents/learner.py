@@ -172,7 +172,7 @@ class Learner:
                 replay.abandon_episode()
             experience.add(transition)
             self.hypothesis.observe(transition, step, self._latest)
-            self._schedule.logged = replay.added
+            experience.logged = replay.added
             if (
                 replay.added - experience.counted > min(_LARGEST_BURST, experience.counted // 16)
                 or replay.added == self.settings.warm_up_steps
@@ -181,6 +181,9 @@ class Learner:
         if replay.in_progress:
             replay.abandon_episode()
         self._catch_up()
+        experience.are_demonstrations = (
+            experience.robust_scale.has_gained and not experience.guidance.is_scarce
+        )
         self._follow_scale(statistics)
         self._hold_scale()
 

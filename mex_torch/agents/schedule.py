@@ -15,12 +15,11 @@ class Schedule:
         self._experience, self._settings = experience, settings
         self._search_updates = 0.0  # those that are due beyond the usual ones, for steps without guidance
         self._episodes: dict[int, int] = {}  # that have ended, by stream
-        self.logged = 0  # transitions that came before the agent's own
 
     @property
     def _start(self) -> int:
         """The transitions that come before the first update."""
-        return max(self._settings.warm_up_steps, self.logged)
+        return max(self._settings.warm_up_steps, self._experience.logged)
 
     def ends_burst(self, f: Hypothesis) -> bool:
         replay, settings = self._experience.replay, self._settings
@@ -43,7 +42,7 @@ class Schedule:
         settings, added = self._settings, self._experience.replay.added
         steps = added - self._start
         for_logged = min(
-            settings.data_updates * self.logged,
+            settings.data_updates * self._experience.logged,
             settings.data_most_updates,
             settings.data_update_rate * max(0, steps),
         )
@@ -65,11 +64,12 @@ class Schedule:
             return False
         turn, place = divmod(self._episodes.get(stream, 0) + stream, every)
         rest = math.isqrt(experience.leverage.episodes_without_news // self._settings.optimism_patience)
+        rest += self._settings.demonstration_rest * experience.follows_demonstrations
         return place == every - 1 or turn % (1 + rest) > 0
 
     def state_dict(self) -> State:
-        return {"search_updates": self._search_updates, "episodes": self._episodes, "logged": self.logged}
+        return {"search_updates": self._search_updates, "episodes": self._episodes}
 
     def load_state_dict(self, state: State) -> None:
-        self._search_updates, self.logged = state["search_updates"], state["logged"]
+        self._search_updates = state["search_updates"]
         self._episodes = dict(state["episodes"])

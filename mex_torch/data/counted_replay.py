@@ -46,11 +46,18 @@ class CountedReplay:
         self._next_redraw = self._next_calibration = 1
         self._calibration_rows = max(64, min(_CALIBRATION_ROWS, 2**21 // observations.dtype.itemsize))
         self.has_inherited = False  # whether the scales began as another run's
+        self.logged = 0  # transitions that came before the agent's own
+        self.are_demonstrations = False  # whether those mostly led to gains
         self.counted = 0  # the transitions that the observation scale and the leverage have taken in
 
     @property
     def counts_within_episodes(self) -> bool:
         return self.uses_leverage and self.episodic.applies
+
+    @property
+    def follows_demonstrations(self) -> bool:
+        """Until the agent has gains enough of its own."""
+        return self.are_demonstrations and self.guidance.are_few and not self.replay.oldest
 
     def add(self, transition: Transition, stream: int = 0) -> Episode:
         """`catch_up` must follow before any batch is drawn, and before the replay has gone round once."""
@@ -135,6 +142,8 @@ class CountedReplay:
             "next_calibration": self._next_calibration,
             "next_redraw": self._next_redraw,
             "counted": self.counted,
+            "logged": self.logged,
+            "are_demonstrations": self.are_demonstrations,
             "has_inherited": self.has_inherited,
         }
 
@@ -149,5 +158,6 @@ class CountedReplay:
         self.episodic.load_state_dict(state["episodic"])
         self.extreme_scale.load_state_dict(state["value_scale"])
         self.robust_scale.load_state_dict(state["robust_scale"])
+        self.are_demonstrations = state["are_demonstrations"]
         self._next_calibration, self.has_inherited = state["next_calibration"], state["has_inherited"]
-        self._next_redraw, self.counted = state["next_redraw"], state["counted"]
+        self._next_redraw, self.counted, self.logged = state["next_redraw"], state["counted"], state["logged"]

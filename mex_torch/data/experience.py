@@ -191,6 +191,8 @@ class Experience(CountedReplay):
         }
         if self.counts_within_episodes:
             fields["optimism_discount"] = np.float32(self._settings.episodic_discount)
+        if self.follows_demonstrations:
+            fields["is_imitated"] = slots < self.logged
         if path.shape[1] > 1:
             columns: tuple[Any, ...] = actions, rewards, inputs[:, 1:], discounts, sequences.scored, forbidden
             fields["later"] = Later._make(each if each is None else each[:, 1:] for each in columns)

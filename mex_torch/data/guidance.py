@@ -40,10 +40,10 @@ class Guidance:
     @property
     def is_scarce(self) -> bool:
         """Whether few steps are guided, in number and as a share."""
-        return self._are_few and self.steps < self._replay.added / 2
+        return self.are_few and self.steps < self._replay.added / 2
 
     @property
-    def _are_few(self) -> bool:
+    def are_few(self) -> bool:
         return self.steps < self._config.scarce_horizons * self.horizon
 
     @property
@@ -65,11 +65,9 @@ class Guidance:
         for number in news.tolist():
             self._led_to_gains += min(number - self._latest, self._values.horizon)
             self._latest = number
-        if self._are_few:  # demonstrations become scarce only once the agent's own steps outnumber them
+        if self.are_few:  # demonstrations become scarce only once the agent's own steps outnumber them
             self._lucky.extend(numbers[rewards > 0].tolist())
-        oldest = (
-            max(replay.oldest, replay.added - self._config.lucky_steps) if self._are_few else replay.added
-        )
+        oldest = max(replay.oldest, replay.added - self._config.lucky_steps) if self.are_few else replay.added
         while self._lucky and self._lucky[0] < oldest:
             self._lucky.popleft()
 

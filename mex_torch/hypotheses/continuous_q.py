@@ -206,15 +206,31 @@ class ContinuousQ(QFunction):
             penalty = self._settings.saturation_penalty * unsquashed.square().sum(dim=-1).mean()
             return batch.horizon * value.mean() - penalty
 
-        plain = self.actor(batch.observation)[0]
-        action = self._squash(plain, batch.forbidden)
-        objective = penalised(self.online(self._pairs(batch.observation, action)), plain)
+        def plain_value(actions: Tensor) -> Tensor:
+            pairs = self._pairs(batch.observation[: actions.shape[2]], actions)
+            return batch.horizon * self.online(pairs.flatten(end_dim=2)).mean(dim=0).view(pairs.shape[:3])
+
+        def optimistic_value(actions: Tensor) -> Tensor:
+            first = states[: actions.shape[2]]
+            q = self._q(first, actions, batch.knee)
+            d = self.optimism(self._pairs(first, actions).flatten(1, 2)).view(q.shape)
+            return batch.horizon * (q + d) * (1 + q[:, :1].square()).rsqrt()
+
+        plain, draws = self.actor(batch.observation)[0], batch.extras.probes
+        objective = penalised(
+            self.online(self._pairs(batch.observation, self._squash(plain, batch.forbidden))), plain
+        )
+        objective = objective - self._squash.ranking_loss(plain[None], batch.forbidden, draws, plain_value)
+        if batch.is_imitated is not None:
+            misfits = self._squash.misfit(plain, batch.action) * batch.is_imitated
+            objective = objective - self._settings.imitation_weight * misfits.mean()
         if not self.has_optimism:
             return objective
         states, forbidden = batch.observation[::2], _halved(batch.forbidden)
         optimistic = plain[::2].detach() + self.optimistic_actor(states)
         q = self._q(states, self._squash(optimistic, forbidden), batch.knee)
         f = q + self.optimism(self._pairs(states, self._squash(optimistic, forbidden)))[..., 0]
+        objective = objective - self._squash.ranking_loss(optimistic, forbidden, draws, optimistic_value)
         return objective + penalised(f * (1 + q.detach().square()).rsqrt(), optimistic)
 
     def act(self, view: View) -> Tensor:

@@ -1,14 +1,18 @@
 """From an actor's outputs to the actions that a critic reads."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from statistics import NormalDist
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.functional import pad, softplus
 
 _NEVER = -1e9  # a logit. It is finite, so that a softmax is never of nothing
+_RIVALS, _FEWEST_STATES = 512, 8  # in one step of the actor
+
+# Actions, [members, alternatives, the first states, size] → their values, without the last axis.
+Value = Callable[[Tensor], Tensor]
 
 
 class Squashing:
@@ -33,22 +37,32 @@ class Squashing:
     def squared_distance(self, first: Tensor, second: Tensor) -> Tensor:
         return (first - second).square().mean(dim=-1)
 
+    def ranking_loss(
+        self, outputs: Tensor, forbidden: Tensor | None, draws: Tensor, value: Value
+    ) -> Tensor | float:
+        """What trains the choices, which have no gradient. `outputs` is [members, states, size]."""
+        return 0.0
+
+    def misfit(self, outputs: Tensor, action: Tensor) -> Tensor:
+        """[batch]: to an action that was demonstrated."""
+        return self.squared_distance(outputs.tanh(), action)
+
 
 class FactoredSquashing(Squashing):
-    """For `continuous` components, followed by a one-hot vector for each of `counts`.
-
-    A choice is an argmax, with the gradient of a softmax: the straight-through estimator (arXiv 1308.3432).
-    """
+    """For `continuous` components, followed by a one-hot vector for each of `counts`: its argmax."""
 
     def __init__(self, continuous: int, counts: Sequence[int], device: str) -> None:
         super().__init__(continuous + len(counts))
         self._continuous = continuous
-        # Components are padded to one length, so that one softmax serves them all.
+        # Components are padded to one length, so that one argmax serves them all.
         sizes, self._values = torch.tensor(counts, device=device), torch.arange(max(counts), device=device)
         self._is_padding = self._values >= sizes[:, None]
         firsts = continuous + sizes.cumsum(0) - sizes
         self._padded = (firsts[:, None] + self._values).masked_fill(self._is_padding, 0).flatten()
         self._unpadded = (~self._is_padding).flatten().nonzero()[:, 0]
+        self._of_component = pad(
+            torch.eye(len(counts), device=device).repeat_interleave(sizes, dim=1), (continuous, 0)
+        )
         self._is_continuous = pad(torch.ones(continuous, device=device), (0, sum(counts)))
 
     def _grouped(self, outputs: Tensor, forbidden: Tensor | None = None) -> Tensor:
@@ -65,12 +79,35 @@ class FactoredSquashing(Squashing):
         return torch.cat([continuous[..., : self._continuous], choices], dim=-1)
 
     def __call__(self, outputs: Tensor, forbidden: Tensor | None) -> Tensor:
-        logits = self._grouped(outputs, forbidden)
-        choices = self._one_hot(logits)
-        if outputs.requires_grad:
-            chances = logits.softmax(dim=-1)
-            choices = choices + (chances - chances.detach())
-        return self._joined(outputs.tanh(), choices)
+        return self._joined(outputs.tanh(), self._one_hot(self._grouped(outputs, forbidden)))
+
+    def ranking_loss(self, outputs: Tensor, forbidden: Tensor | None, draws: Tensor, value: Value) -> Tensor:
+        """For each component, whether another value would be better: a logistic loss, weighted by the gap.
+
+        A critic's slope at a one-hot input says little about the other values, so it is asked for them.
+        """
+        rows = min(len(draws), max(_FEWEST_STATES, _RIVALS // len(self._is_padding)))
+        outputs, draws, forbidden = (
+            outputs[:, :rows],
+            draws[:rows],
+            None if forbidden is None else forbidden[:rows],
+        )
+        logits = self._grouped(outputs).masked_fill(self._is_padding, 0)
+        with torch.no_grad():
+            action, own = self(outputs, forbidden), self._one_hot(self._grouped(outputs, forbidden))
+            rival = self._one_hot(self._grouped(draws, forbidden) - own)
+            swaps = (
+                self._joined(torch.zeros_like(outputs), rival - own)[:, None] * self._of_component[:, None]
+            )
+            values = value(action[:, None] + pad(swaps, (0, 0, 0, 0, 1, 0)))
+            gaps = (values[:, 1:] - values[:, :1]).transpose(1, 2)
+        leads = (logits * (rival - own)).sum(dim=-1)
+        return (gaps.abs() * softplus(-gaps.sign() * leads)).sum(dim=-1).mean()
+
+    def misfit(self, outputs: Tensor, action: Tensor) -> Tensor:
+        squares = ((outputs.tanh() - action).square() * self._is_continuous).sum(dim=-1)
+        surprises = -self._grouped(outputs).log_softmax(dim=-1) * self._grouped(action).clamp(min=0)
+        return (squares + surprises.sum(dim=(-2, -1))) / self.components
 
     def uniform(self, draws: Tensor, forbidden: Tensor | None) -> Tensor:
         return self._joined(2 * draws - 1, self._one_hot(self._grouped(draws, forbidden)))

@@ -195,7 +195,7 @@ def _agent(old: State, episodes: int) -> State:
         "memories": {} if memory is None else {0: memory},
         "exploration_step": h,
         "acted_under": {},
-        "schedule": {"search_updates": 0.0, "episodes": {0: episodes}, "logged": 0},
+        "schedule": {"search_updates": 0.0, "episodes": {0: episodes}},
         "observation_dtypes": None,
         "countable": observations.distinct,
         "time_limit": None,
@@ -326,6 +326,8 @@ def _experience(old: State, episodes_ended: int, observations: Observations) -> 
         "replay": replay,
         "counted": added,
         "has_inherited": False,
+        "logged": 0,
+        "are_demonstrations": False,
         "is_one_hot": bool(old["observation_scale"]["features"]["binary"].all()),
         "observation_scale": _scale(old["observation_scale"]),
         "leverage": None,  # it is counted afresh

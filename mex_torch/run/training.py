@@ -123,7 +123,7 @@ def _open_run(
         if (checkpoint := place.read_checkpoint()) is not None:
             with place.blaming_checkpoint():
                 stored_task, stored = dict(checkpoint["task"]), checkpoint["loop"]["agent"]
-                stored_layout, logged = dict(stored["observations"]), int(stored["schedule"]["logged"])
+                stored_layout, logged = dict(stored["observations"]), int(stored["experience"]["logged"])
     seeds, envs = split_seed(settings.seed), Envs(source, settings, stored_task, resources)
     env = envs.training
     if envs.vector:

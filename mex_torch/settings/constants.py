@@ -45,6 +45,9 @@ class DataConfig(Section):
     data_updates: Natural = _is(10, "extra updates for each logged transition")
     data_most_updates: Natural = _is(20_000, "the most of those in all")
     data_update_rate: PositiveCount = _is(20, "how many of them are made at each of the run's first steps")
+    demonstration_rest: Natural = _is(
+        3, "turns that optimism gives up for each that it plays, after demonstrations"
+    )
     recent_steps: PositiveCount = _is(1_000, "how far back a recent transition is")
     recent_share: Annotated[float, Field(ge=0, le=0.5)] = _is(0.25, "of a batch")
     rare_share: Annotated[float, Field(ge=0, le=0.25)] = _is(0.25, "of a batch, at the most")
@@ -142,6 +145,7 @@ class QConfig(Section):
     )
     episodic_discount: Share = _is(0.9, "times the discount, for D while leverage is counted within episodes")
     plain_repeat_share: Share = _is(0.1, "of the repeat penalty, in plain episodes. It only breaks loops")
+    imitation_weight: Weight = _is(10.0, "of an actor's squared distance from a demonstrated action")
     optimism_width: PositiveCount = _is(64, "the widest that D's layers are")
     action_noise: Weight = _is(
         0.15, "the deviation of noise on continuous actions, which shows critics their slope"

@@ -173,7 +173,9 @@ class NeuralModel(Hypothesis):
         return (step.reward[:, OPTIMISTIC] + step.discount[:, OPTIMISTIC] * rest).clamp(max=step.bound)
 
     def _ask(self, observation: Tensor, action: Tensor, like: Batch) -> Forecast:
-        forecast: Forecast = self.model(like._replace(observation=observation, action=action, unencoded=None))
+        forecast: Forecast = self.model(
+            like._replace(observation=observation, action=action, unencoded=None, is_imitated=None)
+        )
         return forecast
 
     def _ask_greedy(self, observation: Tensor, forbidden: Tensor | None, like: Batch) -> Forecast:
