@@ -9,8 +9,9 @@ from brute_force import histories, joint, random_pomdp
 
 from mex_torch import MexError
 from mex_torch.envs.pomdps import Decodable, LatentMDP, Lock, LowRank, Revealing, Tiger
-from mex_torch.exact import POMDP, PSR, TooLarge, policy_value, solve, structure, to_psr
-from mex_torch.exact.psr import psr_rank
+from mex_torch.exact import MDP, POMDP, PSR, TooLarge, policy_value, solve, structure, to_psr
+from mex_torch.exact.psr import psr_rank, to_psr_over
+from mex_torch.exact.regularity import decoding_operators, regular_alpha, revealing_operators
 
 SEEDS = range(8)
 TIGER = Tiger().model
@@ -81,14 +82,14 @@ def test_rewards_can_need_tests_that_observations_do_not():
 @pytest.mark.parametrize("horizon", [1, 2, 3])
 @pytest.mark.parametrize("seed", range(4))
 def test_the_rank_at_a_horizon_is_that_of_the_system_dynamics_matrices(seed, horizon):
-    model, ranks = random_pomdp(seed, states=5), []
+    model, ranks = random_pomdp(seed, states=5), [1]
     for step in range(horizon):
         cut = 2 * step + 1 + (model.first_emission is not None)
         pasts = sorted({history[:cut] for history in histories(model, horizon)})
         tests = sorted({history[cut:] for history in histories(model, horizon)})
         matrix = [[model.probability(past + test) for test in tests] for past in pasts]
         ranks.append(np.linalg.matrix_rank(matrix, 1e-11))
-    assert structure.rank_at_horizon(model, horizon) == max(ranks)
+    assert structure.rank_at_horizon(model, horizon + 1) == max(ranks)
 
 
 @pytest.mark.parametrize("steps", [1, 2, 3])
@@ -119,30 +120,55 @@ def test_a_low_rank_pomdp_has_a_small_psr():
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_the_tractable_families_are_as_regular_as_the_theory_says(seed):
-    assert structure.regular_alpha(Decodable(model_seed=seed).model, 4) == pytest.approx(1)
-    assert 0.5 / 3**0.5 <= structure.regular_alpha(Revealing(alpha=0.5, model_seed=seed).model, 4) < 1
+@pytest.mark.parametrize("steps", [1, 2])
+def test_the_tractable_families_are_as_regular_as_the_theory_says(seed, steps):
+    assert regular_alpha(Decodable(steps=steps, model_seed=seed).model, 4) == pytest.approx(1)
+    for symbols in (2, 3):
+        model = Revealing(symbols, steps=steps, alpha=0.5, model_seed=seed).model
+        assert 0.5 / model.states**0.5 <= regular_alpha(model, 4) <= (1 if steps > 1 else 0.99)
+
+
+@pytest.mark.parametrize("steps", [1, 2, 3])
+def test_the_operators_of_longer_tests_give_each_trajectory_its_probability(steps):
+    decodable, revealing = Decodable(2, steps=steps, variants=1).model, Revealing(2, steps=steps).model
+    cases = [(decodable, decoding_operators(decodable, 4, steps))]
+    cases += [(revealing, revealing_operators(revealing, 4, steps, weighted)) for weighted in (False, True)]
+    for model, operators in cases:
+        start = np.array([model.probability(test) for test in histories(model, steps - 1)])
+        for history in histories(model, 3):
+            vector = start
+            for operator, seen, action in zip(operators, history[::2], (*history[1::2], 0), strict=True):
+                vector = operator[seen, action] @ vector
+            assert vector.item() == pytest.approx(model.probability(history), abs=1e-12)
+
+
+def test_what_follows_the_last_action_does_not_count():
+    shuffle, blank = np.full((1, 2, 2), 0.5), np.full((1, 2, 2), 0.5)
+    model = POMDP([shuffle, shuffle], [SHOW[None], blank], UNPAID, first_emission=SHOW)
+    assert (structure.decoding_length(model, 2), structure.revealing_alpha(model, 2)) == (1, 1)
+    assert regular_alpha(model, 2) == pytest.approx(1)
+    assert [structure.rank_at_horizon(MDP(STAY, UNPAID), horizon) for horizon in (1, 2)] == [1, 2]
 
 
 @pytest.mark.parametrize("seed", [1, 3])
 def test_the_regular_alpha_is_the_largest_that_meets_both_conditions(seed):
     model = random_pomdp(seed)
-    psr, bounds = to_psr(model, rewards=False), []
+    psr, bounds = to_psr_over(model, 3, rewards=False), [1]
 
     def mass(step, vector):
-        if step == 4:
-            return abs(vector @ psr.normaliser(4))
+        if step == 3:
+            return abs(vector @ psr.normaliser(3))
         return max(sum(mass(step + 1, each @ vector) for each in by_seen) for by_seen in psr.operators(step))
 
-    for step in range(4):
+    for step in range(3):
         size = len(psr.core_tests[step])
         sequences = {tuple(action for action, _ in test.pairs) for test in psr.core_tests[step + 1]}
         for vector in [*np.eye(size), *np.random.default_rng(0).normal(size=(3, size))]:
             bounds.append(abs(vector).sum() / mass(step, vector))
-            if step < 3:
+            if step < 2:
                 spread = abs(psr.operators(step) @ vector).sum(axis=(1, 2)).max()
                 bounds.append(len(sequences) * abs(vector).sum() / spread)
-    assert structure.regular_alpha(model, 4) == pytest.approx(min(bounds))
+    assert regular_alpha(model, 4) == pytest.approx(min(bounds))
 
 
 @pytest.mark.parametrize(
@@ -151,7 +177,7 @@ def test_the_regular_alpha_is_the_largest_that_meets_both_conditions(seed):
         lambda model: solve(model, 10**9),
         lambda model: solve(model, 8),
         lambda model: policy_value(model, lambda history: 0, 30),
-        lambda model: structure.regular_alpha(model, 10**9),
+        lambda model: regular_alpha(model, 10**9),
         lambda model: structure.rank_at_horizon(model, 10**9),
         lambda model: structure.revealing_alpha(model, 30, 20),
     ],

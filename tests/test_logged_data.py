@@ -1,5 +1,6 @@
 """Starting from logged transitions."""
 
+import itertools
 import json
 import pickle
 
@@ -178,9 +179,9 @@ def test_a_minari_dataset_is_read_by_its_id_or_its_folder(train, tmp_path, monke
 
 @pytest.mark.parametrize(("reward", "is_imitated"), [(1.0, True), (0.0, False)])
 def test_an_actor_imitates_logged_actions_only_if_they_led_to_gains(train, saved, reward, is_imitated):
-    env = gymnasium.wrappers.TimeLimit(
-        OneStep(spaces.Box(-1, 1, (1,)), lambda _: reward, terminated=False), 10
-    )
+    rewards = itertools.cycle([0.0, reward])  # whatever the action
+    env = OneStep(spaces.Box(-1, 1, (1,)), lambda _: next(rewards), terminated=False)
+    env = gymnasium.wrappers.TimeLimit(env, 10)
     log = saved(played(env, 30, lambda _: np.float32([0.6])))
     run = train(env, data=log, steps=15, warm_up_steps=20, eta=np.inf, **SMALL)
     assert (abs(run.policy.predict(0)[0] - 0.6) < 0.1) == is_imitated

@@ -110,6 +110,25 @@ def whole_number(name: str, value: Any, least: int = 1) -> int:
     return int(value)
 
 
+def positive_number(name: str, value: Any, may_be_zero: bool = False) -> float:
+    is_number = isinstance(value, int | float | np.integer | np.floating) and not isinstance(value, bool)
+    if not (is_number and 0 <= value < np.inf and (value or may_be_zero)):
+        raise MexError(
+            f"{name} must be a finite number {'of at least' if may_be_zero else 'above'} 0, not {value!r}."
+        )
+    return float(value)
+
+
+def distribution(name: str, weights: Any, size: int) -> np.ndarray:
+    """In proportion to `weights`."""
+    array = finite_array(name, weights, 1)
+    if len(array) != size or array.min() < 0 or not array.any():
+        raise MexError(
+            f"{name} needs {size:,} weights, one for each hypothesis. None may be negative, nor all 0."
+        )
+    return array / array.sum()
+
+
 def finite_array(name: str, values: Any, *dimensions: int) -> np.ndarray:
     try:
         array = np.array(values, np.float64)

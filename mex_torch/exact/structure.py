@@ -1,4 +1,7 @@
-"""The properties that make a POMDP or PSR tractable (Zhong et al., arXiv 2211.01962)."""
+"""The properties that make a POMDP or PSR tractable (Zhong et al., arXiv 2211.01962).
+
+As in the theory, an episode ends with its last action. What is observed after that does not count.
+"""
 
 import math
 from itertools import count
@@ -8,7 +11,7 @@ import numpy as np
 from mex_torch.exact.limits import MAX_NUMBERS, Budget
 from mex_torch.exact.model import Model
 from mex_torch.exact.pomdp import POMDP
-from mex_torch.exact.psr import RANK_TOLERANCE, to_psr_over
+from mex_torch.exact.psr import RANK_TOLERANCE
 
 _MAX_WORK = 2**32
 _STEP_OVERHEAD = 2**20
@@ -21,21 +24,21 @@ def rank_at_horizon(model: Model, horizon: int) -> int:
     """
     size, ways = model.first.shape[1], model.actions * model.observations
     Budget("The rank", _MAX_WORK, "operations").spend(horizon * (ways * size**3 + _STEP_OVERHEAD))
-    tests = [_span(model.normaliser(horizon)[None])]
-    for step in reversed(range(horizon)):
-        tests.insert(0, _span(model.pull_back(step, tests[0])))
-    histories, rank = _span(model.first), 0
-    for step in range(horizon):
+    tests = [span(model.normaliser(horizon - 1)[None])]
+    for step in reversed(range(horizon - 1)):
+        tests.insert(0, span(model.pull_back(step, tests[0])))
+    histories, rank = span(model.first), 1
+    for step in range(horizon - 1):
         following = model.successors(step, histories)
         tests_by_history = (following @ tests[step + 1].T).reshape(len(histories), model.actions, -1)
         if len(model.first) > model.observations:
             tests_by_history = tests_by_history.reshape(len(histories), -1)
-        rank = max(rank, len(_span(tests_by_history)))
-        histories = _span(following)
+        rank = max(rank, len(span(tests_by_history)))
+        histories = span(following)
     return rank
 
 
-def _span(vectors: np.ndarray) -> np.ndarray:
+def span(vectors: np.ndarray) -> np.ndarray:
     """[..., size] → orthonormal rows."""
     _, sizes, rows = np.linalg.svd(vectors.reshape(-1, vectors.shape[-1]), full_matrices=False)
     return rows[sizes > RANK_TOLERANCE * sizes[0]]
@@ -48,7 +51,7 @@ def revealing_alpha(model: POMDP, horizon: int, length: int = 1) -> float:
     and over the action that led to the state.
     """
     rows = model.observations * (model.actions * model.observations) ** (length - 1)
-    last = horizon - length + 1
+    last = horizon - length
     steps = range(1, (last if model.steps else min(last, 1)) + 1)
     Budget("The revealing alpha", MAX_NUMBERS, "numbers").spend(rows * model.states)
     Budget("The revealing alpha", _MAX_WORK, "operations").spend(
@@ -86,7 +89,7 @@ def decoding_length(model: POMDP, horizon: int) -> int | None:
 
     # For each step, the sets of states that the latest observations can leave open.
     candidates = [distinct(model.first > 0)]
-    for step in range(horizon):
+    for step in range(horizon - 1):
         candidates.append(distinct(follow(step, candidates[-1].max(axis=0, keepdims=True)).max(axis=1)))
     for length in count(1):
         ambiguous = [sets.sum(axis=1).max() > 1 for sets in candidates]
@@ -95,62 +98,5 @@ def decoding_length(model: POMDP, horizon: int) -> int | None:
             break
         if any(ambiguous[:length]):  # those windows already reach back to the start
             return None
-        candidates[1:] = [distinct(follow(step, candidates[step])) for step in range(horizon)]
+        candidates[1:] = [distinct(follow(step, candidates[step])) for step in range(horizon - 1)]
     return length
-
-
-def regular_alpha(model: Model, horizon: int) -> float:
-    """The largest α for which the PSR is α-generalized regular, with the better of two sets of core tests:
-    `to_psr`'s and, in a revealing POMDP, the observations. Other sets may do better still.
-
-    Both conditions are convex in x, so the unit vectors decide them.
-    """
-    ways, size = model.actions * model.observations, model.first.shape[1]
-    # The exponent is capped only to keep the power small: 2⁶⁴ is past the limit too.
-    leaves = horizon * size * max(size, model.observations**2) * ways ** min(horizon, 64)
-    Budget("The generalized-regular alpha", MAX_NUMBERS, "numbers").spend(leaves)
-    alpha = _alpha_of_core_tests(model, horizon)
-    return max(alpha, _alpha_of_observations(model, horizon)) if isinstance(model, POMDP) else alpha
-
-
-def _most_mass(model: Model, step: int, horizon: int, vectors: np.ndarray) -> np.ndarray:
-    """For each vector x, `max_π Σ_τ |M(τ)·x|·π(τ)` over the trajectories τ from `step` on."""
-    for later in range(step, horizon):
-        vectors = model.successors(later, vectors)
-        vectors = vectors.reshape(-1, vectors.shape[-1])
-    mass = abs(vectors @ model.normaliser(horizon))
-    for _ in range(step, horizon):
-        mass = mass.reshape(-1, model.actions, model.observations).sum(axis=2).max(axis=1)
-    return mass
-
-
-def _alpha_of_observations(model: POMDP, horizon: int) -> float:
-    """With `M(o,a) = O′·T_a·diag(O(o|·))·O†`. Zero if emissions depend on the action, or hide the state."""
-    by_action = [model.emissions(step) for step in range(horizon)]
-    if model.first_emission is None or any((each != each[0]).any() for each in by_action):
-        return 0.0
-    emissions, alpha = [model.first_emission, *(each[0] for each in by_action)], math.inf
-    for step, emission in enumerate(emissions):
-        if len(_span(emission)) < model.states:
-            return 0.0
-        # Of all the left inverses, this one is the decoder wherever there is one.
-        scale = emission.sum(axis=0).clip(min=RANK_TOLERANCE) ** -0.5
-        states = scale[:, None] * np.linalg.pinv(emission * scale)
-        seen = states[:, None] * emission.T  # [unit vectors, observations, states]
-        mass = _most_mass(model, step, horizon, seen.reshape(-1, model.states))
-        alpha = min(alpha, 1 / mass.reshape(len(seen), -1).sum(axis=1).max())
-        if step < horizon:
-            moved = seen[:, :, None, None] @ (model.transitions(step) @ emissions[step + 1])
-            alpha = min(alpha, 1 / abs(moved).sum(axis=(3, 4)).max(axis=2).sum(axis=1).max())
-    return float(alpha)
-
-
-def _alpha_of_core_tests(model: Model, horizon: int) -> float:
-    psr, alpha = to_psr_over(model, horizon, rewards=False), math.inf
-    assert psr.core_tests is not None
-    for step in range(horizon):
-        alpha = min(alpha, 1 / _most_mass(psr, step, horizon, np.eye(len(psr.core_tests[step]))).max())
-        if step < horizon - 1:
-            sequences = {tuple(action for action, _ in test.pairs) for test in psr.core_tests[step + 1]}
-            alpha = min(alpha, len(sequences) / abs(psr.operators(step)).sum(axis=(1, 2)).max())
-    return float(alpha)

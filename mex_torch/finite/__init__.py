@@ -1,4 +1,4 @@
-"""The three rules on a finite class, where they are exact. docs/rules.md shows them at work."""
+"""The rules on a finite class, where they are exact. docs/rules.md shows them at work."""
 
 from mex_torch.finite.learning import learn
 

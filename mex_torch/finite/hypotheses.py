@@ -26,15 +26,24 @@ class FiniteClass:
     chance: list[np.ndarray]  # [members, situations before, actions, observations], for models
 
     def __init__(
-        self, hypotheses: Sequence[Any], horizon: int, actions: int, observations: int, end: int | None
+        self,
+        hypotheses: Sequence[Any],
+        horizon: int,
+        actions: int,
+        observations: int,
+        end: int | None,
+        by_history: bool = False,
     ) -> None:
-        """`observations` counts any null one too. `end` is the one that ends an episode early."""
+        """`observations` counts any null one too. `end` is the one that ends an episode early.
+
+        With `by_history`, MDPs are laid out over histories too.
+        """
         self.size, self.actions, self._observations, self._end = len(hypotheses), actions, observations, end
         kinds = {isinstance(each, Model) for each in hypotheses}
         if len(kinds) != 1:
             raise MexError("The hypotheses must be one or more Q-tables, or one or more models, not a mix.")
         self.has_models = kinds.pop()
-        self.by_history = self.has_models and not all(map(shows_its_state, hypotheses))
+        self.by_history = self.has_models and (by_history or not all(map(shows_its_state, hypotheses)))
         if self.has_models:
             self._unroll(hypotheses, horizon)
         else:
@@ -81,19 +90,31 @@ class FiniteClass:
             return (self.chance[0][:, 0, 0] * self.q[0].max(axis=2)).sum(axis=1)
         return np.average(self.q[0].max(axis=2), axis=1, weights=starts if starts.any() else None)
 
+    def best_actions(self, member: int, step: int, situation: int) -> list[int]:
+        q = self.q[step][member, situation].tolist()
+        return [action for action, value in enumerate(q) if value == max(q)]
+
     def situation(self, step: int, before: Any, action: Any, observation: Any) -> Any:
         """Where `action` and then `observation` lead, from the situation `before`."""
         if not (self.by_history and step):
             return observation
         return (before * self.actions + action) * self.chance[step].shape[-1] + observation
 
+    def situations(self, layers: list[Layer]) -> list[np.ndarray]:
+        """For each step, this class's numbers for the layer's situations."""
+        found = [np.zeros(1, np.int64)]
+        for step, layer in enumerate(layers):
+            before, seen = found[-1][layer.origin], layer.observation[layer.situation]
+            found.append(np.zeros_like(layer.observation))
+            found[-1][layer.situation] = self.situation(step, before, layer.action, seen)
+        return found[1:]
+
     def predictions(self, member: int, layers: list[Layer]) -> list[Predictions]:
         """In the given layers' own numbering."""
-        predictions, here = [], np.zeros(1, np.int64)
-        for step, layer in enumerate(layers):
-            before, seen = here[layer.origin], layer.observation[layer.situation]
-            here = np.zeros_like(layer.observation)
-            here[layer.situation] = self.situation(step, before, layer.action, seen)
+        predictions, situations = [], self.situations(layers)
+        for step, (layer, here) in enumerate(zip(layers, situations, strict=True)):
+            before = situations[step - 1][layer.origin] if step else layer.origin
+            seen = layer.observation[layer.situation]
             predictions.append(Predictions(self.q[step][member, here]))
             if self.has_models:
                 predictions[-1] = Predictions(

@@ -1,25 +1,27 @@
 """The theory's loop: choose `f`, play π_exp(f, h), add to L."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import gymnasium
 import numpy as np
 import torch
 
-from mex_torch.envs.known import KnownModel, known_model
+from mex_torch.envs.known import known_model
 from mex_torch.errors import MexError, unknown_name
 from mex_torch.exact.mdp import shows_its_state
-from mex_torch.exact.model import whole_number
+from mex_torch.exact.model import Model, distribution, positive_number, whole_number
+from mex_torch.finite import playing
+from mex_torch.finite.e2d import E2D
 from mex_torch.finite.hypotheses import FiniteClass
-from mex_torch.finite.losses import Likelihood, Loss, Minimax, Sample, TrajectoryAverage
+from mex_torch.finite.losses import Likelihood, Loss, Minimax, TrajectoryAverage
 from mex_torch.measure.regret import Assessment, Ledger, Measurement
 from mex_torch.objective import Terms
 from mex_torch.rules import RULES
-from mex_torch.rules.exploration import Exploration, is_uniform
+from mex_torch.rules.exploration import overrides
 from mex_torch.settings import Settings, resolve
 
 _SETTINGS = ("seed", "eta", "value_weight", "radius", "bellman_loss", "batch_episodes", "exploration")
@@ -29,103 +31,121 @@ _SETTINGS = ("seed", "eta", "value_weight", "radius", "bellman_loss", "batch_epi
 class Result:
     """What happened in each episode of `learn`."""
 
-    chosen: np.ndarray  # [episodes]: the index of the hypothesis that played
+    chosen: np.ndarray  # [episodes]: the index of the hypothesis that played, or of E2D's estimate
     returns: np.ndarray  # [episodes]
     measured: dict[str, np.ndarray]  # the columns of regret.csv, each [episodes]
     losses: np.ndarray  # [hypotheses]: L at the end, in nats
 
 
 def learn(
-    hypotheses: Sequence[Any], env: gymnasium.Env, episodes: int, rule: str = "mex", **settings: Any
+    hypotheses: Sequence[Any],
+    env: gymnasium.Env,
+    episodes: int,
+    rule: str = "mex",
+    *,
+    prior: Any = None,
+    gamma: float | None = None,
+    core_actions: Any = None,
+    **settings: Any,
 ) -> Result:
-    """Play `episodes` of `env` by `rule`: "mex", "ps" or "ucb".
+    """Play `episodes` of `env` by `rule`: "mex", "ps", "ucb", or for models "e2d".
 
     `hypotheses` are Q-tables, each [steps, actions, observations], or models from `mex_torch.exact`.
-    The settings are `seed`, `eta`, `value_weight`, `radius`, `bellman_loss`, `batch_episodes` and
-    `exploration`, as for `mex_torch.train`. The env's own model must be known, and is only measured by.
+    `prior` has a weight for each. The settings are `seed`, `eta`, `value_weight`, `radius`, `bellman_loss`,
+    `batch_episodes` and `exploration`, as for `mex_torch.train`; that may also be "core", which plays
+    `core_actions`. `gamma` scales E2D's γ. The env's own model must be known, and is only measured by.
     """
     whole_number("episodes", episodes)
-    if rule not in RULES:
-        raise unknown_name("rule", rule, RULES)
-    if unknown := settings.keys() - set(_SETTINGS):
-        raise unknown_name("setting", min(unknown), _SETTINGS)
-    if not isinstance(env, gymnasium.Env):
-        raise MexError(f"Expected a gymnasium.Env, but got {type(env).__name__}. Use gymnasium.make.")
-    resolved, known = resolve(settings), known_model(env)
-    members = FiniteClass(hypotheses, known.horizon, known.model.actions, len(known.model.first), known.end)
-    loss = _loss(members, resolved)
-    ledger = Ledger(known, members.by_history or not shows_its_state(known.model), resolved.exploration)
+    _check_request(hypotheses, env, rule, gamma, core_actions, settings)
+    is_core = settings.get("exploration") == "core"
+    resolved, known = resolve(settings | ({"exploration": "psr"} if is_core else {})), known_model(env)
     env_seed, rule_seed, action_seed = np.random.SeedSequence(resolved.seed).generate_state(3).tolist()
-    chooser = RULES[rule](resolved, torch.Generator().manual_seed(rule_seed))
-    player = _Player(env, known, members, resolved.exploration, np.random.default_rng(action_seed))
+    lay_out = partial(
+        FiniteClass, hypotheses, known.horizon, known.model.actions, len(known.model.first), known.end
+    )
+    e2d = E2D(lay_out, gamma or 1.0, np.random.default_rng(rule_seed)) if rule == "e2d" else None
+    members = e2d.members if e2d else lay_out()
+    weights = (
+        np.full(members.size, 1 / members.size)
+        if prior is None
+        else distribution("prior", prior, members.size)
+    )
+    with np.errstate(divide="ignore"):
+        penalties = np.zeros(members.size) if prior is None else -np.log(members.size * weights)
+    loss = e2d.loss if e2d else _loss(members, resolved, weights)
+    core = playing.core_actions(core_actions, hypotheses, known.horizon) if is_core else None
+    by_history = members.by_history or is_core or not shows_its_state(known.model)
+    ledger = Ledger(known, by_history, resolved.exploration, core)
+    chooser = RULES["mex" if e2d else rule](resolved, torch.Generator().manual_seed(rule_seed))
+    player = playing.Player(env, known, members, np.random.default_rng(action_seed))
     env.reset(seed=env_seed)
+    predictions = cache(partial(members.predictions, layers=ledger.task.layers))
+    greedy_assessment, situations = (
+        cache(lambda member: ledger.assess(predictions(member))),
+        members.situations(ledger.task.layers),
+    )
 
-    @cache
-    def assess(member: int) -> Assessment:
-        return ledger.assess(members.predictions(member, ledger.task.layers))
+    def decide(losses: np.ndarray, played: int) -> tuple[int, Callable[[int, int], list[int]], Assessment]:
+        """The hypothesis, the actions that its policy takes at a step and a situation, and how good it is."""
+        if e2d:
+            member, policy = e2d.choose(losses, penalties, played)
+            chances = [
+                np.eye(members.actions)[each[here]] for each, here in zip(policy, situations, strict=False)
+            ]
+            return (
+                member,
+                lambda step, at: [int(policy[step][at])],
+                ledger.assess(predictions(member), chances),
+            )
+        # The theory's η ∝ 1/√T, with no need to know T.
+        values = math.sqrt(played + 1) * members.values(player.starts) / members.scale
+        losses = losses + (chooser.temperature or 1) * penalties
+        member = chooser.choose(Terms(torch.from_numpy(values), torch.from_numpy(losses), 1), loss.radius())
+        return member, partial(members.best_actions, member), greedy_assessment(member)
 
     round_length = resolved.batch_episodes if resolved.bellman_loss == "average" else 1
     chosen, returns, measured = [], [], []
     for number, played in enumerate(range(0, episodes, round_length)):
         losses = loss.totals(chooser.temperature)
-        if np.isinf(losses).all():
+        if np.isinf(losses + penalties).all():
             raise MexError(f"Every hypothesis calls episode {played} or an earlier one impossible.")
-        # The theory's η ∝ 1/√T, with no need to know T.
-        values = math.sqrt(played + 1) * members.values(player.starts) / members.scale
-        member = chooser.choose(Terms(torch.from_numpy(values), torch.from_numpy(losses), 1), loss.radius())
-        h = number % known.horizon
-        data = [player.play(member, h) for _ in range(min(round_length, episodes - played))]
+        (member, best, assessment), h = decide(losses, played), number % known.horizon
+        explorers = overrides(resolved.exploration, h, known.horizon, core)
+        data = [player.play(best, explorers) for _ in range(min(round_length, episodes - played))]
         loss.add(data)
         for episode in data:
             chosen.append(member)
             returns.append(sum(sample.reward for sample in episode))
-            measured.append(ledger.record(assess(member), h))
+            measured.append(ledger.record(assessment, h))
     columns = dict(zip(Measurement._fields, np.array(measured).T, strict=True))
     return Result(np.array(chosen), np.array(returns), columns, loss.totals(chooser.temperature))
 
 
-def _loss(members: FiniteClass, settings: Settings) -> Loss:
+def _check_request(
+    hypotheses: Sequence[Any], env: Any, rule: str, gamma: Any, core_actions: Any, settings: dict[str, Any]
+) -> None:
+    if rule not in (rules := [*RULES, "e2d"]):
+        raise unknown_name("rule", rule, rules)
+    if unknown := settings.keys() - set(_SETTINGS):
+        raise unknown_name("setting", min(unknown), _SETTINGS)
+    if not isinstance(env, gymnasium.Env):
+        raise MexError(f"Expected a gymnasium.Env, but got {type(env).__name__}. Use gymnasium.make.")
+    is_core = settings.get("exploration") == "core"
+    if (rule == "e2d" or is_core) and not all(isinstance(each, Model) for each in hypotheses):
+        raise MexError(f"{'Core exploration' if is_core else 'E2D'} needs models, and not Q-tables.")
+    if rule == "e2d" and (others := settings.keys() - {"seed"}):
+        raise MexError(
+            f"E2D chooses how to explore by itself, and takes no {min(others)}. Its knob is gamma."
+        )
+    if gamma is not None and (rule != "e2d" or not positive_number("gamma", gamma)):
+        raise MexError("gamma is for the rule e2d. Returns are not discounted here.")
+    if core_actions is not None and not is_core:
+        raise MexError('core_actions are for exploration="core".')
+
+
+def _loss(members: FiniteClass, settings: Settings, prior: np.ndarray) -> Loss:
     if not members.has_models:
-        return (TrajectoryAverage if settings.bellman_loss == "average" else Minimax)(members)
+        return TrajectoryAverage(members) if settings.bellman_loss == "average" else Minimax(members, prior)
     if settings.bellman_loss == "average":
         raise MexError("A model's loss is its likelihood. Drop bellman_loss, or give Q-tables.")
     return Likelihood(members)
-
-
-class _Player:
-    """Plays episodes in the true model."""
-
-    def __init__(
-        self,
-        env: gymnasium.Env,
-        known: KnownModel,
-        members: FiniteClass,
-        exploration: Exploration,
-        rng: np.random.Generator,
-    ) -> None:
-        self._env, self._members, self._exploration, self._rng = env, members, exploration, rng
-        self._horizon, self._end = known.horizon, known.end
-        self.starts = np.zeros(len(known.model.first))  # how many episodes began with each observation
-        self._number_of = {_key(known.shown(number)): number for number in range(len(self.starts))}
-
-    def play(self, member: int, h: int) -> list[Sample]:
-        members, episode = self._members, []
-        situation = self._number_of[_key(self._env.reset()[0])]
-        self.starts[situation] += 1
-        for step in range(self._horizon):
-            q = members.q[step][member, situation].tolist()
-            least = -math.inf if is_uniform(self._exploration, h, step) else max(q)
-            options = [action for action, value in enumerate(q) if value >= least]
-            action = options[self._rng.integers(len(options)) if len(options) > 1 else 0]
-            shown, reward, terminated, truncated, _ = self._env.step(action)
-            observation = self._end if terminated and self._end is not None else self._number_of[_key(shown)]
-            ended = terminated or truncated
-            episode.append(Sample(step, situation, action, float(reward), observation, ended))
-            if ended:
-                break
-            situation = members.situation(step + 1, situation, action, observation)
-        return episode
-
-
-def _key(shown: Any) -> Any:
-    return shown.tobytes() if isinstance(shown, np.ndarray) else shown

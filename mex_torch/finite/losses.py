@@ -50,7 +50,7 @@ class Likelihood(Loss):
         super().__init__(members)
         self._totals = np.zeros(members.size)
         spread = max(each.max() for each in members.reward) - min(each.min() for each in members.reward)
-        self._deviation = spread / 2 or 1.0  # the most that a reward within that range can have
+        self.deviation = spread / 2 or 1.0  # the most that a reward within that range can have
 
     def add(self, episodes: list[list[Sample]]) -> None:
         members = self._members
@@ -60,7 +60,7 @@ class Likelihood(Loss):
                 if step + 1 < len(members.chance):
                     chances.append(members.chance[step + 1][:, situation, action, observation])
                 self._totals += (
-                    (members.reward[step][:, situation, action] - reward) / self._deviation
+                    (members.reward[step][:, situation, action] - reward) / self.deviation
                 ) ** 2 / 2
             with np.errstate(divide="ignore"):
                 self._totals -= np.log(chances).sum(axis=0)
@@ -90,8 +90,9 @@ class _Bellman(Loss):
 class Minimax(_Bellman):
     """`Σ_h [E_h(f, f) − min_g E_h(g, f)]`, where `E_h(g, f) = Σ (Q_{g,h} − r − V_{f,h+1})²`."""
 
-    def __init__(self, members: FiniteClass) -> None:
+    def __init__(self, members: FiniteClass, prior: np.ndarray | None = None) -> None:
         super().__init__(members)
+        self._prior = np.full(members.size, 1 / members.size) if prior is None else prior
         shape = len(members.q), members.size, members.size
         Budget("The minimax loss of so many Q-tables", MAX_NUMBERS, "numbers").spend(math.prod(shape))
         self.errors = np.zeros(shape)
@@ -105,8 +106,11 @@ class Minimax(_Bellman):
     def totals(self, temperature: float) -> np.ndarray:
         """With a temperature, the minimum is the log-partition function `−log E_g exp(−η·E_h(g, f)) / η`."""
         if temperature:
-            log_sums = torch.from_numpy(self.errors / -temperature).logsumexp(dim=1).numpy()
-            best = -temperature * (log_sums - math.log(self._members.size))
+            log_prior = torch.from_numpy(self._prior).log()[:, None]
+            best = (
+                -temperature
+                * (torch.from_numpy(self.errors / -temperature) + log_prior).logsumexp(dim=1).numpy()
+            )
         else:
             best = self.errors.min(axis=1)
         return (self.errors.diagonal(axis1=1, axis2=2) - best).sum(axis=0)

@@ -10,6 +10,7 @@ from mex_torch.envs.sampled import SampledEnv
 from mex_torch.errors import MexError
 from mex_torch.exact import POMDP, TooLarge, solve, structure
 from mex_torch.exact.psr import psr_rank
+from mex_torch.exact.regularity import regular_alpha
 from mex_torch.settings import Settings
 
 _LONGEST_REVEALING = 4
@@ -49,7 +50,7 @@ def inspect(settings: Settings) -> dict[str, Any]:
     add(["revealing_alpha"], structure.revealing_alpha, needs_states=True)
     add(["revealing_steps", "revealing_alpha_at_steps"], _fewest_revealing_steps, needs_states=True)
     add(["decodable", "decodable_steps"], _decodability, needs_states=True)
-    add(["regular_alpha"], structure.regular_alpha)
+    add(["regular_alpha"], regular_alpha)
     return figures | {"skipped": skipped}
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from mex_torch.envs.known import KnownModel
 from mex_torch.exact.unrolled import Unrolled
-from mex_torch.rules.exploration import Exploration, is_uniform
+from mex_torch.rules.exploration import UNIFORM, CoreActions, Exploration, overrides
 from mex_torch.rules.predictions import Predictions, greedy
 
 EPSILON = 1e-4  # the ε of the burn-in term
@@ -40,7 +40,10 @@ class Assessment(NamedTuple):
 class Ledger:
     """`by_history` is needed unless the task is an MDP and the hypotheses see only its state."""
 
-    def __init__(self, known: KnownModel, by_history: bool, exploration: Exploration) -> None:
+    def __init__(
+        self, known: KnownModel, by_history: bool, exploration: Exploration, core: CoreActions | None = None
+    ) -> None:
+        self._core = core
         self.task = task = Unrolled(known.model, known.horizon, by_history, known.end)
         self._by_history, self._exploration = by_history, exploration
         self._endings = [task.ending(step) for step in range(task.horizon)]
@@ -50,8 +53,9 @@ class Ledger:
         self._episodes = 0
         self._regret = self._prediction_errors = self._training_errors = self._gec = 0.0
 
-    def assess(self, predictions: list[Predictions]) -> Assessment:
-        task, policy = self.task, [greedy(each.q) for each in predictions]
+    def assess(self, predictions: list[Predictions], policy: list[np.ndarray] | None = None) -> Assessment:
+        """`policy` is what is played, if that is not greedy."""
+        task, policy = self.task, policy or [greedy(each.q) for each in predictions]
         occupancy = task.occupancy(policy)
         if predictions[0].arrival is None:
             discrepancy = [(each / self.return_range) ** 2 for each in self.bellman_residuals(predictions)]
@@ -100,19 +104,25 @@ class Ledger:
         """Each π_exp(f, h) is judged on all its steps."""
         if self._exploration == "q-type":
             return self.task.horizon * _flat(occupancy)
-        explorers = (self._explorer(policy, h, 0.0) for h in range(self.task.horizon))
-        return np.sum([_flat(self.task.occupancy(explorer)) for explorer in explorers], axis=0)
+        return np.sum([_flat(self._explored(policy, h, 0.0)) for h in range(self.task.horizon)], axis=0)
 
-    def _explorer(self, policy: list[np.ndarray], h: int, dither: float) -> list[np.ndarray]:
-        shares = (1.0 if is_uniform(self._exploration, h, step) else dither for step in range(len(policy)))
-        pairs = zip(policy, shares, strict=True)
-        return [(1 - share) * each + share / self.task.actions for each, share in pairs]
+    def _explored(self, policy: list[np.ndarray], h: int, dither: float) -> list[np.ndarray]:
+        """The occupancy of π_exp(f, h)."""
+        actions, occupancies = self.task.actions, []
+        for replaced in overrides(self._exploration, h, len(policy), self._core):
+            played = [(1 - dither) * each + dither / actions for each in policy]
+            for step in replaced.keys() & range(len(policy)):
+                played[step][:] = (
+                    1 / actions if replaced[step] == UNIFORM else np.arange(actions) == replaced[step]
+                )
+            occupancies.append(self.task.occupancy(played))
+        return [sum(by_step[1:], by_step[0]) / len(by_step) for by_step in zip(*occupancies, strict=True)]
 
     def record(self, f: Assessment, h: int, dither: float = 0.0) -> Measurement:
         """An episode in which π_exp(f, h) is played."""
         played = f.policy_value
         if dither or self._exploration != "q-type":
-            played = self.task.value(self.task.occupancy(self._explorer(f.policy, h, dither)))
+            played = self.task.value(self._explored(f.policy, h, dither))
         training_error = max(0.0, float(self._data @ f.discrepancy))
         self._data += f.data
         self._episodes += 1
