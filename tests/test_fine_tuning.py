@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import gymnasium
 import numpy as np
 import pytest
 from helpers import SMALL, TESTS, assert_same_run, episodes, resume
@@ -39,8 +40,8 @@ def test_it_starts_with_the_policy_and_without_the_replay(train, agent, env):
 
 @pytest.mark.slow
 def test_it_plays_well_at_once_and_relearns_only_what_has_changed(train):
-    old = train(Cue, steps=200, hidden=[32], eta=np.inf, dither=0.3).run_dir
-    new = train(Cue(answers=(0, 1, 0)), init=old, steps=1_200)
+    old = train(Cue, steps=200, eta=np.inf, dither=0.3).run_dir
+    new = train(Cue(answers=(0, 1, 0)), init=old, steps=600)
     assert [new.policy.predict(cue)[0] for cue in range(3)] == [0, 1, 0]
     same = train(Cue, init=old, steps=19, eta=np.inf).run_dir
     assert all(row["return"] == 1 for row in episodes(same))
@@ -85,3 +86,16 @@ def test_a_start_that_does_not_fit_is_refused(train, tmp_path, old, new, message
     with pytest.raises(MexError, match=message):
         train(**{"env": None, "init": folder, "run_dir": tmp_path / "new"} | new)
     assert not (tmp_path / "new").exists()
+
+
+@pytest.mark.parametrize(("anchor_weight", "is_kept"), [(10, True), (0, False)])
+def test_narrow_data_do_not_undo_what_was_learned_of_other_actions(train, anchor_weight, is_kept):
+    """The new run only ever takes the right action, and its values are a little noisy."""
+    old = train(Cue, steps=150, eta=np.inf, dither=1, batch_size=32).run_dir
+    noisy = gymnasium.wrappers.TransformReward(Cue(), lambda reward: reward + np.random.normal(0, 0.3))
+    new = train(
+        noisy, init=old, steps=150, eta=np.inf, anchor_weight=anchor_weight, learning_rate=0.01
+    ).run_dir
+    before, after = (mex_torch.load_agent(each).values(np.arange(3)).value for each in (old, new))
+    gaps = [each.max(axis=1, keepdims=True) - each for each in (before, after)]
+    assert (abs(gaps[0] - gaps[1]).max() < 0.15) == is_kept

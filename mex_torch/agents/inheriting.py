@@ -23,8 +23,15 @@ def inherited(state: State) -> State:
 
     def kept(name: Any, value: Any) -> Any:
         if isinstance(value, dict):
-            return inherited(value) | (dict.fromkeys(_AFRESH) if "online" in value else {})
+            return inherited(value)
         is_age = isinstance(value, torch.Tensor) and str(name).rpartition(".")[2] == "updates"
         return torch.zeros_like(value) if is_age else value
 
-    return {name: None if name in _AFRESH else kept(name, value) for name, value in state.items()}
+    parts = {name: None if name in _AFRESH else kept(name, value) for name, value in state.items()}
+    if "online" not in state:
+        return parts
+    saved = {
+        name.removeprefix("network."): each for name, each in state["average"].items() if name != "updates"
+    }
+    # It is a Q-function, which may have had no optimism.
+    return parts | dict.fromkeys(_AFRESH) | {"anchor": saved, "anchor_critics": state["online"]}

@@ -65,6 +65,7 @@ class ContinuousQ(QFunction):
         self.online = MLP([features + actions, *settings.hidden, 1], _TWINS, generator, settings).to(device)
         self._add_target()
         self.actor = MLP([features, *settings.hidden, actions], 1, generator, settings).to(device)
+        self.anchor, self.anchor_critics = self._anchor_to(self.actor), self._anchor_to(self.online)
         self.average, actors = Average(self.actor, settings), [self.actor]
         if self.has_optimism:
             self._add_optimism(features + actions, 1, generator)
@@ -221,6 +222,14 @@ class ContinuousQ(QFunction):
             self.online(self._pairs(batch.observation, self._squash(plain, batch.forbidden))), plain
         )
         objective = objective - self._squash.ranking_loss(plain[None], batch.forbidden, draws, plain_value)
+        if self.anchor and self.anchor_critics:
+            old = self.anchor(batch.observation)[0].detach()
+            drift, pairs = (
+                plain.tanh() - old.tanh(),
+                self._pairs(batch.observation, self._squash(old, batch.forbidden)),
+            )
+            revaluation = (self.online.first(pairs) - self.anchor_critics.first(pairs))[:, 0]
+            objective = objective - self._anchor_errors(drift, revaluation, batch).square().sum(dim=1).mean()
         if batch.is_imitated is not None:
             misfits = self._squash.misfit(plain, batch.action) * batch.is_imitated
             objective = objective - self._settings.imitation_weight * misfits.mean()

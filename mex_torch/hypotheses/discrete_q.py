@@ -35,6 +35,7 @@ class DiscreteQ(QFunction):
         super().__init__(features, actions, settings, generator)
         self.online = MLP([features, *settings.hidden, actions], 1, generator, settings).to(settings.device)
         self._add_target()
+        self.anchor = self._anchor_to(self.online)
         self._takes_sparse = not (settings.prior_scale or self.reference)
         self.average = Average(self.online, settings)
         if self.has_optimism:
@@ -65,12 +66,13 @@ class DiscreteQ(QFunction):
                 taken := _taken(q, batch.action)
             )
             target = reward + discount * next_value - self._settings.gap_widening * gap.relu()
-        return Fit(
-            bellman.relative_error(_taken(outputs, batch.action), target, batch)[None],
-            target - taken,
-            q,
-            next_outputs[:, 0],
-        )
+        errors = bellman.relative_error(_taken(outputs, batch.action), target, batch)[None]
+        if self.anchor:
+            old = self._outputs(self.anchor, batch.observation).detach()
+            drift, favoured = outputs - old, _allowed(old, batch.forbidden).argmax(dim=1)
+            of_gaps = drift - drift.mean(dim=1, keepdim=True)
+            errors = torch.cat([errors, self._anchor_errors(of_gaps, _taken(drift, favoured), batch).T])
+        return Fit(errors, target - taken, q, next_outputs[:, 0])
 
     def _optimism(self, batch: Batch, fit: Fit) -> Optimism:
         d = self.optimism(batch.observation)
@@ -130,7 +132,8 @@ class DiscreteQ(QFunction):
 
     def shrink_values(self, factor: float) -> None:
         super().shrink_values(factor)
-        self.average.network.scale_outputs(factor)
+        for network in filter(None, (self.average.network, self.anchor)):
+            network.scale_outputs(factor)
 
     def _by_action(self, observation: Tensor, forbidden: Tensor | None, knee: Any) -> tuple[Tensor, Tensor]:
         """[batch, actions]: f and Q."""

@@ -70,6 +70,20 @@ class QFunction(Hypothesis):
         self.online.scale_outputs(0)
         self.target = self.online.frozen_copy()
 
+    def _anchor_to(self, network: MLP) -> MLP | None:
+        """A run that starts from another's weights keeps that run's networks, to be drawn towards."""
+        return network.frozen_copy() if self._settings.init else None
+
+    def _anchor_errors(self, drift: Tensor, revaluation: Tensor, batch: Batch) -> Tensor:
+        """The first new data are narrow, and a fit to them alone would forget the rest of the old policy.
+
+        `drift` from it is [batch, actions]. The pull fades as the data grow. It also lets go where the value
+        of the old policy's action has changed, by `revaluation`, since there the task has.
+        """
+        config = self._settings
+        weight = config.anchor_weight**0.5 * config.anchor_steps / (config.anchor_steps + batch.data_size)
+        return weight.float() * drift * (-((revaluation.detach()[:, None] / config.anchor_reach) ** 4)).exp()
+
     def _add_optimism(self, inputs: int, outputs: int, generator: torch.Generator) -> None:
         self.optimism = optimism_network([inputs, *self._narrow, outputs], self._settings, generator)
         self.optimism_target = self.optimism.frozen_copy()

@@ -146,6 +146,9 @@ class QConfig(Section):
     episodic_discount: Share = _is(0.9, "times the discount, for D while leverage is counted within episodes")
     plain_repeat_share: Share = _is(0.1, "of the repeat penalty, in plain episodes. It only breaks loops")
     imitation_weight: Weight = _is(10.0, "of an actor's squared distance from a demonstrated action")
+    anchor_weight: Weight = _is(10.0, "with --init: of the pull towards the policy that the run began with")
+    anchor_steps: PositiveCount = _is(5_000, "after which that has fallen to a quarter")
+    anchor_reach: Positive = _is(0.6, "knees, by which a value must change for that pull to let go")
     optimism_width: PositiveCount = _is(64, "the widest that D's layers are")
     action_noise: Weight = _is(
         0.15, "the deviation of noise on continuous actions, which shows critics their slope"
