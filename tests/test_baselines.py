@@ -26,7 +26,9 @@ def test_a_baseline_plays_the_episodes_that_the_library_plays_alone(tmp_path):
     assert summary["steps"] == 600
 
 
-@pytest.mark.parametrize(("agent", "env"), [("sb3-dqn", "FrozenLake-v1"), ("sb3-sac", "mex/SwingUp-v0")])
+@pytest.mark.parametrize(
+    ("agent", "env"), [("sb3-dqn", "FrozenLake-v1"), ("sb3-sac", "mex/SwingUp-v0"), ("sb3-ppo", "Acrobot-v1")]
+)
 def test_more_steps_start_a_baseline_again_and_fewer_are_refused(tmp_path, agent, env):
     run(tmp_path, agent=agent, env=env, steps=50)
     summary = run(tmp_path, agent=agent, env=env, steps=103)

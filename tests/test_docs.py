@@ -26,6 +26,7 @@ EXTRAS = {
     "popgym:": "popgym",
     "Lunar": "Box2D",
     "shimmy:": "shimmy",
+    "ale_py:": "ale_py",
 }  # that the tests do not install
 
 CHECKS = {
@@ -33,6 +34,10 @@ CHECKS = {
         names["env"].action_space.contains(names["action"]) and names["agent"].learner.updates > 0
     ),
     "envs.md": lambda names: names["run"].summary["eval_return"] == 1,
+    "recipes.md": lambda names: (
+        len(names["study"].trials) == 3 and names["history"] and names["optimism"].shape == (2, 2)
+    ),
+    "complexity.md": lambda names: names["result"].value == pytest.approx(0.139, abs=5e-4),
     "pomdps.md": lambda names: names["value"] == pytest.approx(2.42125),
     "rules.md": lambda names: (names["result"].chosen[-1], names["greedy"].chosen[-1]) == (2, 0),
     "extending.md": lambda names: (
@@ -58,7 +63,11 @@ def commands(page):
 
 
 def pages_with(find):
-    return pytest.mark.parametrize("page", [page for page in PAGES if any(find(page))], ids=lambda p: p.name)
+    marks = {"recipes.md": pytest.mark.slow}
+    pages = [
+        pytest.param(page, marks=marks.get(page.name, ()), id=page.name) for page in PAGES if any(find(page))
+    ]
+    return pytest.mark.parametrize("page", pages)
 
 
 @pytest.fixture(autouse=True)

@@ -209,3 +209,25 @@ def test_a_seed_that_stopped_keeps_its_last_value_in_the_curves(tmp_path):
     ]:
         steps, estimate = curve(runs)
         assert dict(zip(steps, estimate.value, strict=True)) == expected
+
+
+def test_a_report_has_vector_pictures_its_curves_as_csv_and_labels(train, tmp_path, capsys):
+    runs = [train("CartPole-v1", steps=40, eval_every=20, eta=eta, eval_episodes=1) for eta in (1, 2)]
+    labels = ["--label", "mex-mf eta=2", "=MEX $x$", "--label", "CartPole-v1", "Pole"]
+    assert main(["report", str(tmp_path), *labels]) == 0
+    folder = tmp_path / "report"
+    assert (folder / "Pole.pdf").read_bytes().startswith(b"%PDF") and "=MEX $x$" in (
+        folder / "Pole.svg"
+    ).read_text()
+    with (folder / "curves.csv").open() as file:
+        points = [row for row in csv.DictReader(file) if row["curve"] == "evaluation_return"]
+    assert [(row["task"], row["method"], float(row["x"])) for row in points] == [
+        ("Pole", method, step) for method in ("mex-mf eta=1", "'=MEX $x$") for step in (20, 40)
+    ]
+    assert float(points[-1]["value"]) == runs[1].summary["eval_return"]
+    for old, new, message in [
+        ("mex-mf eta=3", "x", "Unknown method"),
+        ("mex-mf eta=2", "mex-mf eta=1", "same label"),
+    ]:
+        assert main(["report", str(tmp_path), "--label", old, new]) == 1
+        assert message in capsys.readouterr().err
