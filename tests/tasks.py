@@ -195,5 +195,15 @@ def signal_at(env, step, number=signal.SIGINT):
     return Faulty(env, 0, send)
 
 
+def filmed_walk():
+    """Stacks of frames that are large enough to be stored once."""
+    space = spaces.Box(0, 255, (24, 24), np.uint8)
+    env = gymnasium.wrappers.TransformObservation(
+        Walk(), lambda seen: np.resize(seen["view"], space.shape), space
+    )
+    return gymnasium.wrappers.FrameStackObservation(env, 2)
+
+
+gymnasium.register("FilmedWalk-v0", filmed_walk)
 gymnasium.register("Walk-v0", entry_point=Walk)
 gymnasium.register("Rooms-v0", Rooms, max_episode_steps=10)

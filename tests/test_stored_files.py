@@ -18,6 +18,7 @@ from mex_torch.report.results import collect
 # Written by the release that introduced each format. Never regenerate one: add a migration instead.
 STORE = TESTS / "stored_runs"
 STORED_RUNS = sorted(path.parent for path in STORE.rglob("checkpoint.pt"))
+STACKED = STORE / "format1/stacked-frames"
 STORED_SWEEPS = sorted(path.parent for path in STORE.rglob("suite.toml"))
 # Format 1's own records of episodes, its scales' statistics, and the random priors of its optimistic heads.
 REWORKED = {
@@ -93,12 +94,23 @@ def test_a_stored_agent_is_loaded_whole(stored, tmp_path):
     before, after = (torch.load(each / "checkpoint.pt") for each in (stored, folder))
     assert after["state"]["seconds"] > before["state"]["seconds"], "it was saved again"
     reworked = REWORKED if before["format"] == 1 else set()
+    if stored == STACKED:  # its observations have a test of their own
+        del before["state"]["loop"]["agent"]["experience"]["replay"]["observations"]["rows"]
     before, after = (leaves(each["state"]["loop"]["agent"]) for each in (before, after))
     assert ("experience", "replay", "reward") in before
     for path, value in before.items():
         places = [path] if path in after else list(after)
         if reworked.isdisjoint(str(part).rpartition(".")[2] for part in path):
             assert any(is_carried_over(value, after[each]) for each in places), path
+
+
+def test_stacks_that_were_stored_whole_come_back_from_their_frames():
+    old = torch.load(STACKED / "checkpoint.pt")["state"]["loop"]["agent"]["experience"]["replay"]
+    replay = mex_torch.load_agent(STACKED).learner.experience.replay
+    assert "frames" in replay.observations.state_dict()
+    for column in ("state", "next_state"):
+        stacks = replay.observations.take(getattr(replay, column)[: len(replay)])
+        assert stacks.tobytes() == old["observations"]["rows"][old[column].long()].numpy().tobytes()
 
 
 def test_a_stored_policy_is_replaced_only_by_one_as_good(tmp_path, monkeypatch):

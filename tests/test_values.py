@@ -80,7 +80,7 @@ def test_the_map_shows_visits_over_the_chosen_features_and_changes_nothing(train
     run = train(Corner, map_features=[1, 2], **task)
     first, last = board(run.run_dir).Images("exploration/map")
     assert (first.step, last.step) == (1_000, 1_100)
-    visits = np.asarray(Image.open(io.BytesIO(last.encoded_image_string)))[26:326, 64:364].astype(int)
+    visits = np.asarray(Image.open(io.BytesIO(last.encoded_image_string)))[32:332, 84:384].astype(int)
     is_visited, warmth = (visits != 235).any(axis=2), visits[..., 1]
     assert not is_visited[:200, :100].any() and not is_visited[100:, 200:].any()
     assert warmth[270:, :30].mean() > 50 + warmth[:50, 250:][is_visited[:50, 250:]].mean()

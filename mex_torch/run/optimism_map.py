@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageFont
 
 from mex_torch.agents.agent import Agent
 from mex_torch.agents.values import usual_actions, values_of
@@ -15,7 +15,8 @@ from mex_torch.errors import MexError
 _MOST_STATES, _MOST_BYTES = 8_192, 2**25
 _FEWEST_BINS, _MOST_BINS = 12, 40
 _MOST_FACTORED_ACTIONS = 16
-_SIDE, _LEFT, _TOP, _BOTTOM, _RIGHT = 300, 64, 26, 66, 16  # pixels, of a panel and its margins
+_SIDE, _LEFT, _TOP, _BOTTOM, _RIGHT = 300, 84, 32, 76, 8  # pixels, of a panel and its margins
+_FONT_SIZE = 18  # TensorBoard shows the picture at half size
 _COLOURS = np.array([[40, 20, 90], [40, 110, 150], [70, 185, 120], [250, 230, 60]])  # from low to high
 _UNVISITED = 235
 
@@ -120,19 +121,19 @@ def _panel(title: str, values: np.ndarray, across: _Axis, up: _Axis, is_log: boo
     right, bottom = _LEFT + _SIDE, _TOP + _SIDE
     panel = Image.new("RGB", (right + _RIGHT, bottom + _BOTTOM), "white")
     panel.paste(_coloured(shares).resize((_SIDE, _SIDE), Image.Resampling.NEAREST), (_LEFT, _TOP))
-    panel.paste(_coloured(np.tile(np.linspace(0, 1, _SIDE), (12, 1))), (_LEFT, bottom + 30))
+    panel.paste(_coloured(np.tile(np.linspace(0, 1, _SIDE), (12, 1))), (_LEFT, bottom + 34))
     labels = [
-        (title, _LEFT + _SIDE / 2, 8, 0.5),
+        (title, _LEFT + _SIDE / 2, 5, 0.5),
         (across.name, _LEFT + _SIDE / 2, bottom + 6, 0.5),
         (f"{across.low:.3g}", _LEFT, bottom + 6, 0),
         (f"{across.high:.3g}", right, bottom + 6, 1),
-        (up.name, _LEFT - 5, _TOP + _SIDE / 2, 1),
-        (f"{up.low:.3g}", _LEFT - 5, bottom - 12, 1),
+        (up.name.replace(" ", "\n"), 2, _TOP + _SIDE / 2 - _FONT_SIZE, 0),
+        (f"{up.low:.3g}", _LEFT - 5, bottom - _FONT_SIZE, 1),
         (f"{up.high:.3g}", _LEFT - 5, _TOP, 1),
-        (f"{ends[0]:,.0f}" if is_log else f"{ends[0]:.3g}", _LEFT, bottom + 45, 0),
-        (f"{ends[1]:,.0f}" if is_log else f"{ends[1]:.3g}", right, bottom + 45, 1),
+        (f"{ends[0]:,.0f}" if is_log else f"{ends[0]:.3g}", _LEFT, bottom + 50, 0),
+        (f"{ends[1]:,.0f}" if is_log else f"{ends[1]:.3g}", right, bottom + 50, 1),
     ]
-    draw = ImageDraw.Draw(panel)
+    draw, font = ImageDraw.Draw(panel), ImageFont.load_default(_FONT_SIZE)
     for text, x, y, alignment in labels:
-        draw.text((x - alignment * draw.textlength(text), y), text, "black")
+        draw.text((x - alignment * font.getlength(text), y), text, "black", font)
     return np.asarray(panel)
