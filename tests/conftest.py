@@ -4,11 +4,13 @@ import os
 import gymnasium
 import pytest
 import torch
+from threadpoolctl import threadpool_limits
 
 import mex_torch
 from mex_torch.settings import Settings
 
 torch.set_num_threads(1)
+threadpool_limits(1, "blas")
 
 
 def pytest_configure(config):

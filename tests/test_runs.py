@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from helpers import assert_same_run, board, episodes, resume, weights
 from tasks import Faulty, OneStep, Walk, signal_at
+from threadpoolctl import threadpool_info, threadpool_limits
 
 from mex_torch import MexError
 from mex_torch.run.folder import RunFolder
@@ -208,3 +209,14 @@ def test_an_edited_config_is_not_mistaken_for_the_run(train):
     config.write_text(config.read_text().replace("discount = 0.99", "discount = 0.5"))
     with pytest.raises(MexError, match=r"discount from 0.99 to 0.5. Undo that change in config.toml"):
         resume(config.parent, steps=9)
+
+
+def test_numpy_keeps_to_the_runs_threads_and_gets_its_own_back(train):
+    def threads():
+        return {each["num_threads"] for each in threadpool_info() if each["user_api"] == "blas"}
+
+    seen = []
+    with threadpool_limits(2, "blas"):
+        before = threads()
+        train("CartPole-v1", steps=1, callbacks=lambda event: seen.append(threads()))
+        assert (seen, threads()) == ([{1}], before)

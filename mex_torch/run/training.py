@@ -9,6 +9,8 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from threadpoolctl import threadpool_limits
+
 from mex_torch.agents.agent import Agent, spaces_of, torch_threads
 from mex_torch.agents.own_encoder import encoder_setting
 from mex_torch.agents.policy import Policy
@@ -97,6 +99,7 @@ def train(
     source = resolved.env if env is None else env
     place = resumed or (None if run_dir is None else Path(run_dir))
     with torch_threads(resolved.threads), ExitStack() as resources:
+        resources.enter_context(threadpool_limits(resolved.threads, "blas"))  # or NumPy would take every core
         runner = _open_run(source, encoder, resolved, place, callbacks, resources, given)
         runner.run(quiet)
         return Run(runner.folder.path, runner.policy, runner.summary)

@@ -221,7 +221,7 @@ class _Running(Section):
         "the two main directions",
     )
     device: str = Field("cpu", description="torch's device, such as cuda")
-    threads: Count = Field(1, ge=1, description="torch's threads; small networks are fastest on one")
+    threads: Count = Field(1, ge=1, description="for torch and NumPy; small networks are fastest on one")
     compile: bool | Literal["auto"] = Field(
         "auto",
         description="compile the update with the C compiler, or on a GPU capture it as a CUDA graph. "
