@@ -87,6 +87,7 @@ def test_compiling_what_is_not_replayed_gets_a_note(train):
         IMAGES,
     ],
 )
+@pytest.mark.slow
 def test_a_replay_on_the_device_gives_the_same_run(train, monkeypatch, task):
     on_the_host = train(steps=240, **task, **SMALL).run_dir
     begun_on_the_host = train(steps=100, **task, **SMALL).run_dir

@@ -94,6 +94,7 @@ def test_an_actor_that_is_sure_of_the_wrong_choices_still_learns_the_best_allowe
 
 
 @pytest.mark.parametrize("agent", ["mex-mf", "mex-mb", "mex-rnn"])
+@pytest.mark.slow
 def test_a_factored_mask_is_honoured_and_the_run_resumes_exactly(train, short_warm_up, agent):
     mask = {"gear": np.int8([0, 1, 1, 0]), "pedals": (None, np.int8([1, 0]))}
     played, settings = [], SMALL | {"agent": agent, "dither": 0.3, "planning_steps": 1, "sequence_length": 4}

@@ -96,6 +96,7 @@ def test_a_missing_import_in_the_users_module_is_passed_on(train, tmp_path, monk
 
 
 @pytest.mark.parametrize("absent", ["mujoco", "imageio"])
+@pytest.mark.slow
 def test_a_missing_extra_gets_its_install_command(tmp_path, absent):
     program = f"import sys; sys.modules[{absent!r}] = None; import mex_torch.__main__"
     command = [sys.executable, "-c", program, "train", "--env", "Hopper-v5"]

@@ -179,6 +179,7 @@ def test_bad_input_gets_one_line_and_leaves_nothing_behind(arguments, message, c
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.slow
 def test_a_signal_saves_the_run_and_prints_how_to_resume(number, train, tmp_path):
     command = [*ENTRY_POINTS[0], "--run-dir", "my run", "--steps", "1000000", "--eval-episodes", "1"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:

@@ -42,6 +42,7 @@ def test_every_second_episode_is_played_without_optimism(train):
     assert optimistic.any() and not plain.any()
 
 
+@pytest.mark.slow
 def test_the_saved_policy_has_shed_its_optimism(train):
     env = OneStep(spaces.Discrete(3, start=-1), lambda action: {-1: 0.8, 0: 0.9, 1: 1.0}[action])
     run = train(env, steps=800, eta=0.001, plain_every=0)
@@ -74,6 +75,7 @@ def test_the_scale_of_rewards_changes_nothing(train, env_id):
 
 
 @pytest.mark.parametrize("env_id", ["CartPole-v1", pytest.param("Pendulum-v1", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_value_terms_differ_and_eta_inf_turns_each_off(train, env_id):
     def distinct_results(eta):
         terms = ("leverage", "literal", "authors")

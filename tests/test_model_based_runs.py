@@ -32,7 +32,8 @@ def ends_as_table(run):
     return has_states and curves.Scalars("model/states")[-1].step == run.summary["steps"]
 
 
-@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seed", [0, 1])
+@pytest.mark.slow
 def test_deep_sea_is_solved_by_optimism_and_not_without(train, seed):
     def treasures(run):
         return sum(episode["return"] > 0.5 for episode in episodes(run.run_dir))

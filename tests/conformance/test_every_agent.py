@@ -46,6 +46,7 @@ def test_it_resumes_exactly_with_images_and_masks(train, needs_finite_spaces, co
     assert not weights(pieces).equal(before)
 
 
+@pytest.mark.slow
 def test_a_measured_run_resumes_exactly(train):
     task = {"env": "mex/RiverSwim-v0", "horizon": 4, "measure": "regret", "wrappers": [], **SMALL}
     whole = train(**task, steps=50).run_dir
