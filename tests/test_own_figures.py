@@ -10,6 +10,7 @@ from tasks import Cue, Faulty, Walk
 
 from mex_torch import MexError
 from mex_torch.cli import main
+from mex_torch.run.figure_log import FigureLog
 
 
 def judged(env=Cue):
@@ -111,3 +112,8 @@ def test_a_callback_logs_a_scalar(train):
     assert points == column(run.run_dir, "custom/x") and [step for step, _ in points] == [1, 2, 3, 4, 5, 6]
     with pytest.raises(MexError, match="one finite number, not 'x' and 'far'"):
         train(Walk, callbacks=lambda event: event.log("x", "far"))
+
+
+def test_a_column_is_found_under_a_capitalised_header(tmp_path):
+    (path := tmp_path / "figures.csv").write_text("Row;Step;Eval_Info/Is_Success\n1;10;0,25\n2;20;\n")
+    assert FigureLog(path).column("eval_info/is_success") == {10: 0.25}

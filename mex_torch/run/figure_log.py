@@ -57,9 +57,10 @@ class FigureLog(EpisodeLog):
     def column(self, name: str) -> dict[int, float]:
         """By step."""
         table = self._parse(self._bytes(), self._columns)
-        if name not in table.added_columns:
+        names = [each.lower() for each in table.added_columns]  # an editor may have capitalised them
+        if name not in names:
             return {}
-        place = table.added_columns.index(name)
+        place = names.index(name)
         cells = (
             (numbers[1], table.cells(row)[place].strip()) for row, numbers in sorted(table.numbers.items())
         )
