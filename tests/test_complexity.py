@@ -83,6 +83,12 @@ def test_a_needle_among_arms_costs_the_q_type_each_arm_and_the_v_type_one_state(
     assert complexity.bilinear_rank(models, truth, kind=kind).value == expected
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_rounding_is_no_surprise_even_at_an_epsilon_of_zero(seed):
+    (truth,) = random_mdps(seed, 1, states=8, horizon=3)
+    assert complexity.bellman_eluder_dimension([truth], truth, 0, 3, distributions="points").value == 0
+
+
 def mean_residuals(tables, truth, kind):
     """[steps, g, f], by sums over states."""
     found, reach = [], np.tile(truth.start, (len(tables), 1))

@@ -46,6 +46,14 @@ def test_e2d_learns_a_bandit_and_its_regret_is_that_of_what_it_plays():
     assert result.returns.mean() == pytest.approx(0.8 - regret.mean(), abs=0.05)
 
 
+@pytest.mark.parametrize("rule", ["e2d", "ps"])
+def test_close_means_do_not_make_a_bernoulli_reward_look_precise(rule):
+    models = complexity.bernoulli_bandits([[0.1, 0.15], [0.1, 0.05]])
+    for seed in range(6):
+        losses = finite.learn(models, env_of(models[0], 1), 60, rule, seed=seed).losses
+        assert losses[0] - losses[1] < math.log(2 / 0.05), "the truth is within β"
+
+
 def test_on_a_long_task_e2d_chooses_among_the_greedy_policies():
     env = gymnasium.make("mex/RiverSwim-v0")
     river = env.unwrapped.model

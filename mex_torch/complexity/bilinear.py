@@ -42,7 +42,7 @@ def rank_of(matrices: Iterable[np.ndarray]) -> Result[Factors]:
 def bilinear_rank(
     hypotheses: Iterable[Any], truth: Model, horizon: int | None = None, kind: str = "q-type"
 ) -> Result[Factors]:
-    """The least dimension in which the members' mean Bellman residuals are bilinear, at any step."""
+    """The least dimension in which the members' mean Bellman residuals, with their signs, are bilinear."""
     problem = Problem(hypotheses, truth, horizon)
     return rank_of(problem.expected(problem.residual, kind))
 

@@ -27,7 +27,7 @@ class Coupling(NamedTuple):
 def decoupling_coefficient(
     hypotheses: Iterable[Any], truth: Model, horizon: int | None = None
 ) -> Result[Coupling]:
-    """The largest `(E_{f∼q}[V_f − V^π_f])² / E_{f,f′∼q} Σ_h E_{π_f′}[Bellman residual of f]²`.
+    """The largest `(E_{f∼q}[V_f − V^π_f])₊² / E_{f,f′∼q} Σ_h E_{π_f′}[Bellman residual of f]²`.
 
     That is over distributions q and first observations, which are a bandit's contexts. It is a lower bound
     if over 14 members overrate themselves.

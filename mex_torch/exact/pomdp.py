@@ -66,6 +66,16 @@ class POMDP(Model):
     def rewards(self, step: int) -> np.ndarray:
         return self._rewards[step if self.steps else 0]
 
+    def payoffs(self) -> set[float]:
+        """Every reward that `payoff` can pay."""
+        return {
+            self.payoff(action, state, following, observation)
+            for transitions, emissions in zip(self._transitions, self._emissions, strict=True)
+            if self.payoff
+            for action, state, following in np.argwhere(transitions).tolist()
+            for observation in np.flatnonzero(emissions[action, following]).tolist()
+        }
+
     def normaliser(self, step: int) -> np.ndarray:
         return np.ones(self.states)
 

@@ -9,6 +9,7 @@ from mex_torch.errors import MexError
 from mex_torch.exact.limits import MAX_NUMBERS, Budget
 from mex_torch.exact.mdp import shows_its_state
 from mex_torch.exact.model import Model, finite_array
+from mex_torch.exact.pomdp import POMDP
 from mex_torch.exact.unrolled import Unrolled
 from mex_torch.rules.predictions import Layer, Predictions
 
@@ -44,6 +45,7 @@ class FiniteClass:
             raise MexError("The hypotheses must be one or more Q-tables, or one or more models, not a mix.")
         self.has_models = kinds.pop()
         self.by_history = self.has_models and (by_history or not all(map(shows_its_state, hypotheses)))
+        self._hypotheses = hypotheses
         if self.has_models:
             self._unroll(hypotheses, horizon)
         else:
@@ -83,6 +85,11 @@ class FiniteClass:
         )
         later = (each.reshape(self.size, -1, self.actions, models[0].observations) for each in arrival[1:])
         self.chance = [arrival[0][:, None, None], *later]
+
+    def reward_range(self) -> float:
+        """Of the models' mean rewards, and of those that they pay where that is not just the mean."""
+        paid = [reward for each in self._hypotheses if isinstance(each, POMDP) for reward in each.payoffs()]
+        return float(np.ptp(np.concatenate([paid, *(each.ravel() for each in self.reward)])))
 
     def values(self, starts: np.ndarray) -> np.ndarray:
         """[members]: V_f. A Q-table has no start of its own, so it is given the counts of those seen."""

@@ -49,8 +49,9 @@ class Likelihood(Loss):
     def __init__(self, members: FiniteClass) -> None:
         super().__init__(members)
         self._totals = np.zeros(members.size)
-        spread = max(each.max() for each in members.reward) - min(each.min() for each in members.reward)
-        self.deviation = spread / 2 or 1.0  # the most that a reward within that range can have
+        self.deviation = (
+            members.reward_range() / 2 or 1.0
+        )  # the most that a reward within that range can have
 
     def add(self, episodes: list[list[Sample]]) -> None:
         members = self._members
