@@ -36,6 +36,7 @@ def test_only_a_truncated_episode_bootstraps(train, action_space, terminated, tr
     assert np.mean(predictions[-50:]) == pytest.approx(value, rel=0.05)
 
 
+@pytest.mark.slow
 def test_every_second_episode_is_played_without_optimism(train):
     run = train(OneStep(spaces.Discrete(3), lambda action: 0.8 + action / 10), steps=600, eta=0.001)
     optimistic, plain = np.reshape([each["return"] < 1 for each in episodes(run.run_dir)[400:]], (-1, 2)).T
@@ -87,6 +88,7 @@ def test_value_terms_differ_and_eta_inf_turns_each_off(train, env_id):
 
 
 @pytest.mark.parametrize(("dither", "share_of_worse"), [(0.0, 0.0), (0.4, 0.2)])
+@pytest.mark.slow
 def test_actions_are_dithered_only_on_request(train, dither, share_of_worse):
     run = train(OneStep(reward=float), steps=700, eta=math.inf, dither=dither)
     worse = [episode["return"] == 0 for episode in episodes(run.run_dir)[300:]]

@@ -61,6 +61,7 @@ def shown_as(size, show):
     ],
     ids=["small space", "one-hot or zeros", "recurring", "continuous states", "continuous actions"],
 )
+@pytest.mark.slow
 def test_the_form_of_model_follows_the_spaces_and_the_data(train, env, is_table):
     assert ends_as_table(train(env, steps=205)) == is_table
 

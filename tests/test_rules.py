@@ -155,6 +155,7 @@ def test_the_trajectory_average_learns(train, agent):
     assert run.summary["eval_return"] == 1
 
 
+@pytest.mark.slow
 def test_one_policy_plays_a_whole_round(train):
     task = {"env_kwargs": {"size": 4}, "steps": 640, "bellman_loss": "average", **SMALL}
     run = train("mex/DeepSea-v0", agent="ps-mf", **task)

@@ -49,6 +49,7 @@ def test_the_folder_tells_the_story_of_the_run(train):
     }
 
 
+@pytest.mark.slow
 def test_the_logged_optimism_vanishes_at_eta_inf(train):
     def optimism(eta):
         events = board(train(OneStep(), steps=500, eta=eta).run_dir).Scalars("value/optimism")

@@ -63,6 +63,7 @@ def test_it_learns_whatever_the_scale(train, agent, trouble):
 
 @pytest.mark.parametrize("continuous", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("loss", "gambles"), [(1000, False), (10, True)])
+@pytest.mark.slow
 def test_a_rare_catastrophe_counts_in_full(train, continuous, loss, gambles):
     """The gamble's median is 2 and the sure reward 1. One gamble in fifty loses."""
     rng = np.random.default_rng(0)
