@@ -69,12 +69,12 @@ def many_categories():
         (many_categories, {}),
         (partial(Imitate, SPACES["tuple"]), {}),
         (partial(Imitate, MIXED, np.int8([0, 1, 1, 1, 1, 1])), {}),
-        (partial(Imitate, DIALS), {}),
+        (partial(Imitate, DIALS), {"steps": 1_500}),  # until its action depends on the cue
     ],
 )
 def test_an_exported_policy_plays_as_predict_does(train, tmp_path, make, settings):
     pytest.importorskip("onnxscript")
-    policy = train(make, steps=300, **SMALL | settings).policy
+    policy = train(make, **SMALL | {"steps": 300} | settings).policy
     export(policy, tmp_path / "policy.onnx")
     assert_plays_the_same(tmp_path / "policy.onnx", policy, make())
 
