@@ -19,7 +19,7 @@ from mex_torch.agents.own_encoder import encoder_setting, make_encoder
 from mex_torch.agents.policy import Policy
 from mex_torch.agents.table import agent_defaults, check_agent_name
 from mex_torch.agents.unused import unused_by_agent, warn_of_unused
-from mex_torch.agents.values import ActionValues, usual_actions, values_of
+from mex_torch.agents.values import ActionValues, leverage_of, usual_actions, values_of
 from mex_torch.data.memory import MemoryEstimate, fitting_in_memory
 from mex_torch.data.replay import Transition
 from mex_torch.envs.actions import actions_from_layout, actions_of
@@ -169,7 +169,7 @@ class Agent:
         if not (len(records) and len(encoded)):
             raise MexError("Give at least one observation and one action.")
         with torch_threads(self.settings.threads):
-            arrays = values_of(self.learner, records, encoded)
+            arrays = *values_of(self.learner, records, encoded), leverage_of(self.learner, records, encoded)
         return ActionValues(space.decode_batch(encoded), *(each if is_batch else each[0] for each in arrays))
 
     def _forbidden(self, observation: Any, mask: Any, may_forbid_all: bool = False) -> np.ndarray | None:

@@ -35,14 +35,24 @@ def usual_actions(actions: Actions) -> np.ndarray:
 
 @torch.no_grad()
 def values_of(learner: Learner, records: np.ndarray, actions: np.ndarray) -> tuple[np.ndarray, ...]:
-    """The arrays of `ActionValues`, for encoded observations and actions. The learner is not changed."""
-    experience, encoded = learner.experience, torch.from_numpy(actions)
-    bins, scale = action_bins(encoded, learner.settings.centre_bin).numpy(), experience.value_scale
-    size = max(1, _NUMBERS_AT_ONCE // (records.itemsize + _HIDDEN_NUMBERS * len(actions)))
-    chunks = []
-    for first in range(0, len(records), size):
-        view = learner.view(chunk := records[first : first + size], None)
+    """The value and the optimism, for encoded observations and actions. The learner is not changed."""
+    encoded, scale, found = torch.from_numpy(actions), learner.experience.value_scale, []
+    for chunk in _chunks(records, len(actions)):
+        view = learner.view(chunk, None)
         both = learner.hypothesis.action_values(view, encoded.to(view.features.device))
         f, q = (scale.unit * each.cpu().double().numpy() for each in both)
-        chunks.append((q + scale.baseline, f - q, experience.leverage.of_observations(chunk)[:, bins]))
-    return tuple(map(np.concatenate, zip(*chunks, strict=True)))
+        found.append((q + scale.baseline, f - q))
+    return tuple(map(np.concatenate, zip(*found, strict=True)))
+
+
+def leverage_of(learner: Learner, records: np.ndarray, actions: np.ndarray) -> np.ndarray:
+    bins = action_bins(torch.from_numpy(actions), learner.settings.centre_bin).numpy()
+    leverage = learner.experience.leverage
+    return np.concatenate(
+        [leverage.of_observations(each)[:, bins] for each in _chunks(records, len(actions))]
+    )
+
+
+def _chunks(records: np.ndarray, actions: int) -> list[np.ndarray]:
+    size = max(1, _NUMBERS_AT_ONCE // (records.itemsize + _HIDDEN_NUMBERS * actions))
+    return [records[first : first + size] for first in range(0, len(records), size)]

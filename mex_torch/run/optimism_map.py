@@ -51,7 +51,7 @@ def optimism_map(agent: Agent) -> np.ndarray | None:
     is_factored = isinstance(space, FactoredActions)
     actions = replay.action[slots[-_MOST_FACTORED_ACTIONS:]] if is_factored else usual_actions(space)
     with suppress(MexError):
-        value, optimism, _ = values_of(agent.learner, records, actions)
+        value, optimism = values_of(agent.learner, records, actions)
         if replay.masked and not is_factored:
             value[replay.forbidden(slots[first], 0)] = -np.inf
         across, up = _axes(agent, records)
