@@ -1,5 +1,7 @@
 """Leverage and its cells, against closed forms and on tasks whose noise is known."""
 
+from itertools import pairwise
+
 import gymnasium
 import numpy as np
 import pytest
@@ -66,6 +68,32 @@ def test_cells_too_wide_to_be_neighbourhoods_count_for_little():
 
     assert resolution(1) == 1
     assert resolution(30) < 0.1
+
+
+@pytest.mark.parametrize("actions", [gymnasium.spaces.Discrete(3), gymnasium.spaces.Box(-1, 1, (1,))])
+@pytest.mark.parametrize(
+    ("reward", "settings", "rests"),
+    [
+        ("dense", {}, True),
+        ("none", {}, False),
+        ("dense", {"least_strength": 0}, False),
+        ("dense", {"eta": 0.01}, False),
+    ],
+)
+def test_optimism_rests_once_rewards_guide_in_many_dimensions(actions, reward, settings, rests):
+    rng, space = np.random.default_rng(0), gymnasium.spaces.Box(-np.inf, np.inf, (30,))
+    small = {"hidden": [8], "batch_size": 8, "updates_per_step": 0.05, "discount": 0.5, "replay_size": 1_000}
+    agent, observations = (
+        Agent("mex-mf", space, actions, **small, **settings),
+        rng.standard_normal((1_000, 30)),
+    )
+    actions.seed(0)
+    for observation, following in pairwise(observations):
+        paid = observation[0] if reward == "dense" else 0
+        agent.observe(observation, actions.sample(), paid, following, False, False)
+    values = agent.values(observations[:20])
+    assert (abs(values.optimism).max() < 1e-6) == rests
+    assert values.value.any() == (reward == "dense")
 
 
 def test_balls_cover_every_point_and_keep_apart():

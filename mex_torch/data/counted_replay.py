@@ -55,6 +55,14 @@ class CountedReplay:
         return self.uses_leverage and self.episodic.applies
 
     @property
+    def optimism_rests(self) -> bool:
+        """Never under ps or ucb, whose D also holds a random draw or a constraint."""
+        settings = self._settings
+        if not self.uses_leverage or settings.members > 1 or settings.prior_scale or settings.radius:
+            return False
+        return self.leverage.strength < settings.least_strength * min(1.0, settings.eta)
+
+    @property
     def follows_demonstrations(self) -> bool:
         """Until the agent has gains enough of its own."""
         return self.are_demonstrations and self.guidance.are_few and not self.replay.oldest

@@ -199,6 +199,10 @@ class ContinuousQ(QFunction):
             self.actor_optimiser.ascend(self._actors_objective(batch), batch.annealing)
             self.average.update(self.actor)
 
+    def _clear_optimism(self) -> None:
+        super()._clear_optimism()
+        self.optimistic_actor.scale_outputs(0)
+
     def _actors_objective(self, batch: Batch) -> Tensor:
         """Values count by their relative change, so that a few huge ones do not drown the rest."""
 
@@ -233,7 +237,7 @@ class ContinuousQ(QFunction):
         if batch.is_imitated is not None:
             misfits = self._squash.misfit(plain, batch.action) * batch.is_imitated
             objective = objective - self._settings.imitation_weight * misfits.mean()
-        if not self.has_optimism:
+        if not self._learns_optimism(batch):
             return objective
         states, forbidden = batch.observation[::2], _halved(batch.forbidden)
         optimistic = plain[::2].detach() + self.optimistic_actor(states)

@@ -91,10 +91,13 @@ class QFunction(Hypothesis):
     def parameters(self) -> Iterator[nn.Parameter]:
         return chain(self.online.parameters(), self.optimism.parameters() if self.has_optimism else ())
 
+    def _learns_optimism(self, batch: Batch) -> bool:
+        return self.has_optimism and batch.optimism_rests is None
+
     def terms(self, batch: Batch) -> Terms:
         fit = self._fit(batch)
         mean_loss = self._mean_loss(fit.errors, batch).sum(dim=0, keepdim=True)
-        if not self.has_optimism:
+        if not self._learns_optimism(batch):
             return Terms(torch.zeros_like(mean_loss), mean_loss, batch.data_size)
         # D is cut off from any encoder, so nothing that V moves can reach Q.
         optimism = self._optimism(batch._replace(observation=batch.observation.detach()), fit)
@@ -145,8 +148,15 @@ class QFunction(Hypothesis):
 
     def upkeep(self, batch: Batch) -> None:
         self.target.move_towards(self.online, self._settings.target_rate)
-        if self.has_optimism:
+        if self._learns_optimism(batch):
             self.optimism_target.move_towards(self.optimism, self._settings.optimism_target_rate)
+        elif self.has_optimism:
+            self._clear_optimism()
+
+    def _clear_optimism(self) -> None:
+        """Makes f the same as Q."""
+        self.optimism.scale_outputs(0)
+        self.optimism_target.scale_outputs(0)
 
     def shrink_values(self, factor: float) -> None:
         """Otherwise Q's old values, and its errors, would dwarf the reward that has just been found."""

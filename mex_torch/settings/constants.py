@@ -89,6 +89,7 @@ class DataConfig(Section):
         0.14, "of the data's spread. A wider cell is no neighbourhood, and a finer one is only for a search"
     )
     resolution_power: Weight = _is(3.0, "how fast leverage falls as cells widen past that")
+    least_strength: Share = _is(0.05, "of leverage. Below it D is held at 0, since it would be mostly noise")
     guiding_horizons: Positive = _is(
         10.0, "of guided steps, by which leverage has lost half of its extra strength"
     )
