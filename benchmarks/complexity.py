@@ -1,21 +1,16 @@
-"""The table and the plot of docs/complexity.md: `python benchmarks/complexity.py docs/images/e2d.png`."""
+"""The table of docs/complexity.md: `python benchmarks/complexity.py`."""
 
-import sys
 from collections.abc import Callable
 from typing import Any
 
-import gymnasium
 import numpy as np
-from matplotlib.figure import Figure
 
-from mex_torch import MexError, complexity, exact, finite
+from mex_torch import MexError, complexity, exact
 from mex_torch.envs.mdps import LinearMDP
 from mex_torch.envs.pomdps import Decodable, Revealing, random_rows
 from mex_torch.exact.regularity import regular_alpha
 
 HORIZON, MEMBERS, EPISODES, EPSILON, GAMMA = 3, 12, 8, 0.02, 0.1
-ARMS, PLAYED, SEEDS = 12, 1_000, range(101, 111)
-RULES = ("mex", "ps", "ucb", "e2d")
 _MARKS = {"exact": "", "lower bound": "≥ ", "upper bound": "≤ "}
 
 Class = list[exact.POMDP]  # the first is the truth. All share their rewards, which are within [0, 1]
@@ -113,40 +108,5 @@ def table() -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
-def arms(has_clue: bool) -> list[exact.MDP]:
-    """One arm wins 60% of the time, and the others 40%. A last action never wins, and may name that arm."""
-    models = []
-    for best in range(ARMS):
-        transitions, wins = np.tile(np.eye(ARMS + 3), (ARMS + 1, 1, 1)), 0.4 + 0.2 * (np.arange(ARMS) == best)
-        transitions[:, 0] = 0
-        transitions[:ARMS, 0, 1:3] = np.column_stack([1 - wins, wins])
-        transitions[ARMS, 0, 3 + best * has_clue] = 1
-        models.append(exact.MDP(transitions, [np.eye(ARMS + 3)[2]] * (ARMS + 1), np.eye(ARMS + 3)[0]))
-    return models
-
-
-def plot(path: str) -> None:
-    figure = Figure((9, 3.6), layout="constrained")
-    titles = {True: "An action names the best arm", False: "That action says nothing"}
-    for axes, (has_clue, title) in zip(figure.subplots(1, 2, sharey=True), titles.items(), strict=True):
-        models = arms(has_clue)
-        for rule in RULES:
-            totals = []
-            for seed in SEEDS:
-                truth = models[np.random.default_rng(seed).integers(ARMS)]
-                env = gymnasium.make("mex/POMDP-v0", model=truth, horizon=2)
-                totals.append(finite.learn(models, env, PLAYED, rule, seed=seed).measured["total_regret"])
-            mean, error = np.mean(totals, axis=0), np.std(totals, axis=0, ddof=1) / len(SEEDS) ** 0.5
-            axes.plot(np.arange(1, PLAYED + 1), mean, label=rule)
-            axes.fill_between(np.arange(1, PLAYED + 1), mean - error, mean + error, alpha=0.2, linewidth=0)
-            print(f"{title}: {rule} {mean[-1]:.1f} ± {error[-1]:.1f}")
-        axes.set(title=title, xlabel="Episodes", xlim=(0, PLAYED))
-        axes.grid(alpha=0.3)
-    figure.axes[0].set(ylabel="Total regret", ylim=(0, None))
-    figure.axes[0].legend()
-    figure.savefig(path, dpi=110)
-
-
 if __name__ == "__main__":
-    print(table(), flush=True)
-    plot(sys.argv[1])
+    print(table())

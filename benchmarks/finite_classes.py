@@ -1,6 +1,6 @@
 """The finite classes of the regret benchmark. Each holds the truth, at a random place.
 
-A class whose members are all far from the truth is learned in a few episodes, and has no slope to show.
+A class whose members are all far from the truth is learned in a few episodes, which shows nothing.
 So the sizes of their errors are spread evenly on a log scale.
 """
 
@@ -10,7 +10,7 @@ import numpy as np
 from mex_torch import exact
 from mex_torch.exact.unrolled import Unrolled
 
-SIZE, LINEAR_SIZE = 200, 64
+SIZE, LINEAR_SIZE, _ARMS = 200, 64, 12
 
 
 def rivers(env: gymnasium.Env, rng: np.random.Generator, size: int = SIZE) -> list[exact.MDP]:
@@ -84,3 +84,18 @@ def _q_table(model: exact.MDP, horizon: int) -> np.ndarray:
 
 def _shuffled(hypotheses: list, rng: np.random.Generator) -> list:
     return [hypotheses[index] for index in rng.permutation(len(hypotheses))]
+
+
+def arms(has_clue: bool) -> list[exact.MDP]:
+    """One arm wins 60% of the time, and the others 40%. A last action never wins, and may name that arm."""
+    models = []
+    for best in range(_ARMS):
+        transitions, wins = (
+            np.tile(np.eye(_ARMS + 3), (_ARMS + 1, 1, 1)),
+            0.4 + 0.2 * (np.arange(_ARMS) == best),
+        )
+        transitions[:, 0] = 0
+        transitions[:_ARMS, 0, 1:3] = np.column_stack([1 - wins, wins])
+        transitions[_ARMS, 0, 3 + best * has_clue] = 1
+        models.append(exact.MDP(transitions, [np.eye(_ARMS + 3)[2]] * (_ARMS + 1), np.eye(_ARMS + 3)[0]))
+    return models

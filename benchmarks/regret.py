@@ -1,79 +1,79 @@
-"""Exact regret and GEC of each rule, beside two tabular baselines: `python benchmarks/regret.py`.
+"""Exact regret. Each function gives its running total at the episodes in `CURVE_POINTS`."""
 
-Each finished run is appended to OUT/regret.jsonl, so running it again does only what is missing.
-"""
-
-import argparse
-from itertools import product
+import math
+import tempfile
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
+import finite_classes
+import gymnasium
 import numpy as np
-from jobs import run_missing
-from regret_rows import AGENT_EPISODES, SLOPE_FROM, Run, all_rows
+import tabular_baselines
+
+import mex_torch
+from mex_torch import finite
+from mex_torch.envs.known import known_model
+from mex_torch.measure.regret import EPSILON
+
+EPISODES, LINEAR_EPISODES = 1_000, 10_000
+CURVE_POINTS = (20, 50, 100, 200, 300, 400, 600, 800, EPISODES)
+
+Make = Callable[[int], gymnasium.Env]
 
 
-def measure(row: str, seed: int) -> Run:
-    return all_rows()[row](seed)
+def river(seed: int) -> gymnasium.Env:
+    return gymnasium.make("mex/RiverSwim-v0")
 
 
-def slope(runs: list[Run], first: float) -> float:
-    """Of the mean curve on log-log axes, by least squares at points evenly spread in log T."""
-    episodes = runs[0]["episodes"]
-    points = np.linspace(np.log(first), np.log(episodes[-1]), 50)
-    mean = np.mean([run["total"] for run in runs], axis=0)
-    return np.polyfit(points, np.interp(points, np.log(episodes), np.log(mean.clip(min=1e-9))), 1)[0]
+def noisy_sea(seed: int) -> gymnasium.Env:
+    return gymnasium.make("mex/DeepSea-v0", size=10, noisy=True, mapping_seed=seed)
 
 
-def halves(runs: list[Run]) -> float:
-    """The second 500 episodes' regret over the first 500's."""
-    mean = np.mean([run["total"] for run in runs], axis=0)
-    first, both = np.interp([AGENT_EPISODES / 2, AGENT_EPISODES], runs[0]["episodes"], mean)
-    return both / first - 1 if first else np.nan
+def revealing(seed: int) -> gymnasium.Env:
+    return gymnasium.make("mex/Revealing-v0", model_seed=seed)
 
 
-def print_row(name: str, runs: list[Run]) -> None:
-    def each(values: list[float]) -> str:
-        mean, *texts = (f"{x:.0f}" if x >= 10 else f"{x:.2g}" for x in [np.mean(values), *values])
-        return f"**{mean}** ({', '.join(texts)})"
-
-    episodes = runs[0]["episodes"][-1]
-    cells = [name, str(episodes), each([run["total"][-1] for run in runs])]
-    cells += [f"{slope(runs, first):.2f}" for first in (SLOPE_FROM, episodes / 10)]
-    cells.append(f"{halves(runs):.2f}" if len(runs[0]["episodes"]) == episodes else "")
-    cells += [each([run[key] for run in runs]) for key in ("gec", "gec_ratio") if key in runs[0]]
-    if "bound" in runs[0]:
-        cells.append(f"{min(run['bound'] for run in runs):.0f}")
-    print("|", " | ".join(cells), "|")
+def _linear(seed: int, states: int, dimension: int) -> gymnasium.Env:
+    return gymnasium.make("mex/LinearMDP-v0", states=states, actions=32, dimension=dimension, model_seed=seed)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--rows", nargs="+", default=[""], metavar="TEXT", help="those with TEXT in their name"
-    )
-    parser.add_argument("--seeds", nargs="+", type=int, default=list(range(101, 111)))
-    parser.add_argument("--workers", type=int, default=2)
-    parser.add_argument("--out", type=Path, default=Path("runs/regret-benchmark"))
-    parser.add_argument("--plots", type=Path, metavar="FOLDER", help="draw them there. It needs all rows")
-    arguments = parser.parse_args()
-    rows = [row for row in all_rows() if any(text in row for text in arguments.rows)]
-    if not rows:
-        parser.error(f"No row matches. They are: {'; '.join(all_rows())}.")
-    if arguments.plots and len(rows) < len(all_rows()):
-        parser.error("--plots needs all rows. Drop --rows.")
-
-    jobs = list(product(rows, arguments.seeds))
-    results = run_missing(measure, jobs, arguments.out / "regret.jsonl", arguments.workers, isolated=False)
-    runs = {row: [results[row, seed] for seed in arguments.seeds] for row in rows}
-    print("\n| Row | Episodes | Regret | Slope | Late slope | Halves | GEC | Simplified ratio | Bound |")
-    print("|---" * 9 + "|")
-    for row in rows:
-        print_row(row, runs[row])
-    if arguments.plots:
-        from regret_plots import draw
-
-        draw(runs, arguments.plots)
+def _curve(regrets: Any) -> list[float]:
+    return np.cumsum(regrets)[np.array(CURVE_POINTS) - 1].tolist()
 
 
-if __name__ == "__main__":
-    main()
+def of_an_agent(seed: int, make: Make, **settings: Any) -> list[float]:
+    env = make(seed)
+    settings |= {"steps": EPISODES * known_model(env).horizon, "seed": seed, "measure": "regret"}
+    with tempfile.TemporaryDirectory() as folder:
+        mex_torch.train(env=env, run_dir=folder, quiet=True, **settings)
+        return _curve(np.genfromtxt(Path(folder, "regret.csv"), delimiter=",", names=True)["played_regret"])
+
+
+def of_a_baseline(seed: int, plan: tabular_baselines.Planner, pooled: bool) -> list[float]:
+    return _curve(tabular_baselines.regret(plan, river(seed), EPISODES, seed, pooled))
+
+
+def on_a_finite_class(seed: int, make: Make, class_of: Callable, **settings: Any) -> list[float]:
+    env = make(seed)
+    hypotheses = class_of(env, np.random.default_rng(seed))
+    return _curve(finite.learn(hypotheses, env, EPISODES, seed=seed, **settings).measured["played_regret"])
+
+
+def on_arms(seed: int, has_clue: bool, **settings: Any) -> list[float]:
+    models = finite_classes.arms(has_clue)
+    truth = models[np.random.default_rng(seed).integers(len(models))]
+    env = gymnasium.make("mex/POMDP-v0", model=truth, horizon=2)
+    return _curve(finite.learn(models, env, EPISODES, seed=seed, **settings).measured["played_regret"])
+
+
+def linear_gec(seed: int, states: int, dimension: int) -> float:
+    env = _linear(seed, states, dimension)
+    tables = finite_classes.linear_q_tables(env, np.random.default_rng(seed))
+    return finite.learn(tables, env, LINEAR_EPISODES, "ucb", seed=seed).measured["gec"][-1]
+
+
+def linear_gec_bound(dimension: int) -> float:
+    """Twice the most information that the episodes can give about each step's features, of norm 1."""
+    horizon = known_model(_linear(0, 100, dimension)).horizon
+    return 2 * horizon * dimension * math.log1p(LINEAR_EPISODES / (dimension * EPSILON))

@@ -1,0 +1,57 @@
+"""docs/results.csv: a line for each run that is behind a figure."""
+
+import csv
+import io
+from pathlib import Path
+from typing import NamedTuple
+
+from mex_torch.storage import replacing
+
+
+class Run(NamedTuple):
+    """One seed of one cell of a table."""
+
+    table: str
+    row: str
+    column: str
+    seed: int
+
+    def __str__(self) -> str:
+        return f"{self.table}: {self.row}: {self.column}: seed {self.seed}"
+
+
+class Record(NamedTuple):
+    """What a run gave."""
+
+    figure: float  # infinite if the run never reached its goal
+    curve: list[float]  # of regret, at `regret.CURVE_POINTS`. It is empty for other figures
+    cpu_seconds: int
+    processor: str
+
+
+Records = dict[Run, Record]
+
+
+def read(path: Path) -> Records:
+    if not path.exists():
+        return {}
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        return {
+            Run(line["table"], line["row"], line["column"], int(line["seed"])): Record(
+                float(line["figure"]),
+                [*map(float, line["curve"].split())],
+                int(line["cpu_seconds"]),
+                line["processor"],
+            )
+            for line in csv.DictReader(file)
+        }
+
+
+def write(path: Path, records: Records) -> None:
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow([*Run._fields, *Record._fields])
+    for run, (figure, curve, *cost) in sorted(records.items()):
+        writer.writerow([*run, f"{figure:.6g}", " ".join(f"{each:.4g}" for each in curve), *cost])
+    with replacing(path) as file:
+        file.write(text.getvalue().encode())

@@ -1,0 +1,109 @@
+"""Ways to train an agent and score the run. Each takes a seed and settings of `train`."""
+
+import math
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.wrappers import TransformObservation
+
+import mex_torch
+from mex_torch import exact
+from mex_torch.run.folder import RunFolder
+from mex_torch.sweep.baselines import train_baseline
+
+
+def train(**settings: Any) -> Any:
+    """The run's folder is not kept."""
+    with tempfile.TemporaryDirectory() as folder:
+        return mex_torch.train(**{"eval_every": 0} | settings, run_dir=folder, quiet=True)
+
+
+def summary(**settings: Any) -> dict[str, Any]:
+    """Of a run of ours, or of Stable-Baselines3's."""
+    if not settings.get("agent", "").startswith("sb3-"):
+        return train(**settings).summary
+    with tempfile.TemporaryDirectory() as folder:
+        train_baseline(Path(folder), {"eval_every": 0} | settings, on_step=lambda _: None)
+        return RunFolder(Path(folder)).read_summary()
+
+
+def final_return(seed: int, **settings: Any) -> float:
+    return summary(seed=seed, **settings)["eval_return"]
+
+
+def steps_to_goal(seed: int, **settings: Any) -> float:
+    """Infinite if no evaluation reaches the goal."""
+    result = summary(seed=seed, **{"eval_episodes": 10} | settings)
+    return result["steps"] if result["solved"] else math.inf
+
+
+def _sea(seed: int, size: int, noisy: bool = False) -> dict[str, Any]:
+    return {"env": "mex/DeepSea-v0", "env_kwargs": {"size": size, "noisy": noisy, "mapping_seed": seed}}
+
+
+def _with_dense_features(env: gymnasium.Env, features: int, seed: int) -> gymnasium.Env:
+    cells = math.prod(env.observation_space.shape)
+    codes = np.random.default_rng(seed).standard_normal((cells, features), np.float32)
+    space = gymnasium.spaces.Box(-np.inf, np.inf, (features,))
+    return TransformObservation(env, lambda grid: grid.ravel() @ codes, space)
+
+
+def allowed_sea_episodes(size: int) -> int:
+    return min(40 * size, 1_000)
+
+
+def episodes_to_solve_sea(seed: int, size: int, features: int = 0, **settings: Any) -> float:
+    """Infinite if it stays unsolved. With `features`, each cell of the sea is shown as a random code."""
+    sea = _sea(seed, size)
+    if features:
+        sea = {"env": _with_dense_features(gymnasium.make(sea["env"], **sea["env_kwargs"]), features, seed)}
+    steps = size * allowed_sea_episodes(size)
+    result = summary(seed=seed, steps=steps, goal="bsuite", eval_episodes=1, **sea, **settings)
+    return result["episodes"] if result["solved"] else math.inf
+
+
+def noisy_sea_return(seed: int, **settings: Any) -> float:
+    return final_return(seed, steps=10_000, eval_episodes=200, **_sea(seed, 10, noisy=True), **settings)
+
+
+def share_of_optimum(seed: int, env: str, horizon: int, **settings: Any) -> float:
+    """The saved policy's exact value after 2,000 episodes, from 0 for random play to 1 for the optimum."""
+    made = gymnasium.make(env, horizon=horizon, **({} if env == "mex/Tiger-v0" else {"model_seed": seed}))
+    model = made.unwrapped.model
+    policy = train(env=made, steps=2_000 * horizon, seed=seed, **settings).policy
+    uniform = np.full(model.actions, 1 / model.actions)
+    random = exact.policy_value(model, lambda history: uniform, horizon)
+    return (exact.policy_value(model, policy, horizon) - random) / (
+        exact.solve(model, horizon).value - random
+    )
+
+
+def episodes_to_open_lock(seed: int, **settings: Any) -> float:
+    """Infinite if a lock of 10 steps is still shut after 400."""
+    opened_at = math.inf
+
+    def stop_once_open(event: Any) -> None:
+        nonlocal opened_at
+        if event.episode_return:
+            opened_at = event.episodes
+            event.stop()
+
+    env = gymnasium.make("mex/Lock-v0", horizon=10, model_seed=seed)
+    train(env=env, steps=4_000, seed=seed, callbacks=stop_once_open, **settings)
+    return opened_at
+
+
+def share_of_right_turns(seed: int, **settings: Any) -> float:
+    """Of 200 episodes of the T-maze."""
+    policy = train(env="mex/TMaze-v0", steps=50_000, seed=seed, **settings).policy
+    env, right_turns = gymnasium.make("mex/TMaze-v0"), 0
+    for episode in range(200):
+        (observation, _), state, ended = env.reset(seed=episode), None, False
+        while not ended:
+            action, state = policy.predict(observation, state)
+            observation, reward, ended, *_ = env.step(action)
+        right_turns += float(reward) > 0
+    return right_turns / 200
