@@ -33,6 +33,7 @@ CHECKS = {
     "usage.md": lambda names: (
         names["env"].action_space.contains(names["action"]) and names["agent"].learner.updates > 0
     ),
+    "from-sb3.md": lambda names: names["env"].action_space.contains(names["action"]),
     "envs.md": lambda names: names["run"].summary["eval_return"] == 1,
     "recipes.md": lambda names: (
         len(names["study"].trials) == 3 and names["history"] and names["optimism"].shape == (2, 2)
