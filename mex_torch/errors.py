@@ -28,7 +28,7 @@ class BadData(MexError):
 
 
 class BadMask(BadData):
-    """The run could go on without it."""
+    """An action mask that cannot be used. The run could go on without masks."""
 
 
 class Diverged(MexError):

@@ -11,6 +11,7 @@ from tasks import Rooms
 
 from mex_torch import Agent
 from mex_torch.agents.update import update
+from mex_torch.agents.values import start_values
 from mex_torch.data.tensors import map_leaves, to_tensors
 from mex_torch.hypotheses.bellman import OPTIMISTIC, PLAIN
 from mex_torch.hypotheses.likelihood import reward_deviation
@@ -181,7 +182,7 @@ def test_with_ample_data_a_table_is_the_true_kernel_and_its_optimism_has_faded()
     def fitted(steps, eta):
         agent = agent_with_data(Slippery(), steps)
         ascend(agent, 150, eta)
-        return kernel_of(agent), *agent.learner.start_values(agent.spaces.observations.encode_one(0), None)
+        return kernel_of(agent), *start_values(agent.learner, agent.spaces.observations.encode_one(0), None)
 
     true_values = np.zeros(3)
     for _ in range(200):

@@ -10,6 +10,7 @@ from gymnasium import spaces
 from helpers import leaves
 
 from mex_torch import Agent
+from mex_torch.agents.values import start_values
 from mex_torch.data.batch import Batch, Later
 from mex_torch.data.tensors import to_tensors
 from mex_torch.hypotheses import bellman
@@ -171,7 +172,7 @@ def test_on_the_same_data_optimism_changes_nothing_in_the_saved_policy(name, act
         actions.seed(0)
         for step in range(60):
             agent.observe(rng.random(2), actions.sample(), rng.random(), rng.random(2), step % 3 == 0, False)
-        values = agent.learner.start_values(agent.spaces.observations.encode_one([0.5, 0.5]), None)
+        values = start_values(agent.learner, agent.spaces.observations.encode_one([0.5, 0.5]), None)
         return leaves(agent.policy().state_dict()), values.optimistic - values.plain
 
     (bold, optimism), (timid, none) = policy_and_optimism(0.01), policy_and_optimism(math.inf)

@@ -11,6 +11,7 @@ from helpers import board
 from tasks import ONE_TORQUE, OneStep
 
 from mex_torch import Agent
+from mex_torch.agents.values import start_values
 
 
 class Sign(gymnasium.Env):
@@ -102,7 +103,7 @@ def test_values_keep_their_meaning_when_a_far_larger_reward_is_found(leap, is_ke
         )
     for _ in range(4):
         agent.observe(1, 0, 1.0, 0, True, False)
-    value = agent.learner.start_values(agent.spaces.observations.encode_one(0), None).plain
+    value = start_values(agent.learner, agent.spaces.observations.encode_one(0), None).plain
     assert (abs(value) < 0.1) == is_kept
 
 

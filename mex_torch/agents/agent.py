@@ -136,7 +136,7 @@ class Agent:
         next_action_mask: Any = None,
         acted_under: tuple[bytes, np.ndarray] | None = None,
     ) -> Transition:
-        """Checked and encoded."""
+        """One step in the env's own terms, checked and encoded."""
         observations, actions = self.spaces.observations, self.spaces.actions
         record, following = observations.encode_one(observation), observations.encode_one(next_observation)
         ends = checked_flag("terminated", terminated), checked_flag("truncated", truncated)

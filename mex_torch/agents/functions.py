@@ -13,7 +13,7 @@ from mex_torch.hypotheses.base import View
 
 
 class Functions:
-    """They take arrays, and their results are good until the next call."""
+    """The accelerated functions. They take arrays, and a result is valid until the next call."""
 
     def __init__(self, state: Trained, device: torch.device, is_pure: bool, compiles: bool) -> None:
         self.accelerated = partial(Accelerated, device=device, is_pure=is_pure, compiles=compiles)

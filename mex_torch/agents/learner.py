@@ -26,17 +26,15 @@ from mex_torch.data.observation_scale import ObservationScale
 from mex_torch.data.replay import Transition
 from mex_torch.data.tensors import to_tensors
 from mex_torch.errors import MexError
-from mex_torch.hypotheses.base import Hypothesis, Spaces, StartValues, View
+from mex_torch.hypotheses.base import Hypothesis, Spaces, View
 from mex_torch.networks.optimiser import Adam
 from mex_torch.objective import Terms
 from mex_torch.rules import RULES
 from mex_torch.rules.base import Rule
-from mex_torch.rules.predictions import Layer, Predictions
 from mex_torch.settings import Settings
 from mex_torch.storage import State
 
 _UPDATES_BETWEEN_CHECKS = 100  # a check makes the CPU wait for the device
-_LARGEST_BURST = 256  # of logged transitions
 _LATE_HANDOVER = 1_000  # steps
 
 
@@ -51,7 +49,7 @@ def _in_effect(settings: Settings, rule: type[Rule]) -> Settings:
 
 
 class Learner:
-    """It is built from spaces, never from an env, so it has no route to the true model."""
+    """Acts and learns. It is built from spaces, never from an env, so it cannot see the true model."""
 
     def __init__(self, spaces: Spaces, settings: Settings, seed: int) -> None:
         rule, _, hypothesis_class = settings.agent.partition("-")
@@ -103,7 +101,7 @@ class Learner:
         self._fit_masks: Callable[..., None] | None = None
 
     def _compile_if_due(self) -> None:
-        """It goes by the updates so far and not by the budget, so a run that is extended stays exact."""
+        """This depends on the updates so far and not on `steps`, so that an extended run stays exact."""
         is_due = self.settings.compile == "auto" and self.updates >= self.hypothesis.updates_before_compiling
         if is_due and not self._compiles:
             self._compiles = True
@@ -114,7 +112,7 @@ class Learner:
             self._held_scale = copy.deepcopy(self.experience.observation_scale)
 
     @property
-    def _is_warming_up(self) -> bool:
+    def is_warming_up(self) -> bool:
         if self.experience.has_inherited:
             return False
         if self.rounds.holds_policy:
@@ -126,9 +124,9 @@ class Learner:
         return bool(self.updates) or self.experience.has_inherited
 
     def act(self, observation: np.ndarray, forbidden: np.ndarray | None, stream: int = 0) -> np.ndarray:
-        """A stream is one copy of the env."""
+        """The encoded action to play. A stream is one copy of the env."""
         actions, step = self._spaces.actions, self.experience.replay.steps_before(observation, stream)
-        if self._is_warming_up or self.rounds.acts_uniformly(step):
+        if self.is_warming_up or self.rounds.acts_uniformly(step):
             return actions.sample(self._rng, forbidden)
         view = self._host_view(observation, forbidden, step, stream)
         extras = self.hypothesis.acting_extras(self.experience, stream)
@@ -141,7 +139,7 @@ class Learner:
         return actions.dither(action, dither, self._rng, forbidden) if dither else action
 
     def observe(self, transition: Transition, stream: int = 0) -> None:
-        """Stores it, and makes the updates that are due."""
+        """Stores the transition, and makes the updates that are due."""
         step = self.experience.replay.steps_before(transition.observation, stream)
         if not step:
             self.abandon_episode(stream)
@@ -173,17 +171,12 @@ class Learner:
             experience.add(transition)
             self.hypothesis.observe(transition, step, self._latest)
             experience.logged = replay.added
-            if (
-                replay.added - experience.counted > min(_LARGEST_BURST, experience.counted // 16)
-                or replay.added == self.settings.warm_up_steps
-            ):
+            if self._schedule.ends_logged_burst():
                 self._catch_up()
         if replay.in_progress:
             replay.abandon_episode()
         self._catch_up()
-        experience.are_demonstrations = (
-            experience.robust_scale.has_gained and not experience.guidance.is_scarce
-        )
+        experience.judge_logged_data()
         self._follow_scale(statistics)
         self._hold_scale()
 
@@ -298,7 +291,7 @@ class Learner:
             raise health.diverged(self.experience.replay.added)
 
     def _host_view(self, records: np.ndarray, forbidden: np.ndarray | None, step: int, stream: int) -> View:
-        """With arrays in place of tensors, and before the encoder."""
+        """A view with arrays in place of tensors, whose features have not been through the encoder."""
         scale, values = self._held_scale or self.experience.observation_scale, self.experience.value_scale
         memory: Any = self._memories.get(stream) if step else None
         arrays: Any = scale.normalise(records), None if forbidden is None else forbidden[None]
@@ -319,27 +312,6 @@ class Learner:
         view = self._host_view(records, forbidden, step, stream)
         inputs, mask, memory = to_tensors((view.features, view.forbidden, view.memory), self._device)
         return view._replace(features=self._perception.encoder(inputs), forbidden=mask, memory=memory)
-
-    @torch.no_grad()
-    def start_values(
-        self, observation: np.ndarray, forbidden: np.ndarray | None, step: int = 0, stream: int = 0
-    ) -> StartValues:
-        """The discounted return predicted from that step of the stream's episode, in the env's rewards."""
-        values = self.hypothesis.start_values(self.view(observation, forbidden, step, stream))
-        scale = self.experience.value_scale
-        return StartValues(*(value * scale.unit + scale.baseline for value in values))
-
-    @torch.no_grad()
-    def predictions(self, layers: Iterable[tuple[Layer, np.ndarray]]) -> list[Predictions]:
-        """What `f` predicts at each step, given each layer and its observations.
-
-        The warm-up's `f` predicts zeros, so its greedy policy is the uniform one that is played.
-        """
-        answers, carried = [], None
-        for step, (layer, records) in enumerate(layers):
-            answer, carried = self.hypothesis.predictions(step, layer, self.view(records, None), carried)
-            answers.append(answer.blank() if self._is_warming_up else answer)
-        return answers
 
     def measurements(self) -> dict[str, float]:
         return self.hypothesis.measurements() | self.rule.measurements()

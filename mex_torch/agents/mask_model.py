@@ -14,7 +14,7 @@ from mex_torch.storage import State
 
 
 class MaskModel:
-    """Its network gives the log-odds that each action is forbidden."""
+    """A classifier that gives the log-odds that each action is forbidden."""
 
     def __init__(self, features: int, actions: int, settings: Settings, generator: torch.Generator) -> None:
         self.network = MLP([features, *settings.hidden, actions], 1, generator, settings).to(settings.device)

@@ -28,7 +28,7 @@ class Port(NamedTuple):
 
 
 class PortablePolicy(nn.Module):
-    """Its arguments are `inputs`, and its results are `outputs`."""
+    """The module that is exported. `inputs` names its arguments, and `outputs` its results."""
 
     def __init__(self, policy: Policy) -> None:
         super().__init__()
@@ -86,7 +86,7 @@ class PortablePolicy(nn.Module):
     def _encoded(self, values: tuple[Tensor, ...]) -> Tensor:
         """What `Observations`, `ObservationScale` and the encoder do in turn."""
         observations, scale = self._policy.observations, self._policy.scale
-        rows = torch.from_numpy(scale.features.rows)
+        dtype = torch.from_numpy(scale.features.rows).dtype
         features, indices, pixels, categories = [], [], [], 0
         for part, value in zip(observations.parts, values, strict=False):
             if part["kind"] == "image":
@@ -94,7 +94,7 @@ class PortablePolicy(nn.Module):
                 continue
             flat = value.reshape(-1, math.prod(part["shape"]))
             if part["kind"] == "numbers":
-                features.append(flat.to(rows.dtype))
+                features.append(flat.to(dtype))
                 continue
             for column, (count, start) in enumerate(zip(part["counts"], part["starts"], strict=True)):
                 category = flat[:, column].long() - start
@@ -102,12 +102,10 @@ class PortablePolicy(nn.Module):
                     indices.append(category + categories)
                     categories += count
                 else:
-                    features.append(action_features(category, count).to(rows.dtype))
+                    features.append(action_features(category, count).to(dtype))
         columns = [torch.cat(features, dim=1)] if features else []
         if columns and not scale.features.is_identity:
-            lowest, highest, centre, factor = rows
-            scaled = (columns[0].maximum(lowest).minimum(highest) - centre) * factor
-            columns = [scaled / (scaled * scaled + 1).sqrt() * scale.features.limit]
+            columns = [scale.features.normalise_tensor(columns[0])]
         columns = [each.float() for each in columns]
         if pixels:
             centre, factor = map(torch.from_numpy, scale.image_affine())

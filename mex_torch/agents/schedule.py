@@ -7,6 +7,8 @@ from mex_torch.hypotheses.base import Hypothesis
 from mex_torch.settings import Settings
 from mex_torch.storage import State
 
+_LONGEST_LOGGED_BURST = 256
+
 
 class Schedule:
     """The steps of a burst are played first, and then all of their updates are made."""
@@ -28,8 +30,14 @@ class Schedule:
             longest, 1 + replay.added // settings.burst_growth
         )
 
+    def ends_logged_burst(self) -> bool:
+        """Logged transitions bring no updates yet, so more of them are counted at once."""
+        added, counted = self._experience.replay.added, self._experience.counted
+        longest = min(_LONGEST_LOGGED_BURST, counted // 16)
+        return added - counted > longest or added == self._settings.warm_up_steps
+
     def add_steps(self, f: Hypothesis, steps: int) -> None:
-        """While optimism is all that guides, the networks' pace limits the search, and not the data."""
+        """Adds extra updates while rewards are scarce, when learning D limits the search and data do not."""
         experience, added = self._experience, self._experience.replay.added
         if f.adapts_update_rate and experience.guidance.is_scarce:
             rate = 1 if experience.leverage.is_exact else self._settings.search_update_rate
@@ -38,7 +46,7 @@ class Schedule:
             self._search_updates += max(0.0, (added - before) * rate - usual)
 
     def updates_due(self, f: Hypothesis) -> int:
-        """In all, by now."""
+        """How many updates should have been made by now, in all."""
         settings, added = self._settings, self._experience.replay.added
         steps = added - self._start
         for_logged = min(

@@ -14,7 +14,7 @@ Reasons = dict[str, str]  # by setting
 
 
 def warn_of_unused(settings: Settings, given: Collection[str], unused: Reasons) -> None:
-    """It is no error, since a sweep gives the same settings to every agent and env."""
+    """A warning and not an error, since a sweep gives the same settings to every agent and env."""
     for name, reason in unused.items():
         if name in given and not naming.is_default(settings, name):
             warnings.warn(f"--{name.replace('_', '-')} does nothing here: {reason}.", stacklevel=2)

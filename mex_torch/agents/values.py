@@ -1,5 +1,6 @@
-"""What an agent thinks of each action: its plain value, its optimism and its leverage."""
+"""Reading what a learner predicts: values, optimism and leverage. Nothing here changes the learner."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +10,8 @@ from mex_torch.agents.learner import Learner
 from mex_torch.data.leverage import action_bins
 from mex_torch.envs.actions import Actions, ContinuousActions, DiscreteActions
 from mex_torch.errors import MexError
+from mex_torch.hypotheses.base import StartValues
+from mex_torch.rules.predictions import Layer, Predictions
 
 _NUMBERS_AT_ONCE = 2**21
 _HIDDEN_NUMBERS = 256  # about as many as a network holds for an observation and an action
@@ -35,7 +38,7 @@ def usual_actions(actions: Actions) -> np.ndarray:
 
 @torch.no_grad()
 def values_of(learner: Learner, records: np.ndarray, actions: np.ndarray) -> tuple[np.ndarray, ...]:
-    """The value and the optimism, for encoded observations and actions. The learner is not changed."""
+    """The value and the optimism, for encoded observations and actions."""
     encoded, scale, found = torch.from_numpy(actions), learner.experience.value_scale, []
     for chunk in _chunks(records, len(actions)):
         view = learner.view(chunk, None)
@@ -51,6 +54,29 @@ def leverage_of(learner: Learner, records: np.ndarray, actions: np.ndarray) -> n
     return np.concatenate(
         [leverage.of_observations(each)[:, bins] for each in _chunks(records, len(actions))]
     )
+
+
+@torch.no_grad()
+def start_values(
+    learner: Learner, observation: np.ndarray, forbidden: np.ndarray | None, step: int = 0, stream: int = 0
+) -> StartValues:
+    """The discounted return predicted from that step of the stream's episode, in the env's rewards."""
+    values = learner.hypothesis.start_values(learner.view(observation, forbidden, step, stream))
+    scale = learner.experience.value_scale
+    return StartValues(*(value * scale.unit + scale.baseline for value in values))
+
+
+@torch.no_grad()
+def predictions(learner: Learner, layers: Iterable[tuple[Layer, np.ndarray]]) -> list[Predictions]:
+    """What `f` predicts at each step, given each layer and its observations.
+
+    The warm-up's `f` predicts zeros, so its greedy policy is the uniform one that is played.
+    """
+    answers, carried = [], None
+    for step, (layer, records) in enumerate(layers):
+        answer, carried = learner.hypothesis.predictions(step, layer, learner.view(records, None), carried)
+        answers.append(answer.blank() if learner.is_warming_up else answer)
+    return answers
 
 
 def _chunks(records: np.ndarray, actions: int) -> list[np.ndarray]:

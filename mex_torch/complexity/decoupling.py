@@ -18,7 +18,7 @@ _NO_ERROR = 1e-9
 
 
 class Coupling(NamedTuple):
-    """Where the ratio is largest."""
+    """The first observation and the distribution at which the ratio is largest."""
 
     first_observation: int
     distribution: np.ndarray  # q, over the hypotheses

@@ -11,7 +11,7 @@ from mex_torch.exact.limits import Budget
 from mex_torch.exact.model import Model, finite_array, positive_number
 
 _MOST_WORK = 2**28
-_ROUNDING = 1e-10  # of the class's scale. A smaller residual is none
+_LEAST_RESIDUAL = 1e-10  # of the class's scale. A smaller one is rounding error
 _SET_COST, _CALL_COST = 64, 2**12  # of the bookkeeping, in the same unit
 _ROUNDING = 1e-12  # a sum of squares this close to a threshold's square equals it
 
@@ -109,7 +109,7 @@ def bellman_eluder_dimension(
             each.reshape(len(each), -1) if kind == "q-type" else (each * policy).sum(axis=2)
             for each, policy in pairs
         ]
-    rounding = _ROUNDING * problem.members.scale
+    rounding = _LEAST_RESIDUAL * problem.members.scale
     results = [eluder_dimension(table.round(12) * (abs(table) > rounding), epsilon) for table in tables]
     step = int(np.argmax([each.value for each in results]))
     return Result(results[step].value, "exact", results[step].witness._replace(step=step))

@@ -20,7 +20,7 @@ _LENGTH_COST = 2**9
 
 
 class WorstSequence(NamedTuple):
-    """It needs the largest coefficient."""
+    """The sequence of hypotheses that needs the largest coefficient."""
 
     hypotheses: list[int]
     prediction_error: float
@@ -48,7 +48,7 @@ def gec(
     )
     problem = Problem(hypotheses, truth, horizon, exploration)
     errors, training = _errors(problem, discrepancy)
-    # Leaving any other out of a sequence only raises the d that it needs.
+    # A hypothesis with a smaller error could only lower the d that a sequence needs.
     useful = np.flatnonzero(errors > epsilon * problem.horizon + 1e-12)
     if not len(useful):
         return Result(0.0, "exact", WorstSequence([], 0.0, 0.0))
@@ -95,7 +95,7 @@ def _search(
     Budget("The GEC's search", _MOST_WORK, "numbers").spend(episodes * (size**2 + _LENGTH_COST))
     width, is_exact = _MOST_WORK // (episodes * size**2), True
     counts, totals, choices = np.zeros((1, size), np.int32), np.zeros(1), []
-    best = 0.0, 0, 0, 0.0, 0.0
+    best = 0.0, 0, 0.0, 0.0
     for length in range(1, episodes + 1):
         totals = (totals[:, None] + counts @ training.T).ravel()
         counts = (counts[:, None] + np.eye(size, dtype=np.int32)).reshape(-1, size)
@@ -105,12 +105,10 @@ def _search(
         kept = order[np.sort(np.unique(counts[order].view(f"V{4 * size}")[:, 0], return_index=True)[1])]
         is_exact &= len(kept) <= width or length == episodes
         choices.append(kept := kept[:width])
-        best = max(
-            best, (float(roots[kept[0]]), length, 0, float(predicted[kept[0]]), float(totals[kept[0]]))
-        )
+        best = max(best, (float(roots[kept[0]]), length, float(predicted[kept[0]]), float(totals[kept[0]])))
         counts, totals = counts[kept], totals[kept]
-    root, length, place, predicted_error, training_error = best
-    sequence: list[int] = []
+    root, length, predicted_error, training_error = best
+    sequence, place = list[int](), 0
     for chosen in reversed(choices[:length]):
         place, member = divmod(int(chosen[place]), size)
         sequence.insert(0, member)

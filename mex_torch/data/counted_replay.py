@@ -56,7 +56,7 @@ class CountedReplay:
 
     @property
     def optimism_rests(self) -> bool:
-        """Never under ps or ucb, whose D also holds a random draw or a constraint."""
+        """Whether leverage is too weak to learn. Never under ps or ucb, whose D has other work to do."""
         settings = self._settings
         if not self.uses_leverage or settings.members > 1 or settings.prior_scale or settings.radius:
             return False
@@ -64,7 +64,7 @@ class CountedReplay:
 
     @property
     def follows_demonstrations(self) -> bool:
-        """Until the agent has gains enough of its own."""
+        """True from loading demonstrations until the agent has enough positive rewards of its own."""
         return self.are_demonstrations and self.guidance.are_few and not self.replay.oldest
 
     def add(self, transition: Transition, stream: int = 0) -> Episode:
@@ -94,15 +94,15 @@ class CountedReplay:
             self.episodic.judge(observations_recur=self.leverage.is_exact)
             # Each time the data grow by half, which spreads a redraw's cost evenly over the steps.
             self._next_redraw = replay.added + len(replay) // 2 + 1
-        # With few gains, a network would tell the lucky episodes by their noise, and learn nothing else.
+        # With few positive rewards, a network would overfit to the noise in the episodes that had them.
         self.observation_scale.features.hide(self.leverage.embedding.ignored & self.guidance.has_few_gains)
 
     def fair_sample(self, most: int) -> np.ndarray:
-        """Slots, spaced by the golden ratio, which falls in step with no episode length."""
+        """Slots that are spaced by the golden ratio, so that no episode length aliases with them."""
         return np.unique((np.arange(most) * _GOLDEN_RATIO % 1 * len(self.replay)).astype(int))
 
     def _calibrate(self, has_news: bool) -> None:
-        """Whenever the data have grown by a tenth, at the end of the warm-up, and after a surprise."""
+        """Refits the scales as the data grow by a tenth, when the warm-up ends, and after an outlier."""
         replay, size, warm_up = self.replay, len(self.replay), self._settings.warm_up_steps
         if self.has_inherited and replay.added < warm_up:
             return
@@ -131,8 +131,12 @@ class CountedReplay:
             self.memory.bytes_per_row = self.replay.observations.bytes_per_row
             self.memory.check(self.replay.capacity, self._rows_per_transition, self.leverage.cells)
 
+    def judge_logged_data(self) -> None:
+        """They are demonstrations if they mostly led to positive rewards."""
+        self.are_demonstrations = self.robust_scale.has_gained and not self.guidance.is_scarce
+
     def inherit(self, state: State) -> None:
-        """The scales in another's `state_dict`, and nothing of its data."""
+        """Takes the scales from another run's `state_dict`, and none of its data."""
         self.observation_scale.load_state_dict(state["observation_scale"])
         self.extreme_scale.load_state_dict(state["value_scale"])
         self.robust_scale.inherit(state["robust_scale"])

@@ -10,7 +10,7 @@ from mex_torch.data.tensors import to_tensor
 
 
 class DeviceRows:
-    """The table stays on the CPU too, where it finds duplicates and cells, and is saved from."""
+    """A device's copy of the table. The CPU's copy still finds duplicates and cells, and is saved."""
 
     def __init__(self, table: ObservationTable, device: torch.device) -> None:
         self._table, self._device = table, device
@@ -44,8 +44,6 @@ class DeviceRows:
                 centre, factor = (to_tensor(each, self._device) for each in scale.image_affine())
                 values = (values - centre) * factor
             elif not scale.features.is_identity:
-                lowest, highest, centre, factor = to_tensor(scale.features.rows, self._device)
-                values = (values.clamp(lowest, highest) - centre) * factor
-                values = values / (values * values + 1).sqrt() * scale.features.limit
+                values = scale.features.normalise_tensor(values)
             parts.append(values.float())
         return torch.cat(parts, dim=1)

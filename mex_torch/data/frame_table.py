@@ -38,7 +38,7 @@ def least_bytes_per_row(observations: Observations) -> float:
 
 
 class FrameTable:
-    """It is used as an `ObservationTable` is. A row holds the features, and where each frame is."""
+    """An `ObservationTable` for stacks: a row holds the features, and the index of each frame."""
 
     def __init__(self, observations: Observations, reserved_rows: int) -> None:
         self._dtype = observations.dtype

@@ -1,4 +1,4 @@
-"""How much the rewards have said about where to go. While they have said little, only optimism can guide."""
+"""How much the rewards so far tell the agent about where to go. A gain is a positive reward."""
 
 from collections import deque
 
@@ -34,7 +34,7 @@ class Guidance:
 
     @property
     def need(self) -> float:
-        """For optimism: 1 until there is any guidance, and then falling towards 0."""
+        """The need for optimism: 1 until any step is guided, and then falling towards 0."""
         return 1 / (1 + self.steps / (self._config.guiding_horizons * self._values.horizon))
 
     @property
@@ -48,7 +48,7 @@ class Guidance:
 
     @property
     def has_few_gains(self) -> bool:
-        """Too few to show whether they depend on a feature that no action affects."""
+        """Whether gains are too few to show if they depend on a feature that no action affects."""
         return self.is_scarce and self.steps < self._config.blind_horizons * self.horizon
 
     @property
@@ -61,8 +61,7 @@ class Guidance:
         rewards, terminated = self._rewards(slots), replay.terminated[slots]
         # An ending also says something, if it is punished or it stops a cost of time.
         endings = terminated & ((rewards < 0) | self._time_costs) & self._costs_matter
-        news = numbers[(rewards > 0) | endings]
-        for number in news.tolist():
+        for number in numbers[(rewards > 0) | endings].tolist():
             self._led_to_gains += min(number - self._latest, self._values.horizon)
             self._latest = number
         if self.are_few:  # demonstrations become scarce only once the agent's own steps outnumber them
@@ -72,7 +71,7 @@ class Guidance:
             self._lucky.popleft()
 
     def judge_costs(self, slots: np.ndarray) -> None:
-        """On a fair sample of the replay."""
+        """Decides whether costs guide the agent, or are only of time or effort. `slots` is a fair sample."""
         rewards = self._rewards(slots)
         self._weigh_costs(-float(rewards.clip(max=0).mean()))
         is_cost = (rewards <= 0) & ~self._replay.terminated[slots]
@@ -93,7 +92,7 @@ class Guidance:
             self._led_to_gains = min(self._led_to_gains, horizon * float(gains))
 
     def with_cheaper_effort(self, rewards: np.ndarray, terminated: np.ndarray) -> np.ndarray:
-        """A gain that is not yet mastered seldom repays its effort, and would never be practised."""
+        """Discounts action costs, or a goal that is still reached clumsily would never be practised."""
         if not (self._largest_effort and self._values.has_gained):
             return rewards
         unpractised = 1 - self.steps / (self._config.practice_horizons * self._values.horizon)
@@ -133,9 +132,8 @@ class Guidance:
 
 def _follow_from(actions: np.ndarray, costs: np.ndarray) -> bool:
     """Whether a constant and the usual measures of effort explain the costs."""
-    costs = costs.clip(
-        min=np.quantile(costs, 0.01, method="higher")
-    )  # or one outlier would be all the variance
+    # Clipped, or one outlier would be all the variance.
+    costs = costs.clip(min=np.quantile(costs, 0.01, method="higher"))
     if not np.ptp(costs):
         return True
     efforts = [

@@ -31,7 +31,7 @@ _LONG_EPISODES, _ONE_STEP_EPISODES = 1.0, 2.0
 
 
 class MemoryEstimate:
-    """It assumes that no observation recurs that its space does not force to."""
+    """The memory that a run will need, if observations recur only where their space forces them to."""
 
     def __init__(self, observations: Observations, actions: Actions, settings: Settings) -> None:
         self._observations, self._actions, self._bins = observations, actions, actions.bins

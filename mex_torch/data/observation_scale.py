@@ -5,6 +5,7 @@ import math
 import numpy as np
 import torch
 
+from mex_torch.data.tensors import to_tensor
 from mex_torch.envs.observations import Observations
 from mex_torch.settings.constants import DataConfig
 from mex_torch.storage import State
@@ -31,7 +32,7 @@ class ObservationScale:
         return self.features.update(observations["features"][:, : self._size])
 
     def calibrate(self, observations: np.ndarray, config: DataConfig, afresh: bool) -> None:
-        """On a fair sample of all the data."""
+        """Refits the features' scale to `observations`, which are a fair sample of all the data."""
         self.features.calibrate(observations["features"][:, : self._size], config, afresh)
 
     def normalise(self, observations: np.ndarray) -> np.ndarray:
@@ -158,6 +159,12 @@ class _FeatureScale:
         inputs /= np.sqrt(inputs * inputs + self._one)
         inputs *= self._limit
         return inputs
+
+    def normalise_tensor(self, features: torch.Tensor) -> torch.Tensor:
+        """The same in torch, for a GPU or an exported policy."""
+        lowest, highest, centre, factor = to_tensor(self.rows, features.device)
+        scaled = (features.maximum(lowest).minimum(highest) - centre) * factor
+        return scaled / (scaled * scaled + 1).sqrt() * self.limit
 
     def state_dict(self) -> State:
         return {

@@ -11,7 +11,7 @@ _NUMBERS_AT_ONCE = 2**20
 
 
 class OneHotRows:
-    """`is_usable` lasts until an observation is neither one-hot nor all zeros."""
+    """The index of each row's 1. `is_usable` turns false at a row that is neither one-hot nor zero."""
 
     def __init__(
         self, table: ObservationTable | FrameTable, observations: Observations, most_rows: int

@@ -41,7 +41,7 @@ class Transition(NamedTuple):
 
 @dataclass
 class Episode:
-    """One that is in progress."""
+    """An episode that is in progress."""
 
     number: int  # from 0, over all streams
     steps: int = 0
@@ -90,13 +90,13 @@ class Replay:
         return int(min(self.most_rows, self.capacity * (rows_per_transition + _SPARE_ROWS) + 1))
 
     def reserve(self, rows_per_transition: float) -> None:
-        """Early, while the table is small: growing it later would need room for two full copies."""
+        """Grows the table while it is small, since growing it later would need room for two full copies."""
         table = self.observations
         is_short = self.capacity * rows_per_transition > table.capacity
         table.reserve(self._rows_to_reserve(rows_per_transition) if is_short else table.capacity)
 
     def steps_before(self, observation: np.ndarray, stream: int = 0) -> int:
-        """Of the stream's episode. It is 0 if `observation` is not where that left off."""
+        """The steps so far in the stream's episode, or 0 if `observation` does not continue it."""
         if (episode := self.in_progress.get(stream)) is None:
             return 0
         row = self.next_state.item(episode.latest % self.capacity)

@@ -103,7 +103,7 @@ class RobustValueScale(ValueScale):
         return self._shortest == self._longest and not self._was_truncated
 
     def _offsets(self, steps: float) -> float:
-        """The discounted sum of that many."""
+        """The discounted sum of the offset over that many steps."""
         return self.offset and self.offset * (1 - self._discount**steps) / (1 - self._discount)
 
     @property
@@ -140,7 +140,7 @@ class RobustValueScale(ValueScale):
             self._lowest, self._highest = min(self._lowest, reward), max(self._highest, reward)
 
     def calibrate(self, rewards: np.ndarray, terminated: np.ndarray, is_warming_up: bool) -> None:
-        """On all of a replay. Once networks are learning, the offset stays."""
+        """Refits the units to all of a replay's rewards. The offset is fixed after the warm-up."""
         config, self.is_stale = self._settings, False
         if is_warming_up:
             self._choose_offset(rewards, ends=int(terminated.sum()))
@@ -171,7 +171,7 @@ class RobustValueScale(ValueScale):
         self._knee = max(config.knee_share * self._typical_return, gain if is_credible else 0.0)
 
     def _choose_offset(self, rewards: np.ndarray, ends: int) -> None:
-        """The nearest to zero of the usual rewards. Where episodes end early, a constant is the task."""
+        """The usual reward that is nearest to zero; or 0 if episodes end early, so a constant matters."""
         is_free = not ends or (ends > 1 and self._has_one_length)
         is_free &= self._discount < 1 and self._settings.measure == "off"
         low, high = np.quantile(rewards, [0.02, 0.98], method="nearest").tolist()

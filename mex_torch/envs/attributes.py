@@ -39,8 +39,6 @@ class Holder(NamedTuple):
 class _IsLive(Exception):
     """Raised on meeting a file, socket or lock."""
 
-    pass
-
 
 def attributes(owner: Any) -> dict[Any, Any]:
     if isinstance(owner, list | tuple | dict):
@@ -64,7 +62,7 @@ def set_attribute(owner: Any, name: Any, value: Any) -> None:
 
 
 class Reader:
-    """`holders` are by paths that stay the same when the env is made again, or gains a wrapper."""
+    """Finds an env's `holders` of state, by paths that stay the same if it is made again or wrapped."""
 
     def __init__(self, env: gymnasium.Env) -> None:
         self.encoder = Encoder()

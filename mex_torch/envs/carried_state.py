@@ -27,7 +27,7 @@ _NORMALISER_PATHS = tuple(f"{kind.__name__} " for kind in NORMALISERS)
 
 
 class CarriedState:
-    """Make it when the env is constructed, and call `after_first_reset`."""
+    """Saves and restores that state. Make it when the env is constructed, and call `after_first_reset`."""
 
     def __init__(self, env: gymnasium.Env) -> None:
         self._env = env
@@ -73,7 +73,7 @@ class CarriedState:
         return changes
 
     def restore(self, changes: Changes, only: Names | None = None) -> None:
-        """With `only`, other attributes are left alone, as they may mirror a device. Not a normaliser's."""
+        """With `only`, other attributes may mirror a device and are left alone, except a normaliser's."""
         holders = self._read()
         for path, holder in holders.items():
             now = attributes(holder.owner)
@@ -133,11 +133,8 @@ class CarriedState:
                 set_attribute(
                     owner, name, _restored(decode(value), self._originals.get((path, name)), in_place)
                 )
-        for name, (
-            in_place,
-            container,
-            key,
-        ) in items.items():  # last, since restoring a container makes new items
+        # Last, since restoring a container makes new items.
+        for name, (in_place, container, key) in items.items():
             with suppress(LookupError, TypeError):
                 item, original = attributes(owner)[container][key], self._originals.get((path, name))
                 if in_place and item is not original:

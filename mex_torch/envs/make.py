@@ -50,21 +50,22 @@ def make_env(
     """
     with seeded_globals(seed):
         env = _from_source(source, settings, is_new=stored is None)
-        least = (
-            0
-            if settings.horizon == "auto"
-            else settings.horizon
-            if stored is None
-            else stored.get(TIME_LIMIT)
-        )
-        _raise_time_limits(env, least or 0)
+        least = _least_time_limit(settings, stored)
+        _raise_time_limits(env, least)
         if settings.horizon not in ("auto", time_limit(env)):
             env = TimeLimit(env, int(settings.horizon))
         for name in settings.wrappers:
             env = _checked(_wrap(env, name, is_new=stored is None))
-        _raise_time_limits(env, least or 0)
+        _raise_time_limits(env, least)
     expose_hidden_mask(env)
     return FiniteHorizon(env, shows_step) if settings.measure == "regret" else env
+
+
+def _least_time_limit(settings: Settings, stored: Identity | None) -> int:
+    """A stored run keeps the limit that it was trained with."""
+    if settings.horizon == "auto":
+        return 0
+    return settings.horizon if stored is None else stored.get(TIME_LIMIT) or 0
 
 
 def _raise_time_limits(env: gymnasium.Env, steps: int) -> None:

@@ -13,7 +13,7 @@ from mex_torch.settings import Settings
 
 
 class MaskReader:
-    """It looks in `info`, then at an `action_masks()` method, and then in a Dict observation."""
+    """Finds the mask: in `info`, from an `action_masks()` method, or else in a Dict observation."""
 
     def __init__(self, env: gymnasium.Env, settings: Settings) -> None:
         is_continuous = (

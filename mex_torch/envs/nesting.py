@@ -71,7 +71,7 @@ def nest(tree: Layout, flat: np.ndarray) -> Any:
 
 
 def numbers(action: Any, shape: tuple[int, ...], name: str = "action") -> np.ndarray:
-    """Flat."""
+    """A flat array, once `action` has been checked against `shape`."""
     with suppress(TypeError, ValueError):
         values = as_array(action)
         if values.dtype.kind in "biuf" and (values.shape == shape or values.size == math.prod(shape) == 1):

@@ -30,9 +30,8 @@ class Observations:
 
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
-        self.countable = (
-            math.inf
-        )  # as `distinct`, but bits and bounded integers count too. Known from a space
+        # As `distinct`, but bits and bounded integers count too. Only `of` can know it.
+        self.countable = math.inf
         self.parts = layout["parts"]
         self.dtypes = [_usual_dtype(part) for part in self.parts]  # the space's own, if there is one at hand
         self.images: list[tuple[int, int, int]] = []  # height, width, channels

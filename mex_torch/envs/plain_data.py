@@ -30,7 +30,7 @@ class TooBig(Exception):
 
 
 class Encoder:
-    """`items` counts the work done, over all values."""
+    """Encodes plain values. `items` counts the work done, over all of them."""
 
     def __init__(self) -> None:
         self.items = 0

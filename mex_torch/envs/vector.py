@@ -15,12 +15,8 @@ from gymnasium.wrappers import vector as vector_wrappers
 
 from mex_torch.errors import MexError
 
-_OF_THE_VECTOR = (
-    "num_envs",
-    "vectorization_mode",
-    "vector_kwargs",
-    "wrappers",
-)  # make_vec puts them in its spec
+# The arguments of its own that make_vec puts in a spec.
+_OF_THE_VECTOR = ("num_envs", "vectorization_mode", "vector_kwargs", "wrappers")
 
 
 def autoreset_mode(vector: VectorEnv) -> AutoresetMode:

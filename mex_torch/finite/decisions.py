@@ -100,9 +100,7 @@ class AllPolicies(Policies):
             "A linear program over all policies", min(most, _MOST_COEFFICIENTS // members.size), "variables"
         )
         self.histories: list[np.ndarray] = []  # for each step, those that some member calls possible
-        self._ways: list[
-            tuple[np.ndarray, ...]
-        ] = []  # to each: its parent among those, an action, an observation
+        self._ways: list[tuple[np.ndarray, ...]] = []  # to each: its parent, an action, an observation
         reach, before, values, parents, first = np.ones((members.size, 1)), np.zeros(1, np.int64), [], [], 0
         for step, chance in enumerate(members.chance):
             joint = reach[:, :, None, None] * chance[:, before]

@@ -17,7 +17,7 @@ _STEPS_A_DOUBLING = 4  # of γ, which moves in steps so that solutions can be us
 
 
 class E2D:
-    """It chooses among all policies where their program is small, and otherwise among the greedy ones."""
+    """The rule. It chooses among all policies if their linear program is small, or else the greedy."""
 
     def __init__(
         self, lay_out: Callable[[bool], FiniteClass], gamma: float, rng: np.random.Generator

@@ -53,7 +53,7 @@ def learn(
     `hypotheses` are Q-tables, each [steps, actions, observations], or models from `mex_torch.exact`.
     `prior` has a weight for each. The settings are `seed`, `eta`, `value_weight`, `radius`, `bellman_loss`,
     `batch_episodes` and `exploration`, as for `mex_torch.train`; that may also be "core", which plays
-    `core_actions`. `gamma` scales E2D's γ. The env's own model must be known, and is only measured by.
+    `core_actions`. `gamma` scales E2D's γ. The env's model must be known, for measuring regret.
     """
     whole_number("episodes", episodes)
     _check_request(hypotheses, env, rule, gamma, core_actions, settings)

@@ -10,7 +10,7 @@ import torch
 from mex_torch.exact.limits import MAX_NUMBERS, Budget
 from mex_torch.finite.hypotheses import FiniteClass
 
-_DOUBT = 0.05  # δ: the chance that the confidence set ever loses f*
+_DELTA = 0.05  # the chance that the confidence set ever excludes the truth
 
 
 class Sample(NamedTuple):
@@ -39,8 +39,8 @@ class Loss(ABC):
         """[members]: L. `temperature` softens any minimum over the class."""
 
     def radius(self) -> float:
-        """β."""
-        return math.log(self._members.size / _DOUBT)
+        """β, the radius of the confidence set."""
+        return math.log(self._members.size / _DELTA)
 
 
 class Likelihood(Loss):
@@ -49,9 +49,8 @@ class Likelihood(Loss):
     def __init__(self, members: FiniteClass) -> None:
         super().__init__(members)
         self._totals = np.zeros(members.size)
-        self.deviation = (
-            members.reward_range() / 2 or 1.0
-        )  # the most that a reward within that range can have
+        # The largest deviation that a reward within that range can have.
+        self.deviation = members.reward_range() / 2 or 1.0
 
     def add(self, episodes: list[list[Sample]]) -> None:
         members = self._members
@@ -118,7 +117,7 @@ class Minimax(_Bellman):
 
     def radius(self) -> float:
         """Each step has a minimiser of its own, and any one may hold all the variance."""
-        return len(self.errors) * math.log(self._members.size * len(self.errors) / _DOUBT)
+        return len(self.errors) * math.log(self._members.size * len(self.errors) / _DELTA)
 
 
 class TrajectoryAverage(_Bellman):
@@ -143,4 +142,4 @@ class TrajectoryAverage(_Bellman):
     def radius(self) -> float:
         """Nothing cancels the noise, so this bounds all of f*'s loss, a sum of squared sub-Gaussians."""
         steps = len(self._values)
-        return steps * (self._rounds * math.log(2) + 2 * math.log(steps / _DOUBT))
+        return steps * (self._rounds * math.log(2) + 2 * math.log(steps / _DELTA))

@@ -16,7 +16,7 @@ from mex_torch.rules.exploration import UNIFORM, CoreActions
 
 
 class Player:
-    """It reads the known model only for how the env shows its observations, and where it ends."""
+    """Plays episodes. It reads the known model only to number observations and to see an episode end."""
 
     def __init__(
         self, env: gymnasium.Env, known: KnownModel, members: FiniteClass, rng: np.random.Generator

@@ -16,7 +16,7 @@ _MASKS = 4_093  # a prime, so that no episode length lines up with it
 
 
 class WithPrior(MaskedMLP):
-    """It has a fixed random function added. Where data are, the network cancels it."""
+    """An MLP plus a fixed random function, which it learns to cancel where there are data."""
 
     frequencies: Tensor
     phases: Tensor

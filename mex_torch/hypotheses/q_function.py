@@ -131,7 +131,7 @@ class QFunction(Hypothesis):
         return target
 
     def _capped(self, batch: Batch) -> Batch:
-        """For V, which stops rewarding D at twice the headroom."""
+        """The batch as V sees it: V stops rewarding D at twice the headroom."""
         return batch._replace(bound=torch.full_like(batch.bound, 2 * self._settings.value_headroom))
 
     def _limited(self, d: Tensor) -> Tensor:
@@ -159,16 +159,16 @@ class QFunction(Hypothesis):
         self.optimism_target.scale_outputs(0)
 
     def shrink_values(self, factor: float) -> None:
-        """Otherwise Q's old values, and its errors, would dwarf the reward that has just been found."""
+        """Without this, Q's old values and errors would dwarf the reward that has just been found."""
         self.online.scale_outputs(factor)
         self.target.scale_outputs(factor)
 
     def rescale_inputs(self, factor: Tensor, shift: Tensor) -> None:
-        """Otherwise a good policy would suddenly see the world shifted, and could collapse."""
+        """Without this, a good policy would see its inputs shift, and could collapse."""
         rescale_inputs(self.saved_parts().values(), factor, shift)
 
     def ignore_features(self, ignored: Tensor) -> None:
-        """Only D does for good. Leverage does not depend on them, but the reward may."""
+        """Only D ignores them for ever. Leverage does not depend on them, but the reward may."""
         for part in self.saved_parts().values():
             if isinstance(part, MaskedMLP):
                 part.ignore(ignored)
@@ -193,7 +193,7 @@ class QFunction(Hypothesis):
         return None
 
     def trains_actor(self, batch: Batch) -> bool:
-        """Otherwise `upkeep` does not read the batch's observations."""
+        """Whether `upkeep` will train an actor on it, and so read its observations."""
         return False
 
     def sample(self, experience: Experience, count: int) -> Iterator[Batch]:

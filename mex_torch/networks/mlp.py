@@ -124,7 +124,7 @@ class MLP(Network):
 
 
 class MaskedMLP(MLP):
-    """One that can be made blind to some of its inputs."""
+    """An MLP that can be made to ignore some of its inputs."""
 
     seen: Tensor  # [inputs]: 1 or 0
 
@@ -145,7 +145,7 @@ class MaskedMLP(MLP):
 
 
 def rescale_inputs(parts: Iterable[object], factor: Tensor, shift: Tensor) -> None:
-    """Of every MLP among `parts`, or inside one."""
+    """Calls `rescale_inputs` of every MLP among `parts`, or inside one of them."""
     for module in nn.ModuleList(each for each in parts if isinstance(each, nn.Module)).modules():
         if isinstance(module, MLP):
             module.rescale_inputs(factor, shift)

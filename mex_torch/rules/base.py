@@ -12,7 +12,7 @@ from mex_torch.storage import State
 
 
 class Rule(ABC):
-    """Each ascends `V − η·L`. They differ in where that η comes from, and in which member plays."""
+    """Every rule ascends `V − η·L`. Rules differ in where η comes from, and in which member plays."""
 
     draws = False  # whether it needs hypotheses that differ at random, as a posterior's draws do
     constrains = False  # whether it asks for `excess`

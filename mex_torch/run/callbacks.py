@@ -15,7 +15,7 @@ from mex_torch.run.board import Board
 
 
 class Transition(NamedTuple):
-    """In the env's own spaces."""
+    """One step, in the env's own spaces."""
 
     observation: Any
     action: Any

@@ -28,7 +28,7 @@ _SLOW_STEP = 1e-3  # seconds. A quicker one would gain less in a subprocess than
 
 
 class Copies:
-    """The first is the run's own env, in this process. The others go in subprocesses if it is slow."""
+    """Steps the copies. The first is in this process, and the others in subprocesses if it is slow."""
 
     def __init__(self, envs: Envs, spaces: Spaces, settings: Settings, resources: ExitStack) -> None:
         if settings.envs > 1 and envs.is_instance:

@@ -36,7 +36,7 @@ def seen(spaces: Spaces, observation: Any, mask: Any, info: dict[str, Any], *out
 
 
 class Driver:
-    """Its arguments and results are plain data, which can cross to another process."""
+    """Steps and resets one env. Its arguments and results are plain data, to cross between processes."""
 
     def __init__(
         self,

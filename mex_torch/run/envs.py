@@ -27,7 +27,7 @@ class CopyFailed(Exception):
 
 
 class Envs:
-    """`stored` is the task of the run that is being resumed."""
+    """Makes and closes a run's envs. `stored` is the task of the run that is being resumed."""
 
     def __init__(
         self, source: EnvSource, settings: Settings, stored: Identity | None, resources: ExitStack

@@ -35,7 +35,7 @@ class Table(NamedTuple):
 
 
 class EpisodeLog:
-    """The first of `columns` numbers the rows, from 1."""
+    """A CSV file that can be cut back to a checkpoint. The first of `columns` numbers the rows, from 1."""
 
     def __init__(self, path: Path, columns: Sequence[str]) -> None:
         self.path = path

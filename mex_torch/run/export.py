@@ -24,7 +24,7 @@ def export(policy: Policy, path: Path) -> PortablePolicy:
         raise MexError(f"Cannot write {path}. Give a name that ends in .onnx, in a folder that exists.")
     module = PortablePolicy(policy).eval()
     if not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
-        raise MexError('Exporting needs ONNX. Run: pip install "mex-torch[onnx]"')
+        raise MexError("Exporting needs ONNX. Run: pip install onnx onnxruntime onnxscript")
     inputs = _trial_inputs(policy, module)
     model = _traced(module, inputs)
     _check(policy, module, model, inputs)

@@ -29,12 +29,20 @@ _LOCK_FILE = ".lock"
 
 
 class Score(NamedTuple):
-    """Of the best policy."""
+    """The evaluation of the best policy."""
 
     step: int
     mean_return: float
     cut_short: int
     measured_by: list[Any]  # two scores can be compared if this is the same
+
+
+class Rows(NamedTuple):
+    """How many rows the CSV files had at a checkpoint."""
+
+    episodes: int = 0
+    evaluations: int = 0
+    figures: int = 0
 
 
 class RunFolder:
@@ -189,14 +197,12 @@ class RunFolder:
             for log in (self.episodes, self.regret, self.evaluations, self.figures)
         }
 
-    def rewind_logs(self, episodes: int, measured: bool, saved: State) -> None:
-        """Drop the rows that a resumed run is about to play again."""
+    def rewind_logs(self, rows: Rows, measured: bool, saved: State, and_until_step: int = -1) -> None:
+        """Drops what a resumed run will log again, but for evaluations and figures up to that step."""
         for log in (self.episodes, self.regret) if measured else (self.episodes,):
-            log.rewind(episodes, _saved_copy(log, saved))
-
-    def rewind_evaluations(self, count: int, figures: int, saved: State, and_until_step: int = -1) -> None:
-        for log, rows in ((self.evaluations, count), (self.figures, figures)):
-            log.rewind(rows, _saved_copy(log, saved), and_until_step)
+            log.rewind(rows.episodes, _saved_copy(log, saved))
+        for log, count in ((self.evaluations, rows.evaluations), (self.figures, rows.figures)):
+            log.rewind(count, _saved_copy(log, saved), and_until_step)
 
     def start_over(self, settings: Settings) -> None:
         """Empty the logs, for a run that has no checkpoint to go on from."""
@@ -204,8 +210,7 @@ class RunFolder:
             self._summary.unlink(missing_ok=True)
         self.write_settings(settings)
         event_log.cut_back(self.path, {})
-        self.rewind_logs(0, measured=False, saved={})
-        self.rewind_evaluations(0, 0, saved={})
+        self.rewind_logs(Rows(), measured=False, saved={})
 
 
 def _saved_copy(log: EpisodeLog, saved: State) -> bytes:

@@ -21,7 +21,7 @@ Columns = dict[str, Any]  # by field: an array, or a dict or tuple of columns
 
 
 class LoggedData:
-    """It is counted when it is opened, and checked as it is read."""
+    """A source of transitions. They are counted when it is opened, and checked as they are read."""
 
     def __init__(self, name: str) -> None:
         self._name, path = name, Path(name)
@@ -163,7 +163,7 @@ def _minari_dataset(name: str) -> Any:
         from minari.storage import get_dataset_path
     except ImportError:
         raise MexError(
-            f'{name} is no .npz file. If it is a Minari dataset, run: pip install "mex-torch[minari]"'
+            f'{name} is no .npz file. If it is a Minari dataset, run: pip install "minari[hdf5]"'
         ) from None
     folder = Path(name) if Path(name).is_dir() else get_dataset_path(name)
     if not (found := [each for each in (folder / "data", folder) if (each / "metadata.json").is_file()]):

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mex_torch.agents.agent import Agent
+from mex_torch.agents.values import start_values
 from mex_torch.data.replay import Transition
 from mex_torch.envs.api import blame_env, numbers_in
 from mex_torch.envs.known import FiniteHorizon
@@ -25,7 +26,7 @@ from mex_torch.storage import State, bytes_as_tensor
 
 
 class Episode(NamedTuple):
-    """One that has just ended."""
+    """An episode that has just ended."""
 
     number: int  # from 1
     total_reward: float
@@ -118,7 +119,7 @@ class Loop:
             self._predicted.pop(index, None)
             return None
         if index not in self._predicted:
-            self._predicted[index] = learner.start_values(player.observation, player.forbidden)
+            self._predicted[index] = start_values(learner, player.observation, player.forbidden)
             self._measured = self._probe.measure() if self._probe else None
         return self.agent.spaces.actions.raw(learner.act(player.observation, player.forbidden, index))
 
@@ -136,8 +137,8 @@ class Loop:
         if not transition.terminated:
             self._check_truncation(length)
             if learner.hypothesis.bootstraps:  # so its prediction was of more than the episode
-                rest = learner.start_values(
-                    transition.next_observation, transition.next_forbidden, length, index
+                rest = start_values(
+                    learner, transition.next_observation, transition.next_forbidden, length, index
                 )
                 achieved += self.agent.settings.discount**length * rest.plain
         return Episode(self.episodes, total_reward, length, achieved, self._predicted[index], self._measured)

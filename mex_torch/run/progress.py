@@ -76,7 +76,7 @@ class Display:
 
 
 class ProgressDisplay(Display):
-    """Of one run."""
+    """The progress of one run."""
 
     def __init__(self, first_step: int, last_step: int, quiet: bool) -> None:
         super().__init__(first_step, last_step, quiet)

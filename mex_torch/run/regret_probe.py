@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from mex_torch.agents.agent import Agent
+from mex_torch.agents.values import predictions
 from mex_torch.envs.known import FiniteHorizon
 from mex_torch.errors import MexError
 from mex_torch.exact import TooLarge
@@ -41,7 +42,7 @@ class RegretProbe:
     def measure(self) -> Measurement:
         """The episode that is about to be played."""
         agent, ledger = self._agent, self._ledger
-        f = ledger.assess(agent.learner.predictions(self._kept or self._questions()))
+        f = ledger.assess(predictions(agent.learner, self._kept or self._questions()))
         return ledger.record(f, agent.learner.rounds.h, agent.settings.dither)
 
     def state_dict(self) -> State:

@@ -17,7 +17,7 @@ from mex_torch.run.board import Board
 from mex_torch.run.callbacks import Callback, Event, decoded, log_scalar
 from mex_torch.run.envs import Envs
 from mex_torch.run.evaluator import Evaluator
-from mex_torch.run.folder import RunFolder, Score
+from mex_torch.run.folder import Rows, RunFolder, Score
 from mex_torch.run.goal import Goal
 from mex_torch.run.interrupts import DeferredSignals, Interrupted, Signalled
 from mex_torch.run.loop import Loop, Step
@@ -31,7 +31,7 @@ _STEPS_BETWEEN_MEMORY_CHECKS = 100
 
 
 class Runner:
-    """Files are written in an order that lets a run be killed at any moment.
+    """Runs the loop, and writes its files in an order that lets it be killed at any moment.
 
     Logs reach the disk before the checkpoint that counts them, and a resumed run cuts them back to it.
     """
@@ -54,7 +54,7 @@ class Runner:
         self._saved_normalisers: Statistics = []
         self._unlogged_rewards: list[float] = []
         self._saved_step = self._logged_step = 0
-        self._saved_rows = 0, 0  # of the evaluations and the figures
+        self._saved_rows = Rows()
         self._evaluation: Evaluation | None = None  # of the current step, if it has had one
         self._stop_requested = self._is_concluding = False
         self.summary: Summary = {}
@@ -102,9 +102,8 @@ class Runner:
         self._evaluator.waiting.clear()
 
     def _rewind_logs(self, concluded: Summary | None) -> None:
-        folder, steps = self.folder, self.loop.steps
-        folder.rewind_logs(self.loop.episodes, self._settings.measure == "regret", self._saved_logs)
-        folder.rewind_evaluations(*self._saved_rows, self._saved_logs, steps if concluded else -1)
+        folder, steps, is_measured = self.folder, self.loop.steps, self._settings.measure == "regret"
+        folder.rewind_logs(self._saved_rows, is_measured, self._saved_logs, steps if concluded else -1)
         final = concluded and final_evaluation(concluded)
         if final and steps not in folder.evaluations.read(["step"], at_least=0):
             folder.evaluations.append(steps, final.mean, final.cut_short)
@@ -306,7 +305,7 @@ class Runner:
         self._clock_zero = time.monotonic() - state["seconds"]
         self._goal.bad_episodes = state["bad_episodes"]
         self._saved_logs, self._saved_normalisers = copy.deepcopy((state["logs"], state["normalisers"]))
-        self._saved_rows = state["evaluations"], state["figures"]
+        self._saved_rows = Rows(self.loop.episodes, state["evaluations"], state["figures"])
         self._evaluator.guarded_until = state["policy_guarded_until"]
         self._event_sizes = dict(state["event_sizes"])
         self._unlogged_rewards = list(state["unlogged_rewards"])

@@ -85,11 +85,8 @@ def train(
     if resumed and "encoder" in settings and encoder and (stored := resumed.read_settings().encoder):
         given["encoder"] = stored  # it may be given in another form, and its layers are checked
     resolved = resumed.settings_to_resume(given) if resumed else resolve(from_init | given)
-    unnamed = {
-        "wrappers",
-        "encoder",
-        *(["env"] if env is None else []),
-    } - settings.keys()  # by the caller, so by a file
+    # Code that the caller did not name can only have been named by a file.
+    unnamed = {"wrappers", "encoder", *(["env"] if env is None else [])} - settings.keys()
     if config is not None and not trust:
         trusting.check(resolved, unnamed & from_config.keys(), Path(config))
     if resumed and not trust:

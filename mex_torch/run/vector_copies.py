@@ -25,7 +25,7 @@ _LONGEST_REPLAY = 60  # seconds. A vector env cannot be anchored, so resuming pl
 
 
 class VectorCopies:
-    """It is used as `Copies` is. An autoreset counts as a reset, so no transition crosses one."""
+    """`Copies` for a vector env. An autoreset counts as a reset, so no transition crosses one."""
 
     def __init__(self, envs: Envs, spaces: Spaces, settings: Settings, resources: ExitStack) -> None:
         assert envs.vector is not None

@@ -157,9 +157,8 @@ class _Watcher:
         self._longest, self._last_end = max(self._longest, length), step
         self._folder.episodes.append(step, total, length)
         self._events.add_scalars(step, {"train/return": total, "train/length": length})
-        own = {
-            name: each for name, each in numbers_in(info).items() if name != "TimeLimit.truncated"
-        }  # SB3's
+        own = numbers_in(info)
+        own.pop("TimeLimit.truncated", None)  # SB3 adds it
         self._record_figures(step, figure_log.tagged(figure_log.TRAINING, own))
 
     def _record_figures(self, step: int, figures: dict[str, float]) -> None:

@@ -31,7 +31,7 @@ class RayPool:
         try:
             import ray
         except ImportError:
-            raise MexError('--ray needs Ray. Run: pip install "mex-torch[ray]"') from None
+            raise MexError("--ray needs Ray. Run: pip install ray") from None
         self._ray = ray
         try:
             ray.init(address, log_to_driver=False, logging_level=logging.ERROR)

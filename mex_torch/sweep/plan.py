@@ -79,7 +79,7 @@ def _settings(values: Given) -> Settings:
 
 
 def _method(cell: Cell, values: Given) -> str:
-    """The same on every task."""
+    """What identifies the method, which is the same on every task."""
     return repr([cell.method, [each for each in values.items() if each[0] not in cell.set_by_tasks]])
 
 

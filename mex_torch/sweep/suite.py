@@ -23,7 +23,7 @@ class Cell(NamedTuple):
 
 
 def cells(suite: Path | None, flags: Grid) -> Iterator[Cell]:
-    """Flags win."""
+    """Every pair of a task and a method. Flags win over the file."""
     shared = read_toml(suite) if suite else {}
     tasks, methods = (_tables(shared.pop(kind, None) or [{}], kind, suite) for kind in ("task", "method"))
     places: list[tuple[str | None, str | None]] = []

@@ -74,7 +74,7 @@ class Leverage:
 
     @property
     def _most_lags(self) -> int:
-        """Once rewards guide, trying each action after each history would only cost return."""
+        """0 once rewards guide the agent: trying each action after each history would only cost return."""
         return self._config.history_lags * (self._has_memory and self._guidance.is_scarce)
 
     @property
@@ -120,7 +120,7 @@ class Leverage:
 
     @property
     def episodes_without_news(self) -> int:
-        """Since an action was new to its cell. Where rewards are noisy, every step is news."""
+        """Episodes since an action was last new to its cell. It stays 0 where rewards are noisy."""
         return self._replay.episodes_ended - self._episodes_at_news
 
     def _add(self, slots: np.ndarray, cells: np.ndarray) -> None:
@@ -149,7 +149,7 @@ class Leverage:
         self._add(np.arange(size), cells)
 
     def _lay_exact_cells(self, sample: np.ndarray) -> np.ndarray | None:
-        """Of the longest histories that recur often, or else of observations. None if even they do not."""
+        """Cells for the longest histories that recur often, or else for observations, if those recur."""
         size = len(self._replay)
         for lags in range(self._most_lags, -1, -1):
             self.embedding.lags = lags
@@ -160,7 +160,7 @@ class Leverage:
         return None
 
     def _lay_balls(self, points: np.ndarray) -> None:
-        """Few enough that counts grow, and optimism fades, whatever the dimension."""
+        """Uses few enough balls that counts grow and optimism fades, whatever the dimension."""
         size, config = len(self._replay), self._config
         budget = int(max(config.cell_budget, 2 * math.sqrt(size)))
         neighbourhood = config.cell_radius * _spread(points)
@@ -171,7 +171,7 @@ class Leverage:
             self._cells = Balls.covering(points, affordable)
 
     def measure_noise(self, values: ValueScale) -> None:
-        """Of rewards, about the mean of their own state and action. Only exact cells can show it."""
+        """Measures how rewards vary for the same state and action, which only exact cells can show."""
         size, config = len(self._replay), self._config
         self._noise = np.zeros((0, 0), np.float32)
         if not self.is_exact:
@@ -184,9 +184,8 @@ class Leverage:
             return_inverse=True,
             return_counts=True,
         )
-        shifted = (rewards - rewards[first][pair]).clip(
-            -limit, limit
-        )  # so that a sure reward leaves exactly zero
+        # Shifted so that a deterministic reward leaves exactly zero.
+        shifted = (rewards - rewards[first][pair]).clip(-limit, limit)
         means = np.bincount(pair, shifted) / visits
         squares = np.bincount(pair, np.square(shifted - means[pair]))
         if not squares.any():

@@ -33,7 +33,7 @@ class Ensemble(nn.Module):
             [*widths, 2 * HEADS * spaces.features], settings.model_members, generator, settings
         )
         # For each head, one network for the reward and one for the end and the mask. In a shared trunk,
-        # the sharpest likelihood would leave the others no say.
+        # the sharpest likelihood would dominate the others.
         self.outcomes = MLP([*widths, 2 + maskable], 2 * HEADS, generator, settings)
         self.register_buffer("typical_change", torch.ones(spaces.features))
         self.register_buffer("calibrations", torch.zeros(()))
