@@ -70,17 +70,19 @@ def test_cells_too_wide_to_be_neighbourhoods_count_for_little():
     assert resolution(30) < 0.1
 
 
-@pytest.mark.parametrize("actions", [gymnasium.spaces.Discrete(3), gymnasium.spaces.Box(-1, 1, (1,))])
 @pytest.mark.parametrize(
-    ("reward", "settings", "rests"),
+    ("is_continuous", "reward", "settings", "rests"),
     [
-        ("dense", {}, True),
-        ("none", {}, False),
-        ("dense", {"least_strength": 0}, False),
-        ("dense", {"eta": 0.01}, False),
+        (True, "dense", {}, True),
+        (False, "dense", {}, False),
+        (True, "none", {}, False),
+        (True, "dense", {"action_noise": 0}, False),
+        (True, "dense", {"least_strength": 0}, False),
+        (True, "dense", {"eta": 0.01}, False),
     ],
 )
-def test_optimism_rests_once_rewards_guide_in_many_dimensions(actions, reward, settings, rests):
+def test_optimism_rests_once_rewards_guide_in_many_dimensions(is_continuous, reward, settings, rests):
+    actions = gymnasium.spaces.Box(-1, 1, (1,)) if is_continuous else gymnasium.spaces.Discrete(3)
     rng, space = np.random.default_rng(0), gymnasium.spaces.Box(-np.inf, np.inf, (30,))
     small = {"hidden": [8], "batch_size": 8, "updates_per_step": 0.05, "discount": 0.5, "replay_size": 1_000}
     agent, observations = (

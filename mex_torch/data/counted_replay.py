@@ -55,12 +55,9 @@ class CountedReplay:
         return self.uses_leverage and self.episodic.applies
 
     @property
-    def optimism_rests(self) -> bool:
-        """Whether leverage is too weak to learn. Never under ps or ucb, whose D has other work to do."""
-        settings = self._settings
-        if not self.uses_leverage or settings.members > 1 or settings.prior_scale or settings.radius:
-            return False
-        return self.leverage.strength < settings.least_strength * min(1.0, settings.eta)
+    def leverage_is_negligible(self) -> bool:
+        least = self._settings.least_strength * min(1.0, self._settings.eta)
+        return self.uses_leverage and self.leverage.strength < least
 
     @property
     def follows_demonstrations(self) -> bool:

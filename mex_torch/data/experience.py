@@ -35,7 +35,6 @@ _SHARED = {
     "pairs",
     "annealing",
     "optimism_discount",
-    "optimism_rests",
     "start_observation",
     "start_forbidden",
 }
@@ -192,8 +191,6 @@ class Experience(CountedReplay):
         }
         if self.counts_within_episodes:
             fields["optimism_discount"] = np.float32(self._settings.episodic_discount)
-        if self.optimism_rests:
-            fields["optimism_rests"] = np.True_
         if self.follows_demonstrations:
             fields["is_imitated"] = slots < self.logged
         if path.shape[1] > 1:

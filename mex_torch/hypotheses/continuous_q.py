@@ -4,6 +4,7 @@ Q's targets and the actors' schedule follow TD3 (Fujimoto et al., arXiv 1802.094
 """
 
 import math
+from collections.abc import Iterator
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -81,6 +82,14 @@ class ContinuousQ(QFunction):
     def _pairs(self, observation: Tensor, action: Tensor) -> Tensor:
         """A critic's inputs. `action` may have a leading axis of members."""
         return torch.cat([observation.expand(*action.shape[:-1], -1), self._action_gain * action], dim=-1)
+
+    def sample(self, experience: Experience, count: int) -> Iterator[Batch]:
+        """A negligible D is switched off, if noise is left to explore and neither ps nor ucb needs it."""
+        config = self._settings
+        can_rest = config.action_noise and not (self.members or config.prior_scale or self.reference)
+        rests: Any = np.True_ if can_rest and experience.leverage_is_negligible else None
+        for batch in super().sample(experience, count):
+            yield batch._replace(optimism_rests=rests) if rests else batch
 
     def draw_noise(self, rng: np.random.Generator, batch_size: int) -> Noise:
         self._updates += 1
