@@ -54,8 +54,12 @@ def results_table(name: str, known: Records) -> str:
         for row, cells in table.cells.items()
     }
     columns = list(dict.fromkeys(column for cells in texts.values() for column in cells))
-    body = [[row, *(cells.get(column, "") for column in columns)] for row, cells in texts.items()]
-    return markdown([[table.heading, *columns], *body])
+    heading = [each[0].upper() + each[1:] for each in table.heading.split(", ")]
+    body = [
+        [*row.split(", ", len(heading) - 1), *(cells.get(column, "") for column in columns)]
+        for row, cells in texts.items()
+    ]
+    return markdown([heading + columns, *body])
 
 
 def headlines(known: Records) -> str:

@@ -280,18 +280,18 @@ _WINDY = {"gravity": -7.0, "enable_wind": True, "wind_power": 8.0}
 _WINDY_LANDER = partial(reaches, 200, "LunarLander-v3", 100_000, 2_000, env_kwargs=_WINDY)
 
 RECIPES = Table(
-    "Task, goal",
+    "Task, goal, recipe",
     {
         label: {"Steps": measure}
         for label, measure in {
-            "CartPole, 475, with `--envs 8`": partial(CARTPOLE, envs=8),
-            "Maze, 0.9, with five demonstrations": maze(False, measure=recipes.steps_after_demonstrations),
-            "Continuous maze, 0.9, with five demonstrations": maze(
+            "CartPole, 475, `--envs 8`": partial(CARTPOLE, envs=8),
+            "Maze, 0.9, five demonstrations": maze(False, measure=recipes.steps_after_demonstrations),
+            "Continuous maze, 0.9, five demonstrations": maze(
                 True, measure=recipes.steps_after_demonstrations
             ),
-            "Windy LunarLander, 200, with `--init`": _WINDY_LANDER(recipes.steps_to_fine_tune),
-            "Windy LunarLander, 200, from scratch": _WINDY_LANDER(),
-            "MinAtar Breakout, 10": reaches(
+            "Windy LunarLander, 200, `--init`": _WINDY_LANDER(recipes.steps_to_fine_tune),
+            "Windy LunarLander, 200, none": _WINDY_LANDER(),
+            "MinAtar Breakout, 10, none": reaches(
                 10, "envs.minatar_games:MinAtar/Breakout-v1", 500_000, 20_000, eval_episodes=100
             ),
         }.items()

@@ -12,7 +12,7 @@ Measure = Callable[[int], float | list[float]]  # from a seed to a figure, or to
 class Table:
     """Each cell is measured once for each seed."""
 
-    heading: str  # of the first column
+    heading: str  # of the rows' labels. Commas divide it, and each label, into columns
     cells: dict[str, dict[str, Measure]]  # by row and column
     seeds: int = 3
     more_seeds: dict[str, int] = field(default_factory=dict)  # for some rows, in place of `seeds`

@@ -1,4 +1,4 @@
-"""Defaults that follow the spaces. docs/usage.md lists them."""
+"""Defaults that follow the spaces. docs/objective.md gives the reasons."""
 
 from typing import Any
 

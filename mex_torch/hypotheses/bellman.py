@@ -91,7 +91,7 @@ def squared_average_error(errors: Tensor, group: Tensor, weights: Tensor | None 
 
 
 def leverage_value(q: Tensor, leverage: Tensor, batch: Batch, config: QConfig = _DEFAULTS) -> Tensor:
-    """`1/(4H) · Σ_data Σ_a u(s,a)·min(Q(s,a), bound)`. [members, batch, actions] → [members]."""
+    """`leverage_weight/H · Σ_data Σ_a u(s,a)·min(Q(s,a), bound)`. [members, batch, actions] → [members]."""
     weight = config.leverage_weight / batch.horizon * batch.data_size / len(leverage)
     return weight * (leverage * q.clamp(max=batch.bound)).sum(dim=(1, 2))
 
@@ -102,7 +102,7 @@ def literal_value(start_value: Tensor, batch: Batch) -> Tensor:
 
 
 def authors_value(greedy_value: Tensor, q: Tensor, batch: Batch, config: QConfig = _DEFAULTS) -> Tensor:
-    """`0.005 · Σ_data [Q(s,π(s)) − logsumexp Q(s,·)]`. [members, batch(, actions)] → [members].
+    """`authors_weight · Σ_data [Q(s,π(s)) − logsumexp Q(s,·)]`. [members, batch(, actions)] → [members].
 
     The authors work in the env's reward units, so this does too, and then rescales as L is rescaled.
     """

@@ -1,4 +1,4 @@
-"""The constants that affect learning, in a config for each part of the learner. Every run saves them.
+"""The tuned constants, in a config for each part of the learner. Every run saves them.
 
 docs/objective.md, exploration.md, model-based.md, memory.md and rules.md define the terms that they use.
 """
@@ -293,7 +293,7 @@ class LatentConfig(Section):
     """constants of pomdp and psr"""
 
     latent_members: PositiveCount = _is(8, "optimistic models in the population, with as many plain ones")
-    latent_value_weight: Weight = _is(1.5, "V's weight, divided by the root of the episodes so far")
+    latent_value_weight: Weight = _is(1.5, "V's weight is this times the root of the episodes so far")
     latent_temperature: Positive = _is(0.5, "the temperature of the soft plan whose gradient is followed")
     latent_delta: Annotated[float, Field(gt=0, lt=1)] = _is(0.05, "the delta of beta = log(data / delta)")
     latent_points: PositiveCount = _is(32, "beliefs at each step of a plan")

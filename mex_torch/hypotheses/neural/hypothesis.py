@@ -145,7 +145,7 @@ class NeuralModel(Hypothesis):
         return batch.data_size * self.model(batch).kl_to_plain() / radius
 
     def _leverage_value(self, probes: Forecast, leverage: Tensor) -> Tensor:
-        """`1/8 · Σ_data Σ_a u(s,a)·min(Q_f(s,a), bound)`, estimated from `probes`."""
+        """`model_value_weight · Σ_data Σ_a u(s,a)·min(Q_f(s,a), bound)`, estimated from `probes`."""
         batch, config = probes.batch, self._settings
         actions = (
             self._actions.size
