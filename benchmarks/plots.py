@@ -10,8 +10,8 @@ from matplotlib.figure import Figure
 from page import of_cell
 from records import Record, Records
 from regret import CURVE_POINTS
+from scoring import allowed_sea_episodes
 from suites import TABLES
-from tasks import allowed_sea_episodes
 
 _RULE_COLOURS = {"mex": "tab:blue", "ps": "tab:orange", "ucb": "tab:green", "e2d": "tab:purple"}
 

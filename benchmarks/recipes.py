@@ -8,7 +8,7 @@ from typing import Any
 
 import gymnasium
 import numpy as np
-from tasks import steps_to_goal
+from scoring import steps_to_goal
 
 import mex_torch
 from mex_torch.envs.maze import LAYOUT

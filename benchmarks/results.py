@@ -75,11 +75,14 @@ def main() -> int:
     if unknown := [text for text in arguments.only if not any(text in str(run) for run in runs)]:
         parser.error(f"No run has {unknown[0]!r} in its name. --list --again names them all.")
     chosen = dict.fromkeys(run for text in arguments.only for run in runs if text in str(run))
-    known = {run: known[run] for run in runs if run in known and not (arguments.again and run in chosen)}
-    missing = [run for run in chosen if run not in known]
+    if stray := known.keys() - set(runs):
+        parser.error(f"{CSV} has a run that no table has, {min(stray)}. Rename or delete its line.")
+    missing = [run for run in chosen if arguments.again or run not in known]
     if arguments.list:
         print(*missing, sep="\n")
         return 0
+
+    known = {run: record for run, record in known.items() if run not in missing}
 
     # The workers inherit these. They import envs/ from the repository's root, and render nothing.
     os.environ |= {"OMP_NUM_THREADS": "1", "MUJOCO_GL": "disable"}
@@ -97,4 +100,7 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    try:
+        sys.exit(main())
+    except KeyboardInterrupt:
+        sys.exit("Stopped. The runs that had ended are saved. Go on with the same command, less any --again.")

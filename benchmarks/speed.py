@@ -7,7 +7,7 @@ from typing import Any
 
 import gymnasium
 import torch
-from tasks import train
+from scoring import train
 
 _WARM_UP = 200
 

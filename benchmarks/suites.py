@@ -11,9 +11,9 @@ from typing import Any
 import finite_classes
 import recipes
 import regret
+import scoring
 import speed
 import tabular_baselines
-import tasks
 from table import Measure, Table
 
 Methods = dict[str, dict[str, Any]]  # settings, by label
@@ -36,11 +36,11 @@ def grid(rows: dict[str, Measure], methods: Methods) -> dict[str, dict[str, Meas
 
 
 def returns(env: str, steps: int, **settings: Any) -> Measure:
-    return partial(tasks.final_return, env=env, steps=steps, **settings)
+    return partial(scoring.final_return, env=env, steps=steps, **settings)
 
 
 def reaches(
-    goal: float, env: str, steps: int, every: int, measure: Callable = tasks.steps_to_goal, **settings: Any
+    goal: float, env: str, steps: int, every: int, measure: Callable = scoring.steps_to_goal, **settings: Any
 ) -> Measure:
     return partial(measure, env=env, goal=goal, steps=steps, eval_every=every, **settings)
 
@@ -60,7 +60,7 @@ def maze(continuous: bool, steps: int = 40_000, **settings: Any) -> Measure:
 
 
 def sea(size: int, **settings: Any) -> Measure:
-    return partial(tasks.episodes_to_solve_sea, size=size, **settings)
+    return partial(scoring.episodes_to_solve_sea, size=size, **settings)
 
 
 def published(text: dict[str, str]) -> dict[str, dict[str, str]]:
@@ -179,7 +179,7 @@ SPARSE_RETURNS = Table(
     "Task, steps",
     grid(
         {
-            "Noisy DeepSea 10, 10k": tasks.noisy_sea_return,
+            "Noisy DeepSea 10, 10k": scoring.noisy_sea_return,
             "cartpole-swingup_sparse, 100k": dm_control("cartpole-swingup_sparse", 100_000),
             "cartpole-swingup_sparse with an action cost, 300k": dm_control(
                 "cartpole-swingup_sparse", 300_000, "ActionCost(0.2)"
@@ -248,7 +248,7 @@ RECURRENT = Table(
     "Task, steps",
     grid(
         {
-            "T-maze of length 20, 50k": tasks.share_of_right_turns,
+            "T-maze of length 20, 50k": scoring.share_of_right_turns,
             "CartPole without velocities, 50k": returns(
                 "CartPole-v1", 50_000, wrappers=[_WRAPPERS + "HideFeatures([1, 3])"]
             ),
@@ -264,9 +264,9 @@ LATENT = Table(
     "Task",
     grid(
         {
-            "Tiger, horizon 4": partial(tasks.share_of_optimum, env="mex/Tiger-v0", horizon=4),
-            "Lock, horizon 6": partial(tasks.share_of_optimum, env="mex/Lock-v0", horizon=6),
-            "Lock, horizon 10: episodes until it opens": tasks.episodes_to_open_lock,
+            "Tiger, horizon 4": partial(scoring.share_of_optimum, env="mex/Tiger-v0", horizon=4),
+            "Lock, horizon 6": partial(scoring.share_of_optimum, env="mex/Lock-v0", horizon=6),
+            "Lock, horizon 10: episodes until it opens": scoring.episodes_to_open_lock,
         },
         {
             "`mex-pomdp`": {"agent": "mex-pomdp"},
