@@ -86,7 +86,7 @@ CLASSIC = Table(
         },
         BESIDE_NO_OPTIMISM,
     ),
-    more_seeds={"CartPole, 50k": 20, "LunarLander, 100k": 5},
+    own_seeds={"CartPole, 50k": range(501, 521), "LunarLander, 100k": range(501, 506)},
     beside=published(
         {
             "Acrobot, 50k": "DQN −76.6 at 100k",
@@ -104,6 +104,7 @@ LOCOMOTION = Table(
         | {task: dm_control(task, 100_000) for task in ("walker-walk", "cheetah-run")},
         BESIDE_NO_OPTIMISM,
     ),
+    own_seeds={"HalfCheetah": range(504, 507)},
     beside={
         row: dict(zip(("SAC", "MR.Q", "Best published"), figures, strict=True))
         for row, figures in {
@@ -172,7 +173,7 @@ SPARSE_STEPS = Table(
         },
         BESIDE_EPSILON_GREEDY,
     ),
-    more_seeds={"MountainCarContinuous, 90, 10k": 20},
+    own_seeds={"MountainCarContinuous, 90, 10k": range(501, 521)},
 )
 
 SPARSE_RETURNS = Table(
@@ -189,7 +190,7 @@ SPARSE_RETURNS = Table(
         },
         BESIDE_EPSILON_GREEDY,
     ),
-    more_seeds={"Noisy DeepSea 10, 10k": 10},
+    own_seeds={"Noisy DeepSea 10, 10k": range(501, 511)},
     beside=published(
         {
             "cartpole-swingup_sparse, 100k": "SAC 0 to 266, MR.Q 287 and BRO 797 at 100k",
@@ -337,7 +338,7 @@ FINITE_REGRET = Table(
         },
         _RULES | {"`mex`, η = ∞": NO_OPTIMISM},
     ),
-    seeds=10,
+    seeds=range(501, 511),
 )
 
 E2D = Table(
@@ -349,7 +350,7 @@ E2D = Table(
         },
         _RULES | {"`e2d`": {"rule": "e2d"}},
     ),
-    seeds=10,
+    seeds=range(501, 511),
 )
 
 _DIMENSIONS = (2, 4, 8, 16)

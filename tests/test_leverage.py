@@ -75,6 +75,9 @@ def test_cells_too_wide_to_be_neighbourhoods_count_for_little():
     [
         (True, "dense", {}, True),
         (False, "dense", {}, False),
+        (True, "dense", {"guiding_horizons": 1_000}, True),
+        (True, "occasional", {"guiding_horizons": 1_000}, False),
+        (True, "occasional", {}, True),
         (True, "none", {}, False),
         (True, "dense", {"action_noise": 0}, False),
         (True, "dense", {"least_strength": 0}, False),
@@ -91,11 +94,11 @@ def test_optimism_rests_once_rewards_guide_in_many_dimensions(is_continuous, rew
     )
     actions.seed(0)
     for observation, following in pairwise(observations):
-        paid = observation[0] if reward == "dense" else 0
+        paid = {"dense": observation[0], "occasional": float(observation[0] > 0.5), "none": 0}[reward]
         agent.observe(observation, actions.sample(), paid, following, False, False)
     values = agent.values(observations[:20])
     assert (abs(values.optimism).max() < 1e-6) == rests
-    assert values.value.any() == (reward == "dense")
+    assert values.value.any() == (reward != "none")
 
 
 def test_balls_cover_every_point_and_keep_apart():

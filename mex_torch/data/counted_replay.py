@@ -56,8 +56,9 @@ class CountedReplay:
 
     @property
     def leverage_is_negligible(self) -> bool:
-        least = self._settings.least_strength * min(1.0, self._settings.eta)
-        return self.uses_leverage and self.leverage.strength < least
+        """Dense rewards leave no need for a search, so then only the cells' resolution counts."""
+        strength = self.leverage.resolution if self.guidance.is_dense else self.leverage.strength
+        return self.uses_leverage and strength < self._settings.least_strength * min(1.0, self._settings.eta)
 
     @property
     def follows_demonstrations(self) -> bool:

@@ -43,6 +43,11 @@ class Guidance:
         return self.are_few and self.steps < self._replay.added / 2
 
     @property
+    def is_dense(self) -> bool:
+        """Whether nearly every step is guided."""
+        return self.steps >= self._config.dense_share * self._replay.added
+
+    @property
     def are_few(self) -> bool:
         return self.steps < self._config.scarce_horizons * self.horizon
 

@@ -106,6 +106,7 @@ class DataConfig(Section):
     cell_radius: Positive = _is(0.14, "the radius of a neighbourhood, as a share of the data's spread")
     resolution_power: Weight = _is(3.0, "how fast optimism weakens as balls grow wider than a neighbourhood")
     least_strength: Share = _is(0.05, "with continuous actions, optimism is switched off below this strength")
+    dense_share: Share = _is(0.9, "rewards count as dense if this share of all steps is guided")
     guiding_horizons: Positive = _is(
         10.0, "horizons of guided steps, after which the need for optimism has halved"
     )
