@@ -86,7 +86,7 @@ CLASSIC = Table(
         },
         BESIDE_NO_OPTIMISM,
     ),
-    own_seeds={"CartPole, 50k": range(501, 521), "LunarLander, 100k": range(501, 506)},
+    own_seeds={"CartPole, 50k": range(501, 521), "LunarLander, 100k": range(506, 511)},
     beside=published(
         {
             "Acrobot, 50k": "DQN −76.6 at 100k",

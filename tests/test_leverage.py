@@ -98,6 +98,9 @@ def test_optimism_rests_once_rewards_guide_in_many_dimensions(is_continuous, rew
         agent.observe(observation, actions.sample(), paid, following, False, False)
     values = agent.values(observations[:20])
     assert (abs(values.optimism).max() < 1e-6) == rests
+    if not is_continuous:  # its D stays on, and plays one episode of eight instead of four
+        schedule = agent.learner._schedule
+        assert [schedule.is_plain_episode(stream) for stream in range(8)].count(False) == 1
     assert values.value.any() == (reward != "none")
 
 

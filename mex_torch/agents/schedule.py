@@ -72,7 +72,8 @@ class Schedule:
             return False
         turn, place = divmod(self._episodes.get(stream, 0) + stream, every)
         rest = math.isqrt(experience.leverage.episodes_without_news // self._settings.optimism_patience)
-        rest += self._settings.demonstration_rest * experience.follows_demonstrations
+        if experience.follows_demonstrations or experience.leverage_is_negligible:
+            rest += self._settings.optimism_rest
         return place == every - 1 or turn % (1 + rest) > 0
 
     def state_dict(self) -> State:

@@ -56,9 +56,13 @@ class CountedReplay:
 
     @property
     def leverage_is_negligible(self) -> bool:
-        """Dense rewards leave no need for a search, so then only the cells' resolution counts."""
+        """Never under ps or ucb, whose D also holds a random draw or a constraint."""
+        settings = self._settings
+        if not self.uses_leverage or settings.members > 1 or settings.prior_scale or settings.radius:
+            return False
+        # Dense rewards leave no need for a search, so then only the cells' resolution counts.
         strength = self.leverage.resolution if self.guidance.is_dense else self.leverage.strength
-        return self.uses_leverage and strength < self._settings.least_strength * min(1.0, self._settings.eta)
+        return strength < settings.least_strength * min(1.0, settings.eta)
 
     @property
     def follows_demonstrations(self) -> bool:

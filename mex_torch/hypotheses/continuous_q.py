@@ -84,10 +84,8 @@ class ContinuousQ(QFunction):
         return torch.cat([observation.expand(*action.shape[:-1], -1), self._action_gain * action], dim=-1)
 
     def sample(self, experience: Experience, count: int) -> Iterator[Batch]:
-        """A negligible D is switched off, if noise is left to explore and neither ps nor ucb needs it."""
-        config = self._settings
-        can_rest = config.action_noise and not (self.members or config.prior_scale or self.reference)
-        rests: Any = np.True_ if can_rest and experience.leverage_is_negligible else None
+        """A negligible D is switched off, if action noise is left to explore."""
+        rests: Any = np.True_ if self._settings.action_noise and experience.leverage_is_negligible else None
         for batch in super().sample(experience, count):
             yield batch._replace(optimism_rests=rests) if rests else batch
 

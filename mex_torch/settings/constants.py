@@ -45,8 +45,8 @@ class DataConfig(Section):
     data_updates: Natural = _is(10, "with --data: extra updates for each logged transition")
     data_most_updates: Natural = _is(20_000, "with --data: the most extra updates in all")
     data_update_rate: PositiveCount = _is(20, "with --data: extra updates at each of the run's first steps")
-    demonstration_rest: Natural = _is(
-        3, "after demonstrations: optimistic episodes skipped for each one played"
+    optimism_rest: Natural = _is(
+        3, "optimistic episodes skipped for each one played, if it is weak or after demonstrations"
     )
     recent_steps: PositiveCount = _is(1_000, "how many of the latest transitions count as recent")
     recent_share: Annotated[float, Field(ge=0, le=0.5)] = _is(
@@ -105,7 +105,9 @@ class DataConfig(Section):
     )
     cell_radius: Positive = _is(0.14, "the radius of a neighbourhood, as a share of the data's spread")
     resolution_power: Weight = _is(3.0, "how fast optimism weakens as balls grow wider than a neighbourhood")
-    least_strength: Share = _is(0.05, "with continuous actions, optimism is switched off below this strength")
+    least_strength: Share = _is(
+        0.05, "below this strength, optimism plays less, or with action noise is switched off"
+    )
     dense_share: Share = _is(0.9, "rewards count as dense if this share of all steps is guided")
     guiding_horizons: Positive = _is(
         10.0, "horizons of guided steps, after which the need for optimism has halved"
