@@ -30,7 +30,7 @@ def _band(axes: Axes, x: Any, by_seed: np.ndarray, label: str, **look: Any) -> N
 
 def _deep_sea(known: Records) -> Figure:
     """Methods that solve no sea share one line, at the episodes that they were allowed."""
-    figure = Figure((8, 3.2), layout="constrained")
+    figure = Figure((9, 3.2), layout="constrained")
     axes, cells = figure.subplots(), TABLES["deep-sea"].cells
     sizes, failed = [int(row) for row in cells if row.isdigit()], []
     for method in cells[str(sizes[0])]:
@@ -39,7 +39,7 @@ def _deep_sea(known: Records) -> Figure:
         if any(math.isfinite(each) for cell in figures.values() for each in cell):
             _band(axes, list(figures), np.array(list(figures.values())).T, method, marker="o")
         elif figures:
-            failed.append(method.replace("`", ""))
+            failed.append(f"{method.replace('`', '')} (run to size {max(figures)})")
     allowed = [allowed_sea_episodes(size) for size in sizes]
     axes.plot(
         sizes, allowed, ":", color="grey", label="\n  ".join(["Episodes allowed. Never solved by:", *failed])
