@@ -65,14 +65,17 @@ def results_table(name: str, known: Records) -> str:
 def headlines(known: Records) -> str:
     """The README's table."""
 
-    def of(table: str, *rows: str, column: int) -> str:
-        cells = [of_cell(known, table, row, [*TABLES[table].cells[row]][column]) for row in rows]
+    def of(table: str, *rows: str, column: str) -> str:
+        cells = [of_cell(known, table, row, column) for row in rows]
         if not all(cells):
             return _MISSING
         return " / ".join(number(median(each.figure for each in cell)) for cell in cells)
 
     def pair(table: str, *rows: str) -> list[str]:
-        return [of(table, *rows, column=column) for column in (0, 1)]
+        """The default, which is every row's first cell, and the same without optimism."""
+        columns = list(TABLES[table].cells[rows[0]])
+        plain = next(each for each in columns if "--eta inf" in each)
+        return [of(table, *rows, column=column) for column in (columns[0], plain)]
 
     def published(table: str, *rows: str, column: str = "Published") -> str:
         return " / ".join(TABLES[table].beside[row][column] for row in rows)
@@ -102,12 +105,13 @@ def headlines(known: Records) -> str:
             [
                 "DeepSea 30: episodes until solved",
                 *pair("deep-sea", "30"),
-                "bootstrapped DQN " + of("deep-sea", "30", column=4),
+                "bootstrapped DQN " + of("deep-sea", "30", column="Bootstrapped DQN"),
             ],
             [
                 "CartPole: steps a second on one core",
                 *pair("speed", timed),
-                f"SBX {of('speed', timed, column=4)}; Stable-Baselines3 {of('speed', timed, column=5)}",
+                f"SBX {of('speed', timed, column='SBX, bursts of 64')}; "
+                f"Stable-Baselines3 {of('speed', timed, column='Stable-Baselines3')}",
             ],
         ]
     )

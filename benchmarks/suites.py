@@ -14,9 +14,7 @@ import regret
 import scoring
 import speed
 import tabular_baselines
-from table import Measure, Table
-
-Methods = dict[str, dict[str, Any]]  # settings, by label
+from table import Measure, Methods, Table, each, grid, published
 
 NO_OPTIMISM = {"eta": math.inf}
 EPSILON_GREEDY = {"eta": math.inf, "dither": 0.1}
@@ -25,14 +23,6 @@ BESIDE_EPSILON_GREEDY: Methods = {"Default": {}, "`--eta inf --dither 0.1`": EPS
 
 _WRAPPERS = "mex_torch.envs.wrappers:"
 _IRRELEVANT = {"wrappers": [_WRAPPERS + "AddIrrelevantFeatures"]}
-
-
-def each(task: Measure, methods: Methods) -> dict[str, Measure]:
-    return {label: partial(task, **settings) for label, settings in methods.items()}
-
-
-def grid(rows: dict[str, Measure], methods: Methods) -> dict[str, dict[str, Measure]]:
-    return {label: each(task, methods) for label, task in rows.items()}
 
 
 def returns(env: str, steps: int, **settings: Any) -> Measure:
@@ -61,10 +51,6 @@ def maze(continuous: bool, steps: int = 40_000, **settings: Any) -> Measure:
 
 def sea(size: int, **settings: Any) -> Measure:
     return partial(scoring.episodes_to_solve_sea, size=size, **settings)
-
-
-def published(text: dict[str, str]) -> dict[str, dict[str, str]]:
-    return {row: {"Published": figure} for row, figure in text.items()}
 
 
 CAR = reaches(90, "MountainCarContinuous-v0", 10_000, 1_000)

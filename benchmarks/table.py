@@ -2,8 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
 Measure = Callable[[int], float | list[float]]  # from a seed to a figure, or to a curve that ends in it
+Methods = dict[str, dict[str, Any]]  # settings, by label
 
 
 @dataclass(frozen=True)
@@ -20,3 +23,15 @@ class Table:
 
     def seeds_of(self, row: str) -> range:
         return self.own_seeds.get(row, self.seeds)
+
+
+def each(task: Measure, methods: Methods) -> dict[str, Measure]:
+    return {label: partial(task, **settings) for label, settings in methods.items()}
+
+
+def grid(rows: dict[str, Measure], methods: Methods) -> dict[str, dict[str, Measure]]:
+    return {label: each(task, methods) for label, task in rows.items()}
+
+
+def published(text: dict[str, str]) -> dict[str, dict[str, str]]:
+    return {row: {"Published": figure} for row, figure in text.items()}

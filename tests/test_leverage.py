@@ -71,7 +71,7 @@ def test_cells_too_wide_to_be_neighbourhoods_count_for_little():
 
 
 @pytest.mark.parametrize(
-    ("is_continuous", "reward", "settings", "rests"),
+    ("is_continuous", "reward", "settings", "is_off"),
     [
         (True, "dense", {}, True),
         (False, "dense", {}, False),
@@ -84,7 +84,7 @@ def test_cells_too_wide_to_be_neighbourhoods_count_for_little():
         (True, "dense", {"eta": 0.01}, False),
     ],
 )
-def test_optimism_rests_once_rewards_guide_in_many_dimensions(is_continuous, reward, settings, rests):
+def test_optimism_is_off_once_rewards_guide_in_many_dimensions(is_continuous, reward, settings, is_off):
     actions = gymnasium.spaces.Box(-1, 1, (1,)) if is_continuous else gymnasium.spaces.Discrete(3)
     rng, space = np.random.default_rng(0), gymnasium.spaces.Box(-np.inf, np.inf, (30,))
     small = {"hidden": [8], "batch_size": 8, "updates_per_step": 0.05, "discount": 0.5, "replay_size": 1_000}
@@ -97,7 +97,7 @@ def test_optimism_rests_once_rewards_guide_in_many_dimensions(is_continuous, rew
         paid = {"dense": observation[0], "occasional": float(observation[0] > 0.5), "none": 0}[reward]
         agent.observe(observation, actions.sample(), paid, following, False, False)
     values = agent.values(observations[:20])
-    assert (abs(values.optimism).max() < 1e-6) == rests
+    assert (abs(values.optimism).max() < 1e-6) == is_off
     if not is_continuous:  # its D stays on, and plays one episode of eight instead of four
         schedule = agent.learner._schedule
         assert [schedule.is_plain_episode(stream) for stream in range(8)].count(False) == 1

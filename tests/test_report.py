@@ -11,6 +11,7 @@ from helpers import episodes, raw_points, resume
 from markdown_it import MarkdownIt
 from PIL import Image
 from scipy import stats
+from tasks import OneStep
 
 from mex_torch.cli import main
 from mex_torch.report import curves
@@ -96,6 +97,19 @@ def test_envs_from_python_are_not_pooled_and_an_extension_that_was_cut_off_is_le
     with pytest.raises(ZeroDivisionError):
         resume(run.run_dir, env=gymnasium.make(name), steps=50, callbacks=lambda event: 1 / 0)
     assert "has not finished again" in collect(tmp_path)[1][run.run_dir]
+
+
+def test_variants_of_an_env_class_are_separate_tasks_but_its_seeds_are_not(train, tmp_path):
+    class Paid(OneStep):
+        def __init__(self, pay, walls, seed, size=3):
+            super().__init__(reward=lambda action: pay)
+            self._pay, self.walls, self.seed, self.size = pay, np.array(walls), seed, size
+
+    for seed, (pay, walls) in enumerate([(1, [0]), (1, [0]), (5, [0]), (5, [1])]):
+        train(Paid(pay, walls, seed), steps=2, eval_episodes=1, seed=seed)
+    tasks = collect(tmp_path)[0]
+    found = [(task.split()[-2], [run.final_return for run in each["mex-mf"]]) for task, each in tasks.items()]
+    assert found == [("pay=1", [1, 1]), ("pay=5", [5]), ("pay=5", [5])]
 
 
 def test_a_training_curve_averages_each_stretch(tmp_path):

@@ -71,10 +71,12 @@ class Schedule:
         if not (every and experience.robust_scale.has_gained):
             return False
         turn, place = divmod(self._episodes.get(stream, 0) + stream, every)
+        if place == every - 1:
+            return True
         rest = math.isqrt(experience.leverage.episodes_without_news // self._settings.optimism_patience)
         if experience.follows_demonstrations or experience.leverage_is_negligible:
             rest += self._settings.optimism_rest
-        return place == every - 1 or turn % (1 + rest) > 0
+        return turn % (1 + rest) > 0
 
     def state_dict(self) -> State:
         return {"search_updates": self._search_updates, "episodes": self._episodes}

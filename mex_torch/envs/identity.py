@@ -4,6 +4,7 @@ The env's code is no part of it, so that a run can go on once a bug in that is f
 """
 
 import hashlib
+import inspect
 import os
 import sys
 from abc import ABC
@@ -16,9 +17,10 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from mex_torch.envs.attributes import attributes
 from mex_torch.envs.importing import wrapper_arguments
 from mex_torch.envs.known import time_limit
-from mex_torch.envs.plain_data import Encoder, NotPlain
+from mex_torch.envs.plain_data import SCALARS, Encoder, NotPlain, TooBig
 from mex_torch.envs.registry import MODEL_FILES, find_spec, takes_horizon
 from mex_torch.envs.sampled import POMDPEnv
 from mex_torch.errors import MexError
@@ -31,6 +33,7 @@ Identity = dict[str, Any]  # each key is a phrase for messages
 TIME_LIMIT, CLASSES = "time limit", "class"
 
 _DIGEST_LENGTH = 16
+_MOST_ITEMS = 2**17  # in an argument that is compared
 _NOT_OF_THE_TASK = {"render_mode", "disable_env_checker", "max_episode_steps"}
 _ALWAYS_INPUTS = (*MODEL_FILES, ".xml")  # MuJoCo reads its models in native code
 _WATCHED: dict[Path, set[str]] = {}  # how each file has been opened
@@ -102,6 +105,24 @@ def env_identity(env: gymnasium.Env, from_python: bool) -> Identity:
         # In single precision, so that another machine's rounding does not show.
         identity["model"] = _digest(*(each.astype(np.float32).tobytes() for each in (model.first, *tables)))
     return identity
+
+
+def kept_arguments(env: gymnasium.Env) -> dict[str, str]:
+    """Those of its constructor that an env with no id keeps as plain attributes, under the same names.
+
+    They tell its variants apart in a report. They are no part of its identity, since it may change them.
+    """
+    core, kept = env.unwrapped, {}
+    if core.spec:
+        return {}
+    values = {str(name).lstrip("_"): value for name, value in attributes(core).items()}
+    for name in inspect.signature(type(core).__init__).parameters:
+        if name in values and name not in _NOT_OF_THE_TASK and "seed" not in name:
+            with suppress(NotPlain, TooBig):
+                encoded = repr(Encoder().encode(values[name], _MOST_ITEMS))
+                is_short = type(values[name]) in SCALARS and len(encoded) <= _DIGEST_LENGTH
+                kept[name] = encoded if is_short else _digest(encoded.encode())[:8]
+    return kept
 
 
 def difference(stored: Identity, now: Identity) -> str | None:

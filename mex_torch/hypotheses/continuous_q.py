@@ -85,9 +85,9 @@ class ContinuousQ(QFunction):
 
     def sample(self, experience: Experience, count: int) -> Iterator[Batch]:
         """A negligible D is switched off, if action noise is left to explore."""
-        rests: Any = np.True_ if self._settings.action_noise and experience.leverage_is_negligible else None
+        is_off: Any = np.bool_(self._settings.action_noise and experience.leverage_is_negligible)
         for batch in super().sample(experience, count):
-            yield batch._replace(optimism_rests=rests) if rests else batch
+            yield batch._replace(optimism_is_off=is_off) if is_off else batch
 
     def draw_noise(self, rng: np.random.Generator, batch_size: int) -> Noise:
         self._updates += 1

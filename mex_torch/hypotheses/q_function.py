@@ -92,7 +92,7 @@ class QFunction(Hypothesis):
         return chain(self.online.parameters(), self.optimism.parameters() if self.has_optimism else ())
 
     def _learns_optimism(self, batch: Batch) -> bool:
-        return self.has_optimism and batch.optimism_rests is None
+        return self.has_optimism and batch.optimism_is_off is None
 
     def terms(self, batch: Batch) -> Terms:
         fit = self._fit(batch)

@@ -3,7 +3,7 @@
 import hashlib
 import math
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -44,6 +44,7 @@ class Result(NamedTuple):
     episodes: np.ndarray  # [episodes, 2]: the step at which each ended, and its return
     total_regret: np.ndarray | None  # [episodes]
     identity: Identity
+    arguments: dict[str, str]  # of an env from Python that has no id
     cut_short: int  # episodes of the final evaluation
     cut_at: int
     has_cut_curve: bool  # whether any evaluation had episodes cut short
@@ -108,17 +109,24 @@ def labelled(tasks: Tasks, labels: dict[str, str]) -> Tasks:
 
 
 def _told_apart(by_name: dict[str, list[Result]]) -> dict[str, list[Result]]:
-    """Runs with the same settings are of different tasks if their files or limits differ."""
+    """Runs with the same settings are of different tasks if their files, limits or envs' arguments differ."""
     tasks = defaultdict(list)
     for name, runs in by_name.items():
         limits = {repr(run.identity[TIME_LIMIT]) for run in runs if TIME_LIMIT in run.identity}
         is_cut, has_versions = any(run.cut_short for run in runs), len(set(map(_version, runs))) > 1
+        varied = _varied_arguments(runs)
         for run in runs:
-            marks = [f"time_limit={run.identity.get(TIME_LIMIT, 'unknown')}"] if len(limits) > 1 else []
+            marks = [f"{each}={run.arguments.get(each, 'unknown')}" for each in varied]
+            marks += [f"time_limit={run.identity.get(TIME_LIMIT, 'unknown')}"] if len(limits) > 1 else []
             marks += [f"version={_version(run)}"] if has_versions else []
             marks += [f"eval_max_steps={run.cut_at}"] if is_cut else []  # it sets the scale of their returns
             tasks[printable(" ".join([name, *marks]))].append(run)
     return tasks
+
+
+def _varied_arguments(runs: list[Result]) -> list[str]:
+    pairs = {pair for run in runs for pair in run.arguments.items()}
+    return sorted(name for name, values in Counter(name for name, _ in pairs).items() if values > 1)
 
 
 def _version(run: Result) -> str:
@@ -172,10 +180,11 @@ def _read(path: Path) -> Result:
         raise MexError("It has not been evaluated. Resume it with --eval-episodes auto.")
     steps, final, seconds = summary["steps"], summary["eval_return"], summary.get("seconds", 0)
     count, cut_short = summary.get("episodes", 0), summary["eval_cut_short"]
-    info = summary["eval_info"]
+    info, arguments = summary["eval_info"], summary.get("env_arguments", {})
     numbers = final, seconds, *(info.values() if isinstance(info, dict) else [None])
     are_numbers = all(isinstance(each, int | float) and math.isfinite(each) for each in numbers)
-    if not (all(isinstance(each, int) for each in (steps, count, cut_short)) and steps > 0 and are_numbers):
+    are_counts = all(isinstance(each, int) for each in (steps, count, cut_short)) and steps > 0
+    if not (are_counts and are_numbers and isinstance(arguments, dict)):
         raise MexError("Its summary.json is damaged. Delete that, and resume the run to write it again.")
     episodes = folder.episodes.read(("step", "return"), at_least=count)
     asked = summary["steps_asked"], summary["goal"]
@@ -197,6 +206,7 @@ def _read(path: Path) -> Result:
         episodes=episodes,
         total_regret=folder.regret.read(("total_regret",), at_least=count)[:, 0] if is_measured else None,
         identity=summary["task"],
+        arguments={name: str(value) for name, value in arguments.items()},
         cut_short=cut_short,
         cut_at=summary["eval_cut_at"],
         has_cut_curve=bool(cut_short) or any(cut for _, _, cut in evaluations),

@@ -11,7 +11,14 @@ from gymnasium.wrappers import TimeLimit
 from mex_torch.agents.table import declarations
 from mex_torch.envs import api, randomness
 from mex_torch.envs.carried_state import CarriedState
-from mex_torch.envs.identity import Identity, TaskFiles, check_same_task, env_identity, registered_identity
+from mex_torch.envs.identity import (
+    Identity,
+    TaskFiles,
+    check_same_task,
+    env_identity,
+    kept_arguments,
+    registered_identity,
+)
 from mex_torch.envs.layers import layers
 from mex_torch.envs.make import EnvSource, make_env
 from mex_torch.envs.vector import VectorView, maker_of_one
@@ -52,6 +59,7 @@ class Envs:
                 resources.callback(setattr, layer, "_max_episode_steps", limits[id(layer)])
         resources.callback(lambda: None if self.is_instance else self.training.close())
         self._identity = env_identity(self.training, from_python=not isinstance(source, str))
+        self.arguments = {} if isinstance(source, str) else kept_arguments(self.training)
         self.carried = CarriedState(self.training)
         self.copy: gymnasium.Env | None = None
         self.why_no_copy: str | None = None
