@@ -161,6 +161,29 @@ def test_a_return_stops_before_the_first_action_that_is_off_policy():
     assert (reward, discount, last) == ([31, 6, 1, 6], [0.125, 0.25, 0.5, 0.25], [2, 1, 0, 1])
 
 
+@pytest.mark.parametrize(("gap", "returns"), [(None, [11, 1, 1]), (0.05, [11, 11, 1])])
+def test_a_return_may_run_on_past_an_action_that_nearly_ties_with_the_best(gap, returns):
+    """The later actions are the best, one that is 0.04 behind it, and one that is 0.06 behind."""
+    q = DiscreteQ(1, 3, Settings(eta=math.inf, gap_widening=0, members=1, prior_scale=0), torch.Generator())
+    with torch.no_grad():
+        q.online.layers[-1][1].copy_(torch.tensor([0, -0.04, -0.06]))
+    ones = torch.ones(3, 1)
+    later = Later(torch.arange(3)[:, None], 10 * ones, ones[..., None], 0 * ones, ones > 0, None)
+    batch = bandit_batch([0] * 3, [1.0] * 3, [1.0] * 3)._replace(discount=torch.ones(3), later=later)
+    assert q._fit(batch._replace(trace_gap=gap and torch.tensor(gap))).surprise.tolist() == returns
+
+
+@pytest.mark.parametrize(
+    ("states", "reward", "has_gap"), [(10**9, 1.0, True), (3, 1.0, False), (10**9, 0.0, False)]
+)
+def test_it_does_so_only_where_rewards_are_dense_and_states_do_not_recur(states, reward, has_gap):
+    agent = Agent("mex-mf", spaces.Box(0, 1, (1,)), spaces.Discrete(2), warm_up_steps=100, hidden=[4])
+    for step, each in enumerate(np.random.default_rng(0).integers(states, size=(100, 2, 1)) / states):
+        agent.observe(each[0], step % 2, reward * (1 + step % 3), each[1], step % 7 == 0, False)
+    batch = next(agent.learner.hypothesis.sample(agent.learner.experience, 1))
+    assert (batch.trace_gap is not None) == has_gap
+
+
 @pytest.mark.parametrize("name", ["mex-mf", "mex-rnn", "ucb-mf"])
 @pytest.mark.parametrize("actions", [spaces.Discrete(2), spaces.Box(-1, 1, (1,))])
 def test_on_the_same_data_optimism_changes_nothing_in_the_saved_policy(name, actions):

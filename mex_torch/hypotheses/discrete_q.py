@@ -1,6 +1,7 @@
 """The model-free hypothesis for discrete actions: networks with an output for each action."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,16 @@ def _taken(by_action: Tensor, action: Tensor) -> Tensor:
     return by_action.gather(-1, action[:, None].expand(*by_action.shape[:-1], 1))[..., 0]
 
 
+def _is_on_policy(batch: Batch, outputs: Tensor, greedy: Tensor) -> Tensor | None:
+    """Of each later action. Q's `outputs` and `greedy` actions are at `bellman.next_observations`."""
+    if batch.later is None:
+        return None
+    if batch.trace_gap is None:
+        return batch.later.action == greedy[:, :-1]
+    outputs = outputs[:, :-1]
+    return outputs.amax(dim=-1) - outputs.gather(-1, batch.later.action[..., None])[..., 0] <= batch.trace_gap
+
+
 class DiscreteQ(QFunction):
     """Q is a double Q-network, which learns from multi-step returns."""
 
@@ -48,15 +59,21 @@ class DiscreteQ(QFunction):
     def _q(self, observation: Tensor, knee: Any) -> Tensor:
         return bellman.as_value(self._outputs(self.online, observation), knee)
 
+    def sample(self, experience: Experience, count: int) -> Iterator[Batch]:
+        """In dense tasks many actions nearly tie. Cutting returns at each would let overestimates grow."""
+        gap: Any = np.float32(self._settings.trace_gap)
+        has_ties = gap and experience.guidance.is_dense and not experience.leverage.is_exact
+        for batch in super().sample(experience, count):
+            yield batch._replace(trace_gap=gap) if has_ties else batch
+
     def _fit(self, batch: Batch) -> Fit:
         outputs = self._outputs(self.online, batch.observation)
         with torch.no_grad():
             following, forbidden = bellman.next_observations(batch)
             next_outputs = self._outputs(self.online, following)
-            greedy = _allowed(next_outputs, forbidden).argmax(dim=-1)
-            reward, discount, last = bellman.multi_step(
-                batch, batch.later and batch.later.action == greedy[:, :-1]
-            )
+            choices = _allowed(next_outputs, forbidden)
+            greedy = choices.argmax(dim=-1)
+            reward, discount, last = bellman.multi_step(batch, _is_on_policy(batch, choices, greedy))
             next_output = _taken(
                 self._outputs(self.target, bellman.at_step(following, last)), _taken(greedy, last)
             )

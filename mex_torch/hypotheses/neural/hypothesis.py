@@ -61,7 +61,11 @@ class NeuralModel(Hypothesis):
     own_settings = (
         "planning_steps",
         *ModelConfig.model_fields,
-        *(name for name in QFunction.own_settings if name not in ("return_steps", "trace_distance")),
+        *(
+            name
+            for name in QFunction.own_settings
+            if name not in ("return_steps", "trace_gap", "trace_distance")
+        ),
     )
 
     def __init__(self, spaces: Spaces, settings: Settings, generator: torch.Generator) -> None:
