@@ -14,7 +14,7 @@ _MISSING = "not yet run"
 
 def of_cell(known: Records, table: str, row: str, column: str) -> list[Record]:
     """Every seed's, or none while any is missing."""
-    runs = [Run(table, row, column, seed) for seed in TABLES[table].seeds_of(row)]
+    runs = [Run(table, row, column, seed) for seed in TABLES[table].seeds_of(row, column)]
     return [known[run] for run in runs] if all(run in known for run in runs) else []
 
 
@@ -31,6 +31,8 @@ def median_and_range(figures: list[float]) -> str:
     solved = [each for each in figures if math.isfinite(each)]
     if not solved:
         return f"0 of {len(figures)} solved"
+    if len(figures) == 1:
+        return f"**{number(figures[0])}** (one seed)"
     low, high = number(min(solved)), number(max(solved))
     notes = [f"{low} to {high}" if low != high else "every seed" if solved == figures else low]
     if solved != figures:
@@ -103,9 +105,9 @@ def headlines(known: Records) -> str:
                 published("sparse-returns", door),
             ],
             [
-                "DeepSea 30: episodes until solved",
-                *pair("deep-sea", "30"),
-                "bootstrapped DQN " + of("deep-sea", "30", column="Bootstrapped DQN"),
+                "DeepSea 20: episodes until solved",
+                *pair("deep-sea", "20"),
+                "bootstrapped DQN " + of("deep-sea", "20", column="Bootstrapped DQN"),
             ],
             [
                 "CartPole: steps a second on one core",

@@ -28,8 +28,7 @@ def all_runs() -> list[Run]:
         Run(name, row, column, seed)
         for name, table in TABLES.items()
         for row, cells in table.cells.items()
-        for seed in table.seeds_of(row)
-        for column in cells
+        for seed, column in sorted((seed, each) for each in cells for seed in table.seeds_of(row, each))
     ]
 
 

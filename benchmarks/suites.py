@@ -21,6 +21,7 @@ EPSILON_GREEDY = {"eta": math.inf, "dither": 0.1}
 BESIDE_NO_OPTIMISM: Methods = {"Default": {}, "`--eta inf`": NO_OPTIMISM}
 BESIDE_EPSILON_GREEDY: Methods = {"Default": {}, "`--eta inf --dither 0.1`": EPSILON_GREEDY}
 
+_ONE_SEED = range(501, 502)  # for a long run of a method that has failed easier tasks on every seed
 _WRAPPERS = "mex_torch.envs.wrappers:"
 _IRRELEVANT = {"wrappers": [_WRAPPERS + "AddIrrelevantFeatures"]}
 
@@ -72,7 +73,7 @@ CLASSIC = Table(
         },
         BESIDE_NO_OPTIMISM,
     ),
-    own_seeds={"CartPole, 50k": range(501, 521), "LunarLander, 100k": range(506, 511)},
+    own_seeds={"CartPole, 50k": range(501, 521), "LunarLander, 100k": range(511, 516)},
     beside=published(
         {
             "Acrobot, 50k": "DQN −76.6 at 100k",
@@ -128,7 +129,7 @@ _SEA_METHODS: dict[str, tuple[dict[str, Any], int]] = {  # with the deepest sea 
     "`mex-mf --eta inf --dither 0.1`": (EPSILON_GREEDY, 100),
     "`mex-mb`": ({"agent": "mex-mb"}, 30),
     "`mex-mb --eta inf`": ({"agent": "mex-mb"} | NO_OPTIMISM, 30),
-    "Bootstrapped DQN": ({"agent": "ps-mf", "members": 20} | NO_OPTIMISM, 30),
+    "Bootstrapped DQN": ({"agent": "ps-mf", "members": 20} | NO_OPTIMISM, 20),
     "Stable-Baselines3's DQN": ({"agent": "sb3-dqn"}, 20),
 }
 
@@ -142,6 +143,7 @@ DEEP_SEA = Table(
         {"20, as 32 random features": sea(20, features=32)},
         {label: _SEA_METHODS[label][0] for label in [*_SEA_METHODS][:2]},
     ),
+    own_seeds={("100", "`mex-mf --eta inf --dither 0.1`"): _ONE_SEED},
 )
 
 SPARSE_STEPS = Table(
@@ -176,7 +178,10 @@ SPARSE_RETURNS = Table(
         },
         BESIDE_EPSILON_GREEDY,
     ),
-    own_seeds={"Noisy DeepSea 10, 10k": range(501, 511)},
+    own_seeds={
+        "Noisy DeepSea 10, 10k": range(501, 511),
+        ("MiniGrid MultiRoom-N4-S5, 500k", "`--eta inf --dither 0.1`"): _ONE_SEED,
+    },
     beside=published(
         {
             "cartpole-swingup_sparse, 100k": "SAC 0 to 266, MR.Q 287 and BRO 797 at 100k",

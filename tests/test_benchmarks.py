@@ -34,6 +34,7 @@ def test_every_table_is_on_the_page(benchmarks):
     [
         ([3_377.1, 2_580.2, 3_199.9], "**3,200** (2,580 to 3,377)"),
         ([-0.001, -80.64, 0.951], "**0** (−80.6 to 0.95)"),
+        ([0.0], "**0** (one seed)"),
         ([500, 500], "**500** (every seed)"),
         ([2_000, math.inf, 4_000], "**4,000** (2,000 to 4,000; 2 of 3 solved)"),
         ([math.inf, 2_000, math.inf], "**unsolved** (2,000; 1 of 3 solved)"),

@@ -32,7 +32,6 @@ def summarise(
         "agent": settings.agent,
         "env": settings.env,
         "env_name": env.spec.id if env.spec else type(env).__qualname__,
-        "env_arguments": envs.arguments,
         "task": envs.task,
         "seed": settings.seed,
         "steps": steps,
