@@ -3,20 +3,30 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
-# What other libraries call our settings. The nearest spelling would mislead: --goal, for --gamma.
+_MOST_LISTED = 30
+
+# What other libraries call our settings and agents. The nearest spelling would mislead: --goal, for --gamma.
 _OUR_NAMES = {
     "algo": "agent",
     "buffer_size": "replay_size",
+    "callback": "callbacks",
     "env_id": "env",
     "epsilon": "dither",
     "gamma": "discount",
+    "gradient_steps": "updates_per_step",
+    "learning_starts": "warm_up_steps",
     "lr": "learning_rate",
     "n_envs": "envs",
     "num_envs": "envs",
     "net_arch": "hidden",
+    "policy_kwargs": "hidden",
+    "tau": "target_rate",
+    "tensorboard_log": "run_dir",
     "timesteps": "steps",
     "total_timesteps": "steps",
-}
+    "train_freq": "updates_per_step",
+    "verbose": "quiet",
+} | dict.fromkeys(("dqn", "sac", "td3", "mlppolicy", "cnnpolicy", "multiinputpolicy"), "mex_mf")
 
 
 class MexError(Exception):
@@ -37,9 +47,10 @@ class Diverged(MexError):
 
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> MexError:
     known = sorted(known)
-    ours = _OUR_NAMES.get(_plain(name))
+    ours = _OUR_NAMES.get(_plain(name).lower())
     nearest = [each for each in known if _plain(each) == ours] or get_close_matches(name, known, n=1)
-    hint = f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(known)}."
+    choices = f"Choose from: {', '.join(known)}." if len(known) <= _MOST_LISTED else "See --help."
+    hint = f"Did you mean {nearest[0]!r}?" if nearest else choices
     return MexError(f"Unknown {kind} {name!r}. {hint}")
 
 

@@ -40,7 +40,7 @@ def test_observations_flatten_as_in_gymnasium_alone_or_in_a_batch(space):
         (spaces.Discrete(3), -1, "is -1, outside its space"),
         (spaces.Box(0, 1, (3,)), np.zeros(4), r"has shape \(4,\), but its space has \(3,\)"),
         (spaces.Dict(speed=spaces.Box(0, 1, ())), {"speed": np.nan}, r"\['speed'\] holds NaN"),
-        (spaces.Dict(speed=spaces.Box(0, 1, ())), {}, r"\['speed'\] is missing"),
+        (spaces.Dict(speed=spaces.Box(0, 1, ())), {}, "has no key 'speed'"),
         (spaces.Box(0, 1, (2,)), np.zeros((1, 2)), r"has shape \(1, 2\), but its space has \(2,\)"),
         (spaces.Box(0, np.inf, (1,)), np.array([1e300]), "too large for its space's dtype"),
         (spaces.Box(0, 255, (5, 5), np.uint8), np.full((5, 5), 0.5), "other than the whole numbers"),

@@ -9,6 +9,7 @@ import pytest
 from stable_baselines3.common.vec_env import DummyVecEnv
 from tasks import OneStep
 
+import mex_torch
 from mex_torch import MexError
 
 
@@ -57,9 +58,9 @@ def given_as(request, register):
     ("factory", "message"),
     [
         (NotAGymnasiumEnv, "old Gym API"),
-        (ResetTakesNoSeed, "old Gym API"),
-        (ResetGivesNoInfo, "old Gym API"),
-        (StepGivesFour, "old Gym API"),
+        (ResetTakesNoSeed, "reset takes no `seed`"),
+        (ResetGivesNoInfo, "reset must return"),
+        (StepGivesFour, "step must return five"),
         (NoActionSpace, "action_space is .* gymnasium.spaces"),
         (lambda: DummyVecEnv([OneStep]), "is a vector env"),
     ],
@@ -67,6 +68,41 @@ def given_as(request, register):
 def test_an_env_with_the_wrong_interface_is_refused(train, given_as, factory, message):
     with pytest.raises(MexError, match=message):
         train(given_as(factory))
+
+
+@pytest.mark.parametrize(
+    ("observation", "message"),
+    [
+        ({"inventory": 1}, r"observation has no key 'stock', only \['inventory'\]"),
+        ([{"stock": 1}], "observation is a list, where its space has a Dict"),
+        ({"stock": "full"}, r"observation\['stock'\] is a str, not an array of numbers"),
+    ],
+)
+def test_a_bad_dict_observation_is_described(train, observation, message):
+    class Shop(OneStep):
+        observation_space = gymnasium.spaces.Dict(stock=gymnasium.spaces.Discrete(2))
+
+        def reset(self, *, seed=None, options=None):
+            return observation, {}
+
+    with pytest.raises(MexError, match=f"At the first reset, the env's {message}"):
+        train(Shop())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "keywords", "message"),
+    [
+        ([OneStep()], {}, "agent comes before the env"),
+        (["MlpPolicy", OneStep()], {}, "Did you mean 'mex-mf'"),
+        ([], {"callback": print}, "Did you mean 'callbacks'"),
+        ([], {"policy_kwargs": {}}, "Did you mean 'hidden'"),
+        ([], {"xyzzy": 1}, "'xyzzy'. See --help.$"),
+        ([], {"env": "shop.py"}, "--env shop:YourEnv-v0"),
+    ],
+)
+def test_a_newcomers_slip_gets_the_way_forward(arguments, keywords, message):
+    with pytest.raises(MexError, match=message):
+        mex_torch.train(*arguments, **keywords)
 
 
 def test_a_reset_without_options_is_named(train, register):

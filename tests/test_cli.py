@@ -48,7 +48,7 @@ def test_a_run_ends_with_commands_that_work(capsys):
     assert main(["train", "--steps", "250", "--eval-episodes", "3"]) == 0
     output = capsys.readouterr().out
     (run_dir,) = Path("runs").iterdir()
-    assert re.search(r"step 250/250  training return [\d.]+ .* 0:00:00 left\n", output)
+    assert re.search(r"step 250/250  return while exploring [\d.]+ .* 0:00:00 left\n", output)
     assert "\x1b" not in output
     watch = printed_command(output, "Watch")
     assert Path(watch[0]).name == "tensorboard"
@@ -118,7 +118,7 @@ def test_a_terminal_gets_a_bar(monkeypatch):
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setattr(sys, "stdout", terminal)
     main(["train", "--steps", "50"])
-    assert re.search(r"━.*step 50/50  training return [\d.]+ .* left", terminal.getvalue())
+    assert re.search(r"━.*step 50/50  return while exploring [\d.]+ .* left", terminal.getvalue())
 
 
 def test_flags_win_over_a_config_saved_on_windows():

@@ -79,6 +79,32 @@ def test_another_env_from_python_is_refused_and_reported_apart(train, tmp_path, 
     assert sorted(len(methods["mex-mf"]) for methods in collect(tmp_path)[0].values()) == [1, 2]
 
 
+class Levels(OneStep):
+    def __init__(self, pay=1, level=0, port=80, secret="hunter2"):
+        super().__init__(reward=lambda action: pay)
+        self._pay, self.level, self.port, self.secret = pay, level, port, secret
+
+    def step(self, action):
+        self.level += 1
+        return super().step(action)
+
+
+def test_an_instance_with_other_arguments_is_refused_unless_they_are_its_state_or_its_setup(train):
+    folder = train(env := Levels(), steps=3).run_dir
+    assert "hunter2" not in (folder / "summary.json").read_text()
+    with pytest.raises(MexError, match=r"argument pay has changed \(1 then, 2 now\)"):
+        resume(folder, env=Levels(pay=2), steps=6)
+    for steps, same in [(4, env), (5, Levels(port=81)), (6, Levels(pay=1.0))]:
+        assert resume(folder, env=same, steps=steps).summary["steps"] == steps
+
+
+def test_a_resumed_run_may_name_the_module_that_registers_its_env(train):
+    folder = train("Walk-v0", steps=3).run_dir
+    assert resume(folder, env="tasks:Walk-v0", steps=4).summary["steps"] == 4
+    with pytest.raises(MexError, match="cannot change env"):
+        resume(folder, env="helpers:Walk-v0", steps=5)
+
+
 def test_an_env_that_is_unlike_the_one_before_is_refused(train):
     class Unrelated(gymnasium.Env):
         observation_space, action_space, reset = (

@@ -4,6 +4,7 @@ import codecs
 import io
 import signal
 import sys
+import warnings
 from collections.abc import Sequence
 
 from mex_torch.cli.arguments import parser
@@ -15,6 +16,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         # A folder's name may hold what the terminal's encoding lacks, and that must not end a run.
         is_utf8 = codecs.lookup(sys.stdout.encoding).name == "utf-8"
         sys.stdout.reconfigure(errors="surrogateescape" if is_utf8 else "backslashreplace")
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     try:
         parsed, unknown = parser().parse_known_args(argv)
         arguments = vars(parsed)

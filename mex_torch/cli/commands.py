@@ -13,7 +13,7 @@ from typing import Any
 
 from mex_torch.errors import MexError
 from mex_torch.settings import resolve
-from mex_torch.settings.text import counted, printable
+from mex_torch.settings.text import counted, figure, printable
 
 _MODULES = {"mex-torch": "mex_torch", "tensorboard": "tensorboard.main"}
 
@@ -48,8 +48,8 @@ def train(**arguments: Any) -> int:
     if evaluation and summary["best_return"] > evaluation.mean:
         cut = f" with {summary['best_cut_short']} cut short" if summary["best_cut_short"] else ""
         _say(
-            f"The policy at step {summary['best_step']:,} scored more, {summary['best_return']:.5g}{cut}, "
-            "and is saved too.\n"
+            f"The policy at step {summary['best_step']:,} scored more, "
+            f"{figure(summary['best_return'])}{cut}, and is saved too.\n"
             f"  Best:      {_command('mex-torch', 'eval', *folder, '--best')}"
         )
     return 0
@@ -125,6 +125,8 @@ def sweep(
     outcome = scheduler.sweep(plan(suite, flags, trust), out, stack, workers, ray, quiet)
     earlier = f", and {outcome.skipped:,} before" if outcome.skipped else ""
     _say(f"\nRuns finished: {outcome.finished:,}{earlier}. Failed: {len(outcome.failed):,}.")
+    if outcome.skipped and not (outcome.finished or outcome.failed or outcome.signal_number):
+        _say("To train them afresh, as after editing the env's code, give another --out.")
     if outcome.solved:
         _say(f"Met their goal: {sum(outcome.solved):,} of {len(outcome.solved):,}.")
     if outcome.withheld:

@@ -13,30 +13,32 @@ from mex_torch.envs.observations import as_array
 from mex_torch.envs.randomness import seed_spaces
 from mex_torch.errors import BadData, BadMask, MexError
 
-OLD_API = (
-    "The env uses the old Gym API. Subclass gymnasium.Env, with reset(seed=None, options=None) returning "
-    "(observation, info) and step(action) returning (observation, reward, terminated, truncated, info)."
-)
-
 _LARGEST_FIGURE = 1e38  # TensorBoard keeps float32
 
-# How the old API fails on its way through Gymnasium's wrappers.
-_OLD_API_SYMPTOM = re.compile(r"values to unpack \(expected [25]|cannot unpack|argument 'seed'")
+_BAD_RESET = "The env's reset must return (observation, info). The old Gym API's gave only the observation."
+_BAD_STEP = (
+    "The env's step must return five values: (observation, reward, terminated, truncated, info). "
+    "The old Gym API's gave four."
+)
+_BAD_ARGUMENT = "The env's reset takes no `{}`. Define it as reset(self, *, seed=None, options=None)."
+
+# How a wrong result fails on its way through Gymnasium's wrappers.
+_WRONG_RESULT = re.compile(r"values to unpack \(expected [25]|cannot unpack")
 
 
 def reset(env: gymnasium.Env, seed: int | None = None) -> tuple[Any, dict[str, Any]]:
     if seed is not None:
         seed_spaces(env, seed)
-    result = _recognising_old_api(env.reset, seed=seed)
+    result = _explained(_BAD_RESET, env.reset, seed=seed)
     if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], dict | None)):
-        raise MexError(OLD_API)
+        raise MexError(_BAD_RESET)
     return result[0], result[1] or {}
 
 
 def step(env: gymnasium.Env, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-    result = _recognising_old_api(env.step, action)
+    result = _explained(_BAD_STEP, env.step, action)
     if not (isinstance(result, tuple | list) and len(result) == 5):
-        raise MexError(OLD_API)
+        raise MexError(_BAD_STEP)
     observation, reward, terminated, truncated, info = result
     return observation, checked_reward(reward), bool(terminated), bool(truncated), info or {}
 
@@ -51,7 +53,7 @@ def traceback_modules(error: BaseException) -> list[str]:
     return [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
 
 
-def _recognising_old_api(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _explained(wrong_result: str, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     try:
         return method(*args, **kwargs)
     except (TypeError, ValueError) as error:
@@ -59,13 +61,10 @@ def _recognising_old_api(method: Callable[..., Any], *args: Any, **kwargs: Any) 
         from_a_caller = traceback_modules(error)[-1].startswith(
             (__name__, "gymnasium.core", "gymnasium.wrappers")
         )
-        if from_a_caller and _OLD_API_SYMPTOM.search(str(error)):
-            raise MexError(OLD_API) from error
-        if from_a_caller and "argument 'options'" in str(error):
-            raise MexError(
-                "The env's reset takes no `options`, which Gymnasium's wrappers pass. "
-                "Define it as reset(self, *, seed=None, options=None)."
-            ) from error
+        if from_a_caller and _WRONG_RESULT.search(str(error)):
+            raise MexError(wrong_result) from error
+        if from_a_caller and (lacking := re.search("argument '(seed|options)'", str(error))):
+            raise MexError(_BAD_ARGUMENT.format(lacking[1])) from error
         raise
 
 

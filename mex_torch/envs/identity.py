@@ -5,6 +5,7 @@ The env's code is no part of it, so that a run can go on once a bug in that is f
 
 import hashlib
 import inspect
+import math
 import os
 import sys
 from abc import ABC
@@ -12,6 +13,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from types import NoneType
 from typing import Any
 
 import gymnasium
@@ -20,7 +22,7 @@ import numpy as np
 from mex_torch.envs.attributes import attributes
 from mex_torch.envs.importing import wrapper_arguments
 from mex_torch.envs.known import time_limit
-from mex_torch.envs.plain_data import SCALARS, Encoder, NotPlain, TooBig
+from mex_torch.envs.plain_data import Encoder, NotPlain, TooBig
 from mex_torch.envs.registry import MODEL_FILES, find_spec, takes_horizon
 from mex_torch.envs.sampled import POMDPEnv
 from mex_torch.errors import MexError
@@ -31,10 +33,16 @@ from mex_torch.settings import Settings
 Identity = dict[str, Any]  # each key is a phrase for messages
 
 TIME_LIMIT, CLASSES = "time limit", "class"
+ARGUMENT = "argument "  # its name follows
 
 _DIGEST_LENGTH = 16
 _MOST_ITEMS = 2**17  # in an argument that is compared
 _NOT_OF_THE_TASK = {"render_mode", "disable_env_checker", "max_episode_steps"}
+# An argument with one of these in its name says where or how the env runs, and not what the task is.
+_WORDS_OF_SETUP = {
+    *("seed", "rank", "worker", "device", "host", "port", "address", "url"),
+    *("render", "verbose", "debug", "log", "save", "output"),
+}
 _ALWAYS_INPUTS = (*MODEL_FILES, ".xml")  # MuJoCo reads its models in native code
 _WATCHED: dict[Path, set[str]] = {}  # how each file has been opened
 
@@ -107,22 +115,23 @@ def env_identity(env: gymnasium.Env, from_python: bool) -> Identity:
     return identity
 
 
-def kept_arguments(env: gymnasium.Env) -> dict[str, str]:
-    """Those of its constructor that an env with no id keeps as plain attributes, under the same names.
-
-    They tell its variants apart in a report. They are no part of its identity, since it may change them.
-    """
-    core, kept = env.unwrapped, {}
+def kept_arguments(env: gymnasium.Env) -> Identity:
+    """Those of its constructor that an env with no id keeps as plain attributes, under the same names."""
+    core, kept = env.unwrapped, Identity()
     if core.spec:
-        return {}
+        return kept
     values = {str(name).lstrip("_"): value for name, value in attributes(core).items()}
     for name in inspect.signature(type(core).__init__).parameters:
-        if name in values and name not in _NOT_OF_THE_TASK and "seed" not in name:
+        if name in values and _WORDS_OF_SETUP.isdisjoint(name.split("_")):
             with suppress(NotPlain, TooBig):
-                encoded = repr(Encoder().encode(values[name], _MOST_ITEMS))
-                is_short = type(values[name]) in SCALARS and len(encoded) <= _DIGEST_LENGTH
-                kept[name] = encoded if is_short else _digest(encoded.encode())[:8]
+                kept[ARGUMENT + name] = _short(Encoder().encode(values[name], _MOST_ITEMS))
     return kept
+
+
+def _short(encoded: Any) -> Any:
+    """Text is hashed too, since it may be a password."""
+    is_number = type(encoded) in (NoneType, bool, int) or (type(encoded) is float and math.isfinite(encoded))
+    return encoded if is_number else _digest(repr(encoded).encode())[:8]
 
 
 def difference(stored: Identity, now: Identity) -> str | None:
@@ -135,7 +144,8 @@ def difference(stored: Identity, now: Identity) -> str | None:
 
 def check_same_task(stored: Identity, now: Identity, fix: str) -> None:
     if part := difference(stored, now):
-        values = f" ({stored[part]} then, {now[part]} now)" if part in (TIME_LIMIT, CLASSES) else ""
+        is_hash = isinstance(stored[part], str) or isinstance(now[part], str)
+        values = "" if is_hash else f" ({stored[part]} then, {now[part]} now)"
         raise MexError(f"This run was trained on another task: the env's {part} has changed{values}. {fix}")
 
 

@@ -5,6 +5,7 @@ import sys
 import warnings
 from collections.abc import Callable
 from difflib import get_close_matches
+from pathlib import Path
 from typing import Any
 
 import gymnasium
@@ -13,7 +14,7 @@ from gymnasium.vector import VectorEnv
 from gymnasium.wrappers import TimeLimit
 
 from mex_torch.envs import arguments
-from mex_torch.envs.api import OLD_API, traceback_modules
+from mex_torch.envs.api import traceback_modules
 from mex_torch.envs.identity import TIME_LIMIT, Identity
 from mex_torch.envs.importing import find_callable, import_module, wrapper_arguments
 from mex_torch.envs.known import FiniteHorizon, time_limit
@@ -28,6 +29,10 @@ from mex_torch.settings import PYTHON_OBJECT, Settings
 
 EnvSource = str | gymnasium.Env | VectorEnv | Callable[..., gymnasium.Env | VectorEnv]
 
+_OLD_API = (
+    "The env uses the old Gym API. Subclass gymnasium.Env, with reset(seed=None, options=None) returning "
+    "(observation, info) and step(action) returning (observation, reward, terminated, truncated, info)."
+)
 _VECTOR_ENV = (
     "The env is a vector env of a kind that cannot be used. Give a single env with --envs, "
     "or pass a gymnasium.vector.VectorEnv from Python."
@@ -108,7 +113,7 @@ def _checked(env: Any) -> gymnasium.Env:
         if hasattr(env, "num_envs"):
             raise MexError(_VECTOR_ENV)
         if hasattr(env, "step"):
-            raise MexError(OLD_API)
+            raise MexError(_OLD_API)
         raise MexError(f"Expected a gymnasium.Env, but got {type(env).__name__}.")
     for name in ("observation_space", "action_space"):
         space = getattr(env, name, None)
@@ -158,6 +163,11 @@ def _unknown_env(name: str, module: str) -> MexError:
             return MexError(
                 f"Unknown env {name!r}. Run: pip install {package}, and use --env {package}:{name}"
             )
+    if name.endswith(".py"):
+        return MexError(
+            f"{name} is a file, and an env is named by its id. Have it call "
+            f"gymnasium.register('YourEnv-v0', YourEnvClass), and give --env {Path(name).stem}:YourEnv-v0"
+        )
     nearest = get_close_matches(name, gymnasium.registry, n=1)
     hint = f"Did you mean {nearest[0]!r}? " if nearest else ""
     if module:
@@ -173,7 +183,7 @@ def _unknown_env(name: str, module: str) -> MexError:
 def _explain(error: BaseException, env_id: str) -> MexError:
     text = str(error)
     if re.search("Gym is incompatible|must inherit from the gymnasium.Env", text):
-        return MexError(_VECTOR_ENV if re.search("Vec(tor)?Env|vector", text) else OLD_API)
+        return MexError(_VECTOR_ENV if re.search("Vec(tor)?Env|vector", text) else _OLD_API)
     if "unexpected keyword argument 'render_mode'" in text:
         return MexError(f"Env {env_id!r} cannot be drawn: it takes no render_mode argument.")
     extra = _EXTRAS.get(error.name or "") if isinstance(error, ImportError) else None

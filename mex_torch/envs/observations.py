@@ -5,7 +5,7 @@ The adapter is defined by a `layout` of plain data, so a saved policy carries it
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -236,14 +236,24 @@ def _name(path: list[str | int]) -> str:
 
 
 def _pick(observation: Any, part: Layout) -> np.ndarray:
-    try:
-        for key in part["path"]:
+    for depth, key in enumerate(part["path"]):
+        try:
             observation = observation[key]
+        except (LookupError, TypeError, ValueError) as error:
+            raise BadData(f"{_name(part['path'][:depth])} {_why_lacking(observation, key)}") from error
+    try:
         values = as_array(observation)
         return values if values.dtype.kind in "biuf" else values.astype(np.float64)
-    except (LookupError, TypeError, ValueError) as error:
-        found = f" (found {type(observation).__name__})"
-        raise BadData(f"{_name(part['path'])} is missing or is not an array of numbers{found}") from error
+    except (TypeError, ValueError) as error:
+        kind = type(observation).__name__
+        raise BadData(f"{_name(part['path'])} is a {kind}, not an array of numbers") from error
+
+
+def _why_lacking(container: Any, key: str | int) -> str:
+    if isinstance(container, Mapping):
+        return f"has no key {key!r}, only {list(container)}"
+    expected = "a Dict" if isinstance(key, str) else f"an item {key}"
+    return f"is a {type(container).__name__}, where its space has {expected}"
 
 
 def _wrong_shape(values: np.ndarray, part: Layout) -> BadData:

@@ -16,6 +16,7 @@ from mex_torch.envs.masks import MaskReader
 from mex_torch.envs.randomness import seeded_globals
 from mex_torch.errors import BadData
 from mex_torch.settings import Settings
+from mex_torch.settings.text import figure
 
 _ENDLESS_STEPS = 10_000
 _USUAL_EPISODES = 20
@@ -85,10 +86,10 @@ class Evaluation(NamedTuple):
         return self.mean - margin, self.mean + margin
 
     def __str__(self) -> str:
-        text = f"{self.mean:.5g} in 1 episode"
+        text = f"{figure(self.mean)} in 1 episode"
         if (count := len(self.returns)) > 1:
-            low, high = self.interval
-            text = f"{self.mean:.5g} (mean of {count} episodes, 95% interval {low:.5g} to {high:.5g})"
+            low, high = map(figure, self.interval)
+            text = f"{figure(self.mean)} (mean of {count} episodes, 95% interval {low} to {high})"
         if not self.cut_short:
             return text
         where = f", at step {self.cut_at:,}" if self.cut_at else ""

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mex_torch.agents import naming
-from mex_torch.envs.identity import CLASSES, TIME_LIMIT, Identity
+from mex_torch.envs.identity import ARGUMENT, CLASSES, TIME_LIMIT, Identity
 from mex_torch.errors import MexError, unknown_name
 from mex_torch.run import migrate
 from mex_torch.run.figure_log import EVALUATION
@@ -44,7 +44,6 @@ class Result(NamedTuple):
     episodes: np.ndarray  # [episodes, 2]: the step at which each ended, and its return
     total_regret: np.ndarray | None  # [episodes]
     identity: Identity
-    arguments: dict[str, str]  # of an env from Python that has no id
     cut_short: int  # episodes of the final evaluation
     cut_at: int
     has_cut_curve: bool  # whether any evaluation had episodes cut short
@@ -116,7 +115,10 @@ def _told_apart(by_name: dict[str, list[Result]]) -> dict[str, list[Result]]:
         is_cut, has_versions = any(run.cut_short for run in runs), len(set(map(_version, runs))) > 1
         varied = _varied_arguments(runs)
         for run in runs:
-            marks = [f"{each}={run.arguments.get(each, 'unknown')}" for each in varied]
+            marks = [
+                f"{each.removeprefix(ARGUMENT)}={as_text(run.identity.get(each, 'unknown'))}"
+                for each in varied
+            ]
             marks += [f"time_limit={run.identity.get(TIME_LIMIT, 'unknown')}"] if len(limits) > 1 else []
             marks += [f"version={_version(run)}"] if has_versions else []
             marks += [f"eval_max_steps={run.cut_at}"] if is_cut else []  # it sets the scale of their returns
@@ -125,12 +127,19 @@ def _told_apart(by_name: dict[str, list[Result]]) -> dict[str, list[Result]]:
 
 
 def _varied_arguments(runs: list[Result]) -> list[str]:
-    pairs = {pair for run in runs for pair in run.arguments.items()}
+    pairs = {
+        (part, as_text(each))
+        for run in runs
+        for part, each in run.identity.items()
+        if part.startswith(ARGUMENT)
+    }
     return sorted(name for name, values in Counter(name for name, _ in pairs).items() if values > 1)
 
 
 def _version(run: Result) -> str:
-    parts = sorted(repr(each) for each in run.identity.items() if each[0] not in (TIME_LIMIT, CLASSES))
+    parts = sorted(
+        repr(each) for each in run.identity.items() if not each[0].startswith((TIME_LIMIT, CLASSES, ARGUMENT))
+    )
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:8] if parts else "unknown"
 
 
@@ -180,11 +189,11 @@ def _read(path: Path) -> Result:
         raise MexError("It has not been evaluated. Resume it with --eval-episodes auto.")
     steps, final, seconds = summary["steps"], summary["eval_return"], summary.get("seconds", 0)
     count, cut_short = summary.get("episodes", 0), summary["eval_cut_short"]
-    info, arguments = summary["eval_info"], summary.get("env_arguments", {})
+    info = summary["eval_info"]
     numbers = final, seconds, *(info.values() if isinstance(info, dict) else [None])
     are_numbers = all(isinstance(each, int | float) and math.isfinite(each) for each in numbers)
     are_counts = all(isinstance(each, int) for each in (steps, count, cut_short)) and steps > 0
-    if not (are_counts and are_numbers and isinstance(arguments, dict)):
+    if not (are_counts and are_numbers):
         raise MexError("Its summary.json is damaged. Delete that, and resume the run to write it again.")
     episodes = folder.episodes.read(("step", "return"), at_least=count)
     asked = summary["steps_asked"], summary["goal"]
@@ -206,7 +215,6 @@ def _read(path: Path) -> Result:
         episodes=episodes,
         total_regret=folder.regret.read(("total_regret",), at_least=count)[:, 0] if is_measured else None,
         identity=summary["task"],
-        arguments={name: str(value) for name, value in arguments.items()},
         cut_short=cut_short,
         cut_at=summary["eval_cut_at"],
         has_cut_curve=bool(cut_short) or any(cut for _, _, cut in evaluations),

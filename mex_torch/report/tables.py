@@ -11,7 +11,7 @@ import numpy as np
 
 from mex_torch.report.estimates import chance_of_beating, over_seeds
 from mex_torch.report.results import Result, Tasks
-from mex_torch.settings.text import printable
+from mex_torch.settings.text import figure, printable
 
 ALL_TASKS = "all tasks in common"
 
@@ -111,7 +111,7 @@ def _merits(runs: list[Result]) -> np.ndarray:
 def _markdown_cell(cell: Cell) -> str:
     if isinstance(cell, str):
         return markdown_text(cell)
-    return "" if math.isnan(cell) else f"{cell:.0f}" if abs(cell) >= 1_000 else f"{cell:.4g}"
+    return "" if math.isnan(cell) else figure(cell, 4)
 
 
 def _csv_cell(cell: Cell) -> Cell:

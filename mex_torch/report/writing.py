@@ -51,6 +51,8 @@ def write_report(root: Path, labels: dict[str, str] | None = None) -> str:
         parts += ["## Goals", _GOALS, goals.as_markdown()]
         shown += ["The median cost of meeting the goal:", goals.as_markdown()]
     shown += ["The final return, and the longest seed's steps:", returns.as_markdown("IQM")]
+    if any(1 < len(runs) < 10 for methods in tasks.values() for runs in methods.values()):
+        shown.append("With fewer than about 10 seeds, an interval is too narrow.")
     parts += ["## Returns", _RETURNS, returns.as_markdown("IQM")]
     if "cut_short" in returns.columns:
         shown.append(_CUT_SHORT)

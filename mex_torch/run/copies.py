@@ -98,7 +98,7 @@ class Copies:
         lost = [index for index, (player, stored) in pairs if not player.retrace(stored, may_replay)]
         if lost and may_replay:
             warn_of_new_episodes(
-                "The env did not retrace its steps, so it has state that cannot be restored."
+                "The env did not retrace its steps: its code has changed, or it has state that is not saved."
             )
         return lost
 

@@ -22,7 +22,7 @@ from mex_torch.envs.identity import (
 from mex_torch.envs.layers import layers
 from mex_torch.envs.make import EnvSource, make_env
 from mex_torch.envs.vector import VectorView, maker_of_one
-from mex_torch.settings import Settings
+from mex_torch.settings import PYTHON_OBJECT, Settings
 from mex_torch.settings.seeds import split_seed
 
 # Their envs are known to share nothing. Two copies of any other may drive one simulator.
@@ -59,20 +59,32 @@ class Envs:
                 resources.callback(setattr, layer, "_max_episode_steps", limits[id(layer)])
         resources.callback(lambda: None if self.is_instance else self.training.close())
         self._identity = env_identity(self.training, from_python=not isinstance(source, str))
-        self.arguments = {} if isinstance(source, str) else kept_arguments(self.training)
+        arguments = {} if isinstance(source, str) else kept_arguments(self.training)
+        self._arguments = {name: each for name, each in arguments.items() if stored is None or name in stored}
         self.carried = CarriedState(self.training)
         self.copy: gymnasium.Env | None = None
         self.why_no_copy: str | None = None
 
     @property
     def task(self) -> Identity:
-        return self._identity | self._files.inputs()
+        """An argument that has changed during the run, such as a curriculum's level, is no part of it."""
+        now = kept_arguments(self.training) if self._arguments else {}
+        self._arguments = dict(each for each in self._arguments.items() if each in now.items())
+        return self._identity | self._arguments | self._files.inputs()
+
+    @property
+    def name(self) -> str:
+        core = self.training.unwrapped
+        return core.spec.id if core.spec else type(core).__qualname__
+
+    def named(self, settings: Settings) -> Settings:
+        """For showing to people: with a name in place of an env that was a Python object."""
+        return settings.model_copy(update={"env": self.name}) if settings.env == PYTHON_OBJECT else settings
 
     def check_same_task(self) -> None:
         stored = registered_identity(self._settings) | (self._stored or {})
-        check_same_task(
-            stored, self._identity | self._files.digests, "Put it back as it was, or start a new run."
-        )
+        now = self._identity | self._arguments | self._files.digests
+        check_same_task(stored, now, "Put it back as it was, or start a new run.")
 
     def make_copy_if_needed(self) -> None:
         """For evaluations during training. Call it before the first reset, which it could disturb."""

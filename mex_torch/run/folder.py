@@ -26,6 +26,7 @@ from mex_torch.storage import State
 CONFIG_FILE = "config.toml"
 POLICY_FILE, BEST_POLICY_FILE = "policy.pt", "best_policy.pt"
 _LOCK_FILE = ".lock"
+_RUN_DEPTHS = ("*/", "*/*/*/")  # in a folder of runs, and in a sweep's
 
 
 class Score(NamedTuple):
@@ -111,7 +112,9 @@ class RunFolder:
 
     def read_settings(self) -> Settings:
         if not self._config.is_file():
-            inside = min(self.path.glob(f"*/{self._config.name}"), default=None)
+            inside = next(
+                (each for depth in _RUN_DEPTHS for each in sorted(self.path.glob(depth + CONFIG_FILE))), None
+            )
             hint = f" Give one of the runs in it, such as {inside.parent}." if inside else ""
             raise MexError(f"{self.path} is not a run folder: it has no {self._config.name}.{hint}")
         values = read_toml(self._config)

@@ -17,6 +17,7 @@ class Interrupted(KeyboardInterrupt):
     def __init__(self, run_dir: Path, step: int, saved_step: int, signal_number: int) -> None:
         saved = "and saved" if step == saved_step else f"with a checkpoint from step {saved_step:,}"
         super().__init__(f"Stopped at step {step:,}, {saved} in {run_dir}.")
+        self.add_note(f"To go on, call train again with resume={str(run_dir)!r}.")
         self.run_dir = run_dir
         self.signal_number = signal_number
 

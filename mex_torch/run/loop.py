@@ -80,7 +80,7 @@ class Loop:
                 envs, agent.spaces, agent.settings, resources
             )
         except BadData as error:
-            raise blame_env(error, "At the reset after step 0") from None
+            raise blame_env(error, "At the first reset") from None
 
     def run(self, until: int) -> Iterator[Step]:
         while self.steps < until:

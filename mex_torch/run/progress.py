@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from mex_torch.run.loop import Step
+from mex_torch.settings.text import figure
 
 _AVERAGED_EPISODES = 20
 _SECONDS_BETWEEN_REDRAWS = 0.25
@@ -91,7 +92,7 @@ class ProgressDisplay(Display):
 
     def _status(self, step: int) -> str:
         if self._returns:
-            recent = f"training return {fmean(self._returns):.4g}"
+            recent = f"return while exploring {figure(fmean(self._returns), 4)}"
         else:
             recent = f"reward a step {self._total_reward / (step - self._first_step):.4g}"
         return f"step {step:,}/{self._last_step:,}  {recent}"

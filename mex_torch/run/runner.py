@@ -120,7 +120,7 @@ class Runner:
         """Whatever stops the run between two steps, all that it has learned is saved first."""
         try:
             self._train(board, progress)
-            self.summary = self._conclude(board)
+            self.summary = self._conclude(board, progress)
         except Diverged:
             raise
         except Signalled:
@@ -153,9 +153,8 @@ class Runner:
 
     def _announce(self, progress: ProgressDisplay) -> None:
         settings, steps, envs = self._settings, self.loop.steps, self._envs
-        what = (
-            f"{method_name(settings, not_set_by(self.loop.agent.spaces, settings))} on {task_name(settings)}"
-        )
+        method = method_name(settings, not_set_by(self.loop.agent.spaces, settings))
+        what = f"{method} on {task_name(envs.named(settings))}"
         progress.say(f"Training {what}{f', from step {steps:,}' if steps else ''}, in {self.folder.path}")
         if not 0 < settings.eval_every < settings.steps:
             if isinstance(settings.goal, float):
@@ -234,14 +233,15 @@ class Runner:
         if step == self.loop.steps:
             self._evaluation = evaluation
 
-    def _conclude(self, board: Board) -> Summary:
+    def _conclude(self, board: Board, progress: ProgressDisplay) -> Summary:
         loop, evaluator = self.loop, self._evaluator
         self._save()  # first, so that a failure in the evaluation cannot cost the training
         self._is_concluding, final = True, evaluator.snapshot()
         for step, evaluation in evaluator.play_waiting(is_training_over=True):
             self._record(step, evaluation, board)
         if self._settings.eval_episodes and not self._evaluation:
-            self._record(loop.steps, evaluator.play_final(final), board)
+            self._record(loop.steps, evaluation := evaluator.play_final(final), board)
+            progress.say(f"step {loop.steps:,}  evaluation {evaluation}")
         summary = summarise(
             self._settings,
             self._envs,

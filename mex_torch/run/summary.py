@@ -26,12 +26,11 @@ def summarise(
     seconds: float,
     solved: bool,
 ) -> Summary:
-    env = envs.training.unwrapped
     return {
         "format": FORMAT_VERSION,
         "agent": settings.agent,
         "env": settings.env,
-        "env_name": env.spec.id if env.spec else type(env).__qualname__,
+        "env_name": envs.name,
         "task": envs.task,
         "seed": settings.seed,
         "steps": steps,

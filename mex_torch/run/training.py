@@ -1,5 +1,6 @@
 """`mex_torch.train`: from what the user asked for to a finished run."""
 
+import inspect
 import math
 import warnings
 from collections.abc import Collection, Iterable
@@ -9,6 +10,8 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import gymnasium
+from gymnasium.vector import VectorEnv
 from threadpoolctl import threadpool_limits
 
 from mex_torch.agents.agent import Agent, spaces_of, torch_threads
@@ -19,7 +22,7 @@ from mex_torch.envs.known import time_limit
 from mex_torch.envs.make import EnvSource
 from mex_torch.envs.observations import Observations
 from mex_torch.envs.randomness import seeded_globals
-from mex_torch.errors import MexError
+from mex_torch.errors import MexError, unknown_name
 from mex_torch.run import trust as trusting
 from mex_torch.run.callbacks import Callback, callback_list
 from mex_torch.run.envs import Envs
@@ -66,6 +69,7 @@ def train(
     The other arguments are the command line's flags, such as `steps=30_000, seed=0, eta=2.0`.
     Raises `MexError` for bad input. On Ctrl-C it saves the run, and then raises `KeyboardInterrupt`.
     """
+    _check_call(agent, settings)
     callbacks = callback_list(callbacks)
     from_config = read_toml(Path(config)) if config is not None else {}
     if agent is not None:
@@ -100,6 +104,15 @@ def train(
         runner = _open_run(source, encoder, resolved, place, callbacks, resources, given)
         runner.run(quiet)
         return Run(runner.folder.path, runner.policy, runner.summary)
+
+
+def _check_call(agent: Any, settings: Collection[str]) -> None:
+    if isinstance(agent, gymnasium.Env | VectorEnv) or callable(agent):
+        raise MexError('The agent comes before the env: train("mex-mf", env), or train(env=env).')
+    known = {*Settings.model_fields, *inspect.signature(train).parameters} - {"settings"}
+    for name in settings:
+        if name not in known:
+            raise unknown_name("setting", name, known)
 
 
 def _open_run(
@@ -153,7 +166,7 @@ def _open_run(
     resources.enter_context(seeded_globals(seeds.env))
     loop = Loop(agent, envs, resources)
 
-    folder = place if isinstance(place, RunFolder) else RunFolder.create(place, settings)
+    folder = place if isinstance(place, RunFolder) else RunFolder.create(place, envs.named(settings))
     if folder is not place:
         resources.enter_context(folder.locked())
         folder.require_unused()

@@ -301,8 +301,15 @@ def resolve(values: dict[str, Any]) -> Settings:
 
 
 def check_same_run(stored: Settings, settings: Settings, fix: str) -> None:
+    # A program may have imported the module that registers the env, where the command line must name it.
+    ids = {each.env.rpartition(":")[2] for each in (stored, settings)}
+    is_same_env = len(ids) == 1 and not ids.isdisjoint((stored.env, settings.env))
     for name, value in settings:
-        if name not in _FREE_ON_RESUME and value != getattr(stored, name):
+        if (
+            name not in _FREE_ON_RESUME
+            and not (name == "env" and is_same_env)
+            and value != getattr(stored, name)
+        ):
             raise MexError(
                 f"A resumed run cannot change {name} from {getattr(stored, name)!r} to {value!r}. {fix}"
             )

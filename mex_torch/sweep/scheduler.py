@@ -190,7 +190,7 @@ class _Scheduler:
         )
 
     def _show(self) -> None:
-        outcome, running = self._outcome, sum(map(len, self._running.values()))
+        outcome, running = self._outcome, len(self._running)
         failed = f"  {len(outcome.failed):,} failed" if outcome.failed else ""
         total = len(self._most_steps) - outcome.withheld
         counts = f"{outcome.finished:,}/{total:,} runs finished  {running:,} running{failed}"
