@@ -73,7 +73,7 @@ CLASSIC = Table(
         },
         BESIDE_NO_OPTIMISM,
     ),
-    own_seeds={"CartPole, 50k": range(501, 521), "LunarLander, 100k": range(511, 516)},
+    own_seeds={"CartPole, 50k": range(521, 541), "LunarLander, 100k": range(511, 516)},
     beside=published(
         {
             "Acrobot, 50k": "DQN −76.6 at 100k",

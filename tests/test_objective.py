@@ -174,11 +174,13 @@ def test_a_return_may_run_on_past_an_action_that_nearly_ties_with_the_best(gap, 
 
 
 @pytest.mark.parametrize(
-    ("states", "reward", "has_gap"), [(10**9, 1.0, True), (3, 1.0, False), (10**9, 0.0, False)]
+    ("size", "states", "reward", "has_gap"),
+    [(8, 10**9, 1.0, True), (4, 10**9, 1.0, False), (8, 3, 1.0, False), (8, 10**9, 0.0, False)],
 )
-def test_it_does_so_only_where_rewards_are_dense_and_states_do_not_recur(states, reward, has_gap):
-    agent = Agent("mex-mf", spaces.Box(0, 1, (1,)), spaces.Discrete(2), warm_up_steps=100, hidden=[4])
-    for step, each in enumerate(np.random.default_rng(0).integers(states, size=(100, 2, 1)) / states):
+def test_near_ties_count_only_with_many_features_new_states_and_dense_rewards(size, states, reward, has_gap):
+    agent = Agent("mex-mf", spaces.Box(0, 1, (size,)), spaces.Discrete(2), warm_up_steps=100, hidden=[4])
+    observations = np.random.default_rng(0).integers(states, size=(100, 2, 1)).repeat(size, axis=2) / states
+    for step, each in enumerate(observations):
         agent.observe(each[0], step % 2, reward * (1 + step % 3), each[1], step % 7 == 0, False)
     batch = next(agent.learner.hypothesis.sample(agent.learner.experience, 1))
     assert (batch.trace_gap is not None) == has_gap

@@ -26,7 +26,7 @@ class Counter(gymnasium.Env):
     observation_space, action_space = spaces.Box(0, np.inf, (3,), np.float64), spaces.Discrete(2)
 
     def __init__(self, seconds=0.0, dies_at=None):
-        self.seconds, self.dies_at = seconds, dies_at
+        self.pause, self.fatal_step = seconds, dies_at  # under other names, so no part of the task
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -34,8 +34,8 @@ class Counter(gymnasium.Env):
         return np.float64([self.name, 0, 0]), {}
 
     def step(self, action):
-        time.sleep(self.seconds)
-        if self.dies_at == self.steps and os.getpid() != PARENT:
+        time.sleep(self.pause)
+        if self.fatal_step == self.steps and os.getpid() != PARENT:
             os.kill(os.getpid(), signal.SIGKILL)
         self.steps += 1
         is_last, is_cut = self.steps == self.length, self.name % 2 == 0

@@ -15,9 +15,10 @@ _IMAGES = {
     "return_steps": 6,
 }
 
-# With more features, the networks have more to fit, and take longer to settle.
+# With more features, the networks have more to fit, and take longer to settle. The data also leave more
+# room for overestimates, which longer returns hold down.
 _MANY_FEATURES = 8
-_SLOW_TO_SETTLE = {"full_rate_steps": 100_000, "annealing_steps": 30_000}
+_SLOW_TO_SETTLE = {"full_rate_steps": 100_000, "annealing_steps": 30_000, "trace_gap": 0.05}
 
 # With several continuous actions too, a critic's highest values matter most, and a uniform action is a fall.
 _BODY = {

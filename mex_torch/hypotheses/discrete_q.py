@@ -63,8 +63,10 @@ class DiscreteQ(QFunction):
         """In dense tasks many actions nearly tie. Cutting returns at each would let overestimates grow."""
         gap: Any = np.float32(self._settings.trace_gap)
         has_ties = gap and experience.guidance.is_dense and not experience.leverage.is_exact
+        # Demonstrations look dense from the start, while Q is untrained and every action ties.
+        uses_gap = has_ties and not experience.follows_demonstrations
         for batch in super().sample(experience, count):
-            yield batch._replace(trace_gap=gap) if has_ties else batch
+            yield batch._replace(trace_gap=gap) if uses_gap else batch
 
     def _fit(self, batch: Batch) -> Fit:
         outputs = self._outputs(self.online, batch.observation)

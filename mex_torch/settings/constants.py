@@ -175,8 +175,7 @@ class QConfig(Section):
     authors_weight: Weight = _is(0.005, "the weight of the authors' value term")
     return_steps: PositiveCount = _is(3, "the most real rewards in a multi-step return")
     trace_gap: Weight = _is(
-        0.05,
-        "with dense rewards, a return runs on past a discrete action this close to the best in Q's output",
+        0.0, "with dense rewards, a return runs on past a discrete action this close to Q's best output"
     )
     trace_distance: Weight = _is(1.0, "a return is cut at a continuous action this far from the actor's")
     endless_trace_share: Weight = _is(1.0, "multiplies trace_distance until an episode has terminated")
