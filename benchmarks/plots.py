@@ -36,10 +36,11 @@ def _deep_sea(known: Records) -> Figure:
     for method in cells[str(sizes[0])]:
         runs = {size: of_cell(known, "deep-sea", str(size), method) for size in sizes}
         figures = {size: [each.figure for each in cell] for size, cell in runs.items() if cell}
+        label = f"{method.replace('`', '')} (run to size {max(figures, default=0)})"
         if any(math.isfinite(each) for cell in figures.values() for each in cell):
-            _band(axes, list(figures), np.array(list(figures.values())).T, method, marker="o")
+            _band(axes, list(figures), np.array(list(figures.values())).T, label, marker="o")
         elif figures:
-            failed.append(f"{method.replace('`', '')} (run to size {max(figures)})")
+            failed.append(label)
     allowed = [allowed_sea_episodes(size) for size in sizes]
     axes.plot(
         sizes, allowed, ":", color="grey", label="\n  ".join(["Episodes allowed. Never solved by:", *failed])
