@@ -125,12 +125,12 @@ def sweep(
     outcome = scheduler.sweep(plan(suite, flags, trust), out, stack, workers, ray, quiet)
     earlier = f", and {outcome.skipped:,} before" if outcome.skipped else ""
     _say(f"\nRuns finished: {outcome.finished:,}{earlier}. Failed: {len(outcome.failed):,}.")
-    if outcome.skipped and not (outcome.finished or outcome.failed or outcome.signal_number):
-        _say("To train them afresh, as after editing the env's code, give another --out.")
     if outcome.solved:
         _say(f"Met their goal: {sum(outcome.solved):,} of {len(outcome.solved):,}.")
     if outcome.withheld:
         _say(f"Not run, since their method failed an easier task: {outcome.withheld:,}.")
+    if outcome.skipped and not (outcome.finished or outcome.failed or outcome.signal_number):
+        _say("To train the finished runs afresh, as after editing the env's code, give another --out.")
     told = None
     for folder, (reason, log) in outcome.failed.items():
         text = "The same." if reason == told else f"{reason} See {log}." if log else reason
