@@ -1,6 +1,7 @@
 """The rules and losses, on networks."""
 
 import math
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -108,9 +109,11 @@ def test_random_priors_explore_with_no_value_term(train, agent):
         train("mex/DeepSea-v0", agent=agent, eta=math.inf, callbacks=stop_at_the_fifth, **SMALL, **settings)
         return treasures
 
-    found = dive(steps=6_000)
-    assert len(found) == 5
-    assert not dive(steps=found[-1], prior_scale=0, members=1)
+    # About one seed in six finds nothing, and which one depends on the processor's rounding.
+    dives = ((seed, dive(steps=6_000, seed=seed)) for seed in range(5))
+    solved = list(islice(((seed, found[-1]) for seed, found in dives if len(found) == 5), 3))
+    assert len(solved) == 3
+    assert not any(dive(steps=steps, seed=seed, prior_scale=0, members=1) for seed, steps in solved)
 
 
 def test_errors_that_cancel_within_a_group_cost_nothing():

@@ -103,6 +103,7 @@ TASKS = {
         f"plays {name}": (partial(Cue, action_space=space, answers=answers), 1000)
         for name, (space, answers) in ACTIONS.items()
     },
+    "sees cue beside an image": (partial(Cue, *OBSERVATIONS["cue beside an image"]), 1000),
     "plays a Box from images": (partial(Cue, IMAGE, show_image, *ACTIONS["scalar Box"]), 1400),
 }
 
