@@ -29,14 +29,14 @@ _WRONG_RESULT = re.compile(r"values to unpack \(expected [25]|cannot unpack")
 def reset(env: gymnasium.Env, seed: int | None = None) -> tuple[Any, dict[str, Any]]:
     if seed is not None:
         seed_spaces(env, seed)
-    result = _explained(_BAD_RESET, env.reset, seed=seed)
+    result = _call_naming_api_errors(_BAD_RESET, env.reset, seed=seed)
     if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], dict | None)):
         raise MexError(_BAD_RESET)
     return result[0], result[1] or {}
 
 
 def step(env: gymnasium.Env, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-    result = _explained(_BAD_STEP, env.step, action)
+    result = _call_naming_api_errors(_BAD_STEP, env.step, action)
     if not (isinstance(result, tuple | list) and len(result) == 5):
         raise MexError(_BAD_STEP)
     observation, reward, terminated, truncated, info = result
@@ -53,7 +53,7 @@ def traceback_modules(error: BaseException) -> list[str]:
     return [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
 
 
-def _explained(wrong_result: str, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _call_naming_api_errors(wrong_result: str, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     try:
         return method(*args, **kwargs)
     except (TypeError, ValueError) as error:

@@ -20,7 +20,7 @@ from mex_torch.envs.randomness import GENERATORS
 STATE_DICT = "state_dict()"  # stands for an attribute's name
 ITEM = "item"  # the kind of an attribute that is an item of another, as `self.stage = self.stages[2]`
 
-_MOST_ITEMS = 2**17  # in one attribute; as an array, 32 MiB
+MOST_ITEMS = 2**17  # in one attribute; as an array, 32 MiB
 _DEEPEST_HELPER = 4
 _MOST_HELPERS = 1_024  # in one list or dict
 _NOT_STATE = (gymnasium.Env, gymnasium.Space, EnvSpec, logging.Logger, ModuleType, *GENERATORS)
@@ -91,7 +91,7 @@ class Reader:
         for name, value in values.items():
             try:
                 plain = dict(value) if type(value) is defaultdict else value
-                found[path].encoded[name] = items.get(id(value)) or self.encoder.encode(plain, _MOST_ITEMS)
+                found[path].encoded[name] = items.get(id(value)) or self.encoder.encode(plain, MOST_ITEMS)
             except TooBig:
                 continue
             except NotPlain:

@@ -19,7 +19,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from mex_torch.envs.attributes import attributes
+from mex_torch.envs.attributes import MOST_ITEMS, attributes
 from mex_torch.envs.importing import wrapper_arguments
 from mex_torch.envs.known import time_limit
 from mex_torch.envs.plain_data import Encoder, NotPlain, TooBig
@@ -36,10 +36,9 @@ TIME_LIMIT, CLASSES = "time limit", "class"
 ARGUMENT = "argument "  # its name follows
 
 _DIGEST_LENGTH = 16
-_MOST_ITEMS = 2**17  # in an argument that is compared
 _NOT_OF_THE_TASK = {"render_mode", "disable_env_checker", "max_episode_steps"}
 # An argument with one of these in its name says where or how the env runs, and not what the task is.
-_WORDS_OF_SETUP = {
+_NON_TASK_WORDS = {
     *("seed", "rank", "worker", "device", "host", "port", "address", "url"),
     *("render", "verbose", "debug", "log", "save", "output"),
 }
@@ -122,13 +121,13 @@ def kept_arguments(env: gymnasium.Env) -> Identity:
         return kept
     values = {str(name).lstrip("_"): value for name, value in attributes(core).items()}
     for name in inspect.signature(type(core).__init__).parameters:
-        if name in values and _WORDS_OF_SETUP.isdisjoint(name.split("_")):
+        if name in values and _NON_TASK_WORDS.isdisjoint(name.split("_")):
             with suppress(NotPlain, TooBig):
-                kept[ARGUMENT + name] = _short(Encoder().encode(values[name], _MOST_ITEMS))
+                kept[ARGUMENT + name] = _number_or_digest(Encoder().encode(values[name], MOST_ITEMS))
     return kept
 
 
-def _short(encoded: Any) -> Any:
+def _number_or_digest(encoded: Any) -> Any:
     """Text is hashed too, since it may be a password."""
     is_number = type(encoded) in (NoneType, bool, int) or (type(encoded) is float and math.isfinite(encoded))
     return encoded if is_number else _digest(repr(encoded).encode())[:8]
