@@ -5,10 +5,14 @@ import math
 import gymnasium
 import numpy as np
 import pytest
+import torch
 from gymnasium import spaces
 from helpers import assert_same_run, resume
+from test_export import assert_plays_the_same
 
+import mex_torch
 from mex_torch import Agent
+from mex_torch.run.export import export
 
 
 class Corridor(gymnasium.Env):
@@ -29,6 +33,18 @@ class Corridor(gymnasium.Env):
     def step(self, action):
         self.place, self.steps = (self.place + (action + self.place) % 3 - 1) % 6, self.steps + 1
         return self.looks[self.place], 0.0, False, self.steps == 30, {}
+
+
+class Paying(Corridor):
+    """Reaching the far side of the ring pays, and with `ends` that is the episode's end."""
+
+    def __init__(self, ends=True, repainted=True):
+        super().__init__(repainted)
+        self.ends = ends
+
+    def step(self, action):
+        observation, _, _, truncated, info = super().step(action)
+        return observation, float(self.place == 3), self.ends and self.place == 3, truncated, info
 
 
 def played(env, steps, **settings):
@@ -81,6 +97,40 @@ def test_optimism_gets_round_a_ring_that_never_looks_the_same():
 
     assert places() > 5.5
     assert places(eta=math.inf, dither=0.1) < 4
+
+
+@pytest.fixture
+def trained(train):
+    return lambda env: train(env, steps=600, warm_up_steps=500, hidden=[16]).run_dir
+
+
+def test_the_saved_policy_is_greedy_less_its_repeats(trained):
+    policy, env = mex_torch.load(trained(Paying)), Corridor()
+    (network,), overruled = policy.network.modules(), 0
+    for seed in range(5):
+        (observation, _), state, repeats = env.reset(seed=seed), None, np.zeros((6, 3))
+        for _ in range(30):
+            features = policy.scale.normalise(policy.observations.encode_one(observation))
+            values = network(torch.from_numpy(features))[0, 0].numpy()
+            action, state = policy.predict(observation, state)
+            assert action == (values - 0.03 * repeats[env.place]).argmax()
+            assert policy.predict(observation)[0] == values.argmax()
+            overruled += action != values.argmax()
+            repeats[env.place, action] += 1
+            observation, *_ = env.step(action)
+    assert overruled > 50
+
+
+@pytest.mark.parametrize("env", [Corridor(), Paying(ends=False), Paying(repainted=False)])
+def test_it_has_no_penalty_where_a_loop_might_pay_or_layouts_recur(trained, env):
+    assert mex_torch.load(trained(env)).predict(env.looks[0])[1] is None
+
+
+@pytest.mark.slow
+def test_the_penalty_is_exported(trained, tmp_path):
+    policy = mex_torch.load(trained(Paying))
+    assert "next_state" in export(policy, tmp_path / "policy.onnx").outputs
+    assert_plays_the_same(tmp_path / "policy.onnx", policy, Corridor())
 
 
 def test_a_run_resumes_exactly(train):

@@ -27,6 +27,8 @@ from mex_torch.data.replay import Transition
 from mex_torch.data.tensors import to_tensors
 from mex_torch.errors import MexError
 from mex_torch.hypotheses.base import Hypothesis, Spaces, View
+from mex_torch.hypotheses.loop_breaking import LoopBreaker
+from mex_torch.networks import MLP
 from mex_torch.networks.optimiser import Adam
 from mex_torch.objective import Terms
 from mex_torch.rules import RULES
@@ -318,13 +320,17 @@ class Learner:
 
     def policy(self) -> Policy:
         """A snapshot that later training does not change."""
-        observations = self._spaces.observations
+        observations, experience = self._spaces.observations, self.experience
+        network = self.hypothesis.policy_network()
+        loops_are_futile = experience.counts_within_episodes and experience.guidance.gains_end_episodes
+        if loops_are_futile and isinstance(network, MLP):
+            network = LoopBreaker(network, self.settings.repeat_penalty)
         return Policy(
             observations,
             self._spaces.actions,
-            copy.deepcopy(self.experience.observation_scale),
+            copy.deepcopy(experience.observation_scale),
             self._perception.average.network.frozen_copy().cpu(),
-            self.hypothesis.policy_network(),
+            network,
             self._mask_model.network.frozen_copy().cpu() if self._mask_model else None,
             observations.mask_key if self.settings.action_mask == "honour" else None,
         )

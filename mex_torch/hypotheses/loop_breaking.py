@@ -1,0 +1,56 @@
+"""A saved policy that will not go round in circles. See docs/exploration.md."""
+
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from mex_torch.hypotheses.saved import SavedNetwork
+from mex_torch.networks import MLP
+from mex_torch.storage import State
+
+_STEPS = 128  # that are remembered, and so the longest loop that is broken
+_ROUNDING = 1e-5
+
+
+class LoopBreaker(SavedNetwork, kind="loop_breaker"):
+    """Action values, less `penalty` for each recent time that the action was taken at this observation.
+
+    An observation is known by its highest and lowest value, so the state is small whatever its size.
+    """
+
+    def __init__(self, network: MLP, penalty: float) -> None:
+        self._network, self._penalty = network, penalty
+
+    @property
+    def memory_size(self) -> int:
+        return 3 * _STEPS
+
+    def modules(self) -> list[nn.Module]:
+        return [self._network]
+
+    def step(
+        self, records: np.ndarray, features: Tensor, previous: Tensor, memory: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The memory holds each step's two values and its action, latest first. Actions count from 1."""
+        values = self._network(features)[0]
+        highest, lowest = values.amax(dim=1, keepdim=True), values.amin(dim=1, keepdim=True)
+        highs, lows, actions = memory.split(_STEPS, dim=1)
+        numbers = torch.arange(1, values.shape[1] + 1)
+        actions = _pushed((previous[:, :-1] * numbers).sum(dim=1, keepdim=True), actions)
+        was_here = ((highs - highest).abs() < _ROUNDING) & ((lows - lowest).abs() < _ROUNDING)
+        repeats = (was_here[..., None] & (actions[..., None] == numbers)).float().sum(dim=1)
+        memory = torch.cat([_pushed(highest, highs), _pushed(lowest, lows), actions], dim=1)
+        return values - self._penalty * repeats, memory
+
+    def state_dict(self) -> State:
+        return {"network": dict(self._network.state_dict()), "penalty": self._penalty}
+
+    @classmethod
+    def from_state_dict(cls, state: State) -> Self:
+        return cls(MLP.from_state_dict(state["network"]), state["penalty"])
+
+
+def _pushed(latest: Tensor, earlier: Tensor) -> Tensor:
+    return torch.cat([latest, earlier[:, :-1]], dim=1)
