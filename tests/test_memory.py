@@ -176,3 +176,17 @@ def test_windows_score_each_transition_once_with_its_own_episodes_past(replay_si
     assert sorted(scored_in) == list(range(oldest, len(steps)))
     everything = experience.sampler.windows(1000, uniformly=True)
     assert sorted(rewards[everything.slots][everything.scored]) == sorted(scored_in)
+
+
+@pytest.mark.parametrize("has_ended", [False, True])
+def test_a_window_stands_for_a_start_until_an_episode_has_ended(has_ended):
+    agent = Agent("mex-rnn", spaces.Box(0, 999, (1,)), spaces.Discrete(2), sequence_length=6)
+    for number in range(150):
+        agent.observe([number], 0, 0, [number + 1], has_ended and number == 149, False)
+    experience, stand_ins = agent.learner.experience, 0
+    experience.catch_up()
+    for batch in experience.batches(10):
+        windows = batch.windows
+        assert windows.scored[windows.is_first, 0].all()
+        stand_ins += (experience.replay.step[windows.slot[windows.is_first, 0]] > 0).sum()
+    assert stand_ins == 0 if has_ended else 5 < stand_ins <= 10

@@ -11,7 +11,7 @@ class Windows(NamedTuple):
     slot: Tensor  # [windows, steps]
     observation: Tensor  # [windows, steps + 1, features]
     action: Tensor  # [windows, steps + 1(, action size)]: the one before each observation
-    is_first: Tensor  # [windows]: whether it begins its episode, and so has no action before it
+    is_first: Tensor  # [windows]: whether it counts as an episode's start, and so has no action before it
     scored: Tensor  # [windows, steps]: neither context nor padding
     places: Tensor  # [batch, return steps]: of the transitions and their later ones, as window × steps + step
 

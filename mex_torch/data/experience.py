@@ -131,6 +131,11 @@ class Experience(CountedReplay):
     def _window_batch(self, return_steps: int, padded: bool) -> Batch:
         size = self._settings.batch_size
         windows = self.sampler.windows(size, padded=padded)
+        is_first = self.replay.step[windows.slots[:, 0]] == 0
+        if not self.replay.episodes_ended:
+            # A saved policy begins with an empty memory, which an endless env would show only once.
+            is_first[-1] = True
+            windows.scored[-1, : windows.scored[-1].argmax()] = True
         places, width = np.flatnonzero(windows.scored), windows.slots.shape[1]
         if padded:  # evenly spaced from a random start, so that each is as likely as the next
             places = places[(np.arange(size) * len(places) + self.rng.integers(len(places))) // size]
@@ -138,7 +143,7 @@ class Experience(CountedReplay):
         steps = step + np.arange(return_steps)
         within = window, steps.clip(max=width - 1)
         batch = self._batch(Sequences(windows.slots[within], windows.scored[within] & (steps < width)))
-        return batch._replace(windows=self._windows(windows, window * width + within[1]))
+        return batch._replace(windows=self._windows(windows, is_first, window * width + within[1]))
 
     def latest(self) -> Batch:
         """The newest transition alone, with no leverage."""
@@ -223,14 +228,14 @@ class Experience(CountedReplay):
         forbidden = np.array([mask for _, mask in starts]) if self.replay.masked else None
         return {"start_observation": self.observation_scale.normalise(records), "start_forbidden": forbidden}
 
-    def _windows(self, windows: Sequences, places: np.ndarray) -> Windows:
+    def _windows(self, windows: Sequences, is_first: np.ndarray, places: np.ndarray) -> Windows:
         replay, slots, rows = self.replay, windows.slots, self.rows_of(windows.slots)
         before, _ = replay.episodes.back(slots[:, 0], 1)
         fields: tuple[Any, ...] = (
             slots,
             self._inputs(rows.ravel()).reshape(*rows.shape, -1),
             replay.action[np.column_stack([before, slots])],
-            replay.step[slots[:, 0]] == 0,
+            is_first,
             windows.scored,
             places,
         )

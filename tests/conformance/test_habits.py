@@ -14,11 +14,10 @@ from mex_torch import MexError
 
 @pytest.mark.slow
 def test_an_env_may_never_end(train):
-    # A memory is only trained as far back as its sequences go.
-    run = train(lambda: Cue(endless=True), steps=1000, eval_every=500, eval_max_steps=30, sequence_length=32)
-    # An empty memory occurs only once in such a run, so a policy that has one may miss an early step.
-    has_memory = run.policy.predict(0)[1] is not None
-    assert set(run.summary["eval_returns"]) <= ({29, 30} if has_memory else {30})
+    # A memory is only trained as far back as its sequences go. At this discount, values settle in time.
+    settings = {"sequence_length": 32, "discount": 0.9}
+    run = train(lambda: Cue(endless=True), steps=1000, eval_every=500, eval_max_steps=30, **settings)
+    assert run.summary["eval_returns"] == [30, 30]
     assert run.summary["eval_cut_short"] == 2
     assert episodes(run.run_dir) == []
     assert board(run.run_dir).Scalars("train/reward_per_step")[-1].value > 0.5
