@@ -155,7 +155,7 @@ def test_flags_win_over_a_config_saved_on_windows():
         ("sweep --out out --eta 0.25,1", "separate values with spaces"),
         ("train --env nowhere:Env-v0", "No module named 'nowhere'"),
         ("train --env-kwargs size=3", "expected a JSON object"),
-        ("""train --env-kwargs '{"size": 3}'""", "unexpected keyword argument 'size'"),
+        ("""train --env-kwargs '{"size": 3}'""", "argument 'size'. It takes: sutton_barto_reward"),
         ("""train --env mex/DeepSea-v0 --env-kwargs '{"size": 0}'""", "size must be a whole number"),
         ("train --eta 0", "for eta: it should be greater than 0"),
         ("train --eta nan", "for eta"),

@@ -32,6 +32,10 @@ def prepared(
     return kwargs
 
 
+def names(function: Callable[..., Any] | None) -> list[str]:
+    return [name for name in _defaults(function) if name not in ("args", "kwargs")]
+
+
 def _holds_false_text(value: Any) -> bool:
     if isinstance(value, dict | list | tuple):
         return any(map(_holds_false_text, value.values() if isinstance(value, dict) else value))

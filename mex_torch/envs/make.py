@@ -148,7 +148,7 @@ def _make_registered(env_id: str, kwargs: dict[str, Any], is_new: bool) -> gymna
         # Gymnasium raises a constructor's TypeError again, with a longer message.
         cause = error.__cause__ or error
         if all(module.partition(".")[0] in _NOT_THE_USERS for module in traceback_modules(cause)):
-            raise _explain(cause, env_id) from error
+            raise _explain(cause, env_id, name) from error
         raise
 
 
@@ -180,12 +180,14 @@ def _unknown_env(name: str, module: str) -> MexError:
     )
 
 
-def _explain(error: BaseException, env_id: str) -> MexError:
+def _explain(error: BaseException, env_id: str, name: str) -> MexError:
     text = str(error)
     if re.search("Gym is incompatible|must inherit from the gymnasium.Env", text):
         return MexError(_VECTOR_ENV if re.search("Vec(tor)?Env|vector", text) else _OLD_API)
     if "unexpected keyword argument 'render_mode'" in text:
         return MexError(f"Env {env_id!r} cannot be drawn: it takes no render_mode argument.")
+    if "unexpected keyword argument" in text and (known := arguments.names(_entry_point(name))):
+        return MexError(f"Cannot make env {env_id!r}: {text.rstrip('.')}. It takes: {', '.join(known)}.")
     extra = _EXTRAS.get(error.name or "") if isinstance(error, ImportError) else None
     fix = (
         f'Run: pip install "gymnasium[{extra}]"' if extra else "Check --env-kwargs, and how it is registered."
