@@ -99,7 +99,7 @@ def test_optimism_is_off_once_rewards_guide_in_many_dimensions(is_continuous, re
     values = agent.values(observations[:20])
     assert (abs(values.optimism).max() < 1e-6) == is_off
     if not is_continuous:  # its D stays on, and plays one episode of eight instead of four
-        schedule = agent.learner._schedule
+        schedule = agent.learner.schedule
         assert [schedule.is_plain_episode(stream) for stream in range(8)].count(False) == 1
     assert values.value.any() == (reward != "none")
 

@@ -1,9 +1,13 @@
-"""What a new run takes from the stored state of another's networks."""
+"""Giving a new learner a head start: logged transitions, or the weights of another."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
+from mex_torch.agents.learner import Learner
+from mex_torch.data.replay import Transition
+from mex_torch.errors import MexError
 from mex_torch.storage import State
 
 # Optimism is of the old data, and so are an optimiser's moments.
@@ -18,12 +22,42 @@ _AFRESH = (
 )
 
 
-def inherited(state: State) -> State:
+def preload(learner: Learner, transitions: Iterable[Transition]) -> None:
+    """Stores logged transitions before any step of its own. Their updates come with its first steps."""
+    experience, replay = learner.experience, learner.experience.replay
+    statistics = experience.observation_scale.features.statistics
+    for transition in transitions:
+        step = replay.steps_before(transition.observation)
+        if not step and replay.in_progress:
+            replay.abandon_episode()
+        learner.store(transition, step)
+        experience.logged = replay.added
+        if learner.schedule.ends_logged_burst():
+            learner.catch_up()
+    if replay.in_progress:
+        replay.abandon_episode()
+    learner.catch_up()
+    experience.judge_logged_data()
+    learner.follow_scale(statistics)
+    learner.hold_scale()
+
+
+def inherit(learner: Learner, state: State) -> None:
+    """Starts from the weights and scales in another learner's `state_dict`."""
+    learner.follow_handovers(state["handovers"])
+    if not learner.hypothesis.can_be_inherited:
+        raise MexError("That run learned a table, which is its data. Use --data, or start afresh.")
+    learner.load_networks(state | {name: _inherited(state[name]) for name in ("perception", "hypothesis")})
+    learner.experience.inherit(state["experience"])
+    learner.hold_scale()
+
+
+def _inherited(state: State) -> State:
     """A part that is None starts afresh. An average forgets its age, so that it follows the new task."""
 
     def kept(name: Any, value: Any) -> Any:
         if isinstance(value, dict):
-            return inherited(value)
+            return _inherited(value)
         is_age = isinstance(value, torch.Tensor) and str(name).rpartition(".")[2] == "updates"
         return torch.zeros_like(value) if is_age else value
 

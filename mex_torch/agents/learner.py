@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -11,7 +11,6 @@ import torch
 
 from mex_torch.agents import health
 from mex_torch.agents.functions import Functions
-from mex_torch.agents.inheriting import inherited
 from mex_torch.agents.mask_model import MaskModel
 from mex_torch.agents.perception import Perception
 from mex_torch.agents.policy import Policy
@@ -25,7 +24,6 @@ from mex_torch.data.memory import fitting_in_memory
 from mex_torch.data.observation_scale import ObservationScale
 from mex_torch.data.replay import Transition
 from mex_torch.data.tensors import to_tensors
-from mex_torch.errors import MexError
 from mex_torch.hypotheses.base import Hypothesis, Spaces, View
 from mex_torch.hypotheses.loop_breaking import LoopBreaker
 from mex_torch.networks import MLP
@@ -69,14 +67,14 @@ class Learner:
             spaces.observations, spaces.actions, in_effect, self._rng, hypothesis.has_memory
         )
         self._adopt(hypothesis)
-        self.rounds, self._schedule = Rounds(settings), Schedule(self.experience, settings)
+        self.rounds, self.schedule = Rounds(settings), Schedule(self.experience, settings)
         self.updates = self._handovers = 0
         self.terms: Terms | None = None  # of the latest update
         self._memories: dict[int, np.ndarray] = {}  # the hypothesis's recurrent state, by stream
         self._mask_model: MaskModel | None = None
         # A policy that is held reads observations as it did when its round began.
         self._held_scale: ObservationScale | None = None
-        self._hold_scale()
+        self.hold_scale()
 
     def _adopt(self, hypothesis: Hypothesis) -> None:
         settings = self.settings
@@ -109,7 +107,7 @@ class Learner:
             self._compiles = True
             self._accelerate()
 
-    def _hold_scale(self) -> None:
+    def hold_scale(self) -> None:
         if self.rounds.holds_policy:
             self._held_scale = copy.deepcopy(self.experience.observation_scale)
 
@@ -145,10 +143,9 @@ class Learner:
         step = self.experience.replay.steps_before(transition.observation, stream)
         if not step:
             self.abandon_episode(stream)
-        f = self.hypothesis
-        view = self._host_view(transition.observation, None, step, stream) if f.has_memory else None
-        self.experience.add(transition, stream)
-        f.observe(transition, step, self._latest)
+        has_memory = self.hypothesis.has_memory
+        view = self._host_view(transition.observation, None, step, stream) if has_memory else None
+        self.store(transition, step, stream)
         if view and not transition.terminated:
             self._memories[stream] = self._functions.remember.as_array(
                 view.features, view.memory, transition.action, view=view
@@ -162,76 +159,44 @@ class Learner:
             self.experience.replay.abandon_episode(stream)
             self._learn(True, stream)
 
-    def preload(self, transitions: Iterable[Transition]) -> None:
-        """Stores logged transitions before any step of its own. Their updates come with its first steps."""
-        experience, replay = self.experience, self.experience.replay
-        statistics = experience.observation_scale.features.statistics
-        for transition in transitions:
-            step = replay.steps_before(transition.observation)
-            if not step and replay.in_progress:
-                replay.abandon_episode()
-            experience.add(transition)
-            self.hypothesis.observe(transition, step, self._latest)
-            experience.logged = replay.added
-            if self._schedule.ends_logged_burst():
-                self._catch_up()
-        if replay.in_progress:
-            replay.abandon_episode()
-        self._catch_up()
-        experience.judge_logged_data()
-        self._follow_scale(statistics)
-        self._hold_scale()
-
-    def inherit(self, state: State) -> None:
-        """Starts from the weights and scales in another learner's `state_dict`."""
-        self._adopt_successors(state["handovers"])
-        if not self.hypothesis.can_be_inherited:
-            raise MexError("That run learned a table, which is its data. Use --data, or start afresh.")
-        stored = inherited({name: state[name] for name in ("perception", "hypothesis")})
-        self._perception.load_stored(stored["perception"])
-        self.hypothesis.load_state_dict(stored["hypothesis"])
-        if state["mask_model"]:
-            self._masks().load_state_dict(state["mask_model"])
-        self.experience.inherit(state["experience"])
-        self._hold_scale()
-
-    def _adopt_successors(self, count: int) -> None:
-        self._handovers = count
-        for _ in range(count):
-            self._adopt(self.hypothesis.successor())
+    def store(self, transition: Transition, step: int, stream: int = 0) -> None:
+        """Adds the transition, which is that step of its episode, to the data. It makes no update."""
+        self.experience.add(transition, stream)
+        self.hypothesis.observe(transition, step, self._latest)
 
     def _learn(self, ends_episode: bool, stream: int) -> None:
         replay, settings = self.experience.replay, self.settings
         if ends_episode:
-            self._schedule.end_episode(stream)
+            self.schedule.end_episode(stream)
         # Streams share one member, which would otherwise change several times in each of their episodes.
         ends_episode = ends_episode and stream == 0
         ends_round = ends_episode and self.rounds.end_episode(replay.episodes_ended, replay.longest_episode)
-        ends_burst = self._schedule.ends_burst(self.hypothesis)
+        ends_burst = self.schedule.ends_burst(self.hypothesis)
         learns = ends_round if self.rounds.holds_policy else ends_burst
         statistics = (self._held_scale or self.experience.observation_scale).features.statistics
         if ends_burst or learns:
-            self._catch_up()
+            self.catch_up()
         if learns:
-            self._follow_scale(statistics)
+            self.follow_scale(statistics)
             # Choose between a table and networks only after the warm-up.
             if replay.added >= settings.warm_up_steps and not self.hypothesis.suits_data():
                 self._hand_over()
-            if (due := self._schedule.updates_due(self.hypothesis)) > self.updates:
+            if (due := self.schedule.updates_due(self.hypothesis)) > self.updates:
                 for batch in self.hypothesis.sample(self.experience, due - self.updates):
                     self.update(batch)
                 self._compile_if_due()
-            self._hold_scale()
+            self.hold_scale()
         self.hypothesis.prepare(self.rule.choose, ends_episode, ends_round)
 
-    def _catch_up(self) -> None:
+    def catch_up(self) -> None:
+        """Counts the transitions that have been stored since the last call."""
         scale = self.experience.robust_scale
         before, steps = scale.knee_in_rewards, self.experience.replay.added - self.experience.counted
         ignored = self.experience.leverage.embedding.ignored.tobytes()
         self.experience.catch_up()
         if ignored != self.experience.leverage.embedding.ignored.tobytes():
             self._ignore_features()
-        self._schedule.add_steps(self.hypothesis, steps)
+        self.schedule.add_steps(self.hypothesis, steps)
         if self._has_learned and 0 < before * self.settings.knee_leap < scale.knee_in_rewards:
             self.hypothesis.shrink_values(before / scale.knee_in_rewards)
 
@@ -240,7 +205,7 @@ class Learner:
             ignored = self.experience.leverage.embedding.ignored
             self.hypothesis.ignore_features(torch.tensor(ignored, device=self._device))
 
-    def _follow_scale(self, earlier: np.ndarray) -> None:
+    def follow_scale(self, earlier: np.ndarray) -> None:
         """The networks last read features that were scaled by the `earlier` statistics."""
         change = self.experience.observation_scale.features.change_since(earlier)
         if change and self._has_learned and self._perception.passes_features:
@@ -278,9 +243,8 @@ class Learner:
 
     def _hand_over(self) -> None:
         with fitting_in_memory():
-            self._adopt(self.hypothesis.successor())
+            self.follow_handovers(self._handovers + 1)
         self._ignore_features()
-        self._handovers += 1
         if (step := self.experience.replay.added) > _LATE_HANDOVER:
             warnings.warn(
                 f"At step {step:,} the states have outgrown a table, so networks take over. "
@@ -304,7 +268,7 @@ class Learner:
             values.unit,
             values.horizon,
             np.float64(self.experience.robust_scale.knee),
-            np.bool_(not self.rounds.holds_policy and self._schedule.is_plain_episode(stream)),
+            np.bool_(not self.rounds.holds_policy and self.schedule.is_plain_episode(stream)),
             step,
             memory,
         )
@@ -344,7 +308,7 @@ class Learner:
             "rule": self.rule.state_dict(),
             "mask_model": self._mask_model.state_dict() if self._mask_model else None,
             "updates": self.updates,
-            "schedule": self._schedule.state_dict(),
+            "schedule": self.schedule.state_dict(),
             "terms": self.terms._asdict() if self.terms else None,
             "experience": self.experience.state_dict(),
             "memories": {stream: torch.from_numpy(each) for stream, each in self._memories.items()},
@@ -354,16 +318,25 @@ class Learner:
             "generator": self._generator.get_state(),
         }
 
-    def load_state_dict(self, state: State) -> None:
+    def follow_handovers(self, count: int) -> None:
+        """Takes the hypothesis that a learner has after that many."""
+        for _ in range(self._handovers, count):
+            self._adopt(self.hypothesis.successor())
+        self._handovers = count
+
+    def load_networks(self, state: State) -> None:
         self._perception.load_stored(state["perception"])
-        self.updates, self.rounds.h = state["updates"], state["exploration_step"]
-        self._schedule.load_state_dict(state["schedule"])
-        self._adopt_successors(state["handovers"])
         self.hypothesis.load_state_dict(state["hypothesis"])
-        self._state.optimiser.load_state_dict(state["optimiser"])
-        self.rule.load_state_dict(state["rule"])
         if state["mask_model"]:
             self._masks().load_state_dict(state["mask_model"])
+
+    def load_state_dict(self, state: State) -> None:
+        self.follow_handovers(state["handovers"])
+        self.load_networks(state)
+        self.updates, self.rounds.h = state["updates"], state["exploration_step"]
+        self.schedule.load_state_dict(state["schedule"])
+        self._state.optimiser.load_state_dict(state["optimiser"])
+        self.rule.load_state_dict(state["rule"])
         self.terms = Terms(**copy.deepcopy(state["terms"])) if state["terms"] else None
         self.experience.load_state_dict(state["experience"])
         self._compile_if_due()

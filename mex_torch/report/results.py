@@ -111,27 +111,27 @@ def _told_apart(by_name: dict[str, list[Result]]) -> dict[str, list[Result]]:
     """Runs with the same settings are of different tasks if their files, limits or envs' arguments differ."""
     tasks = defaultdict(list)
     for name, runs in by_name.items():
-        limits = {repr(run.identity[TIME_LIMIT]) for run in runs if TIME_LIMIT in run.identity}
         is_cut, has_versions = any(run.cut_short for run in runs), len(set(map(_version, runs))) > 1
-        varied = _varied_arguments(runs)
+        varied = _varied_parts(runs)
         for run in runs:
-            marks = [
-                f"{each.removeprefix(ARGUMENT)}={as_text(run.identity.get(each, 'unknown'))}"
-                for each in varied
-            ]
-            marks += [f"time_limit={run.identity.get(TIME_LIMIT, 'unknown')}"] if len(limits) > 1 else []
+            marks = [f"{_part_name(part)}={as_text(run.identity.get(part, 'unknown'))}" for part in varied]
             marks += [f"version={_version(run)}"] if has_versions else []
             marks += [f"eval_max_steps={run.cut_at}"] if is_cut else []  # it sets the scale of their returns
             tasks[printable(" ".join([name, *marks]))].append(run)
     return tasks
 
 
-def _varied_arguments(runs: list[Result]) -> list[str]:
+def _part_name(part: str) -> str:
+    return part.removeprefix(ARGUMENT).replace(" ", "_")
+
+
+def _varied_parts(runs: list[Result]) -> list[str]:
+    """Among the arguments and the time limit."""
     pairs = {
         (part, as_text(each))
         for run in runs
         for part, each in run.identity.items()
-        if part.startswith(ARGUMENT)
+        if part.startswith((ARGUMENT, TIME_LIMIT))
     }
     return sorted(name for name, values in Counter(name for name, _ in pairs).items() if values > 1)
 

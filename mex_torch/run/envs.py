@@ -65,9 +65,8 @@ class Envs:
         self.copy: gymnasium.Env | None = None
         self.why_no_copy: str | None = None
 
-    @property
-    def task(self) -> Identity:
-        """An argument that has changed during the run, such as a curriculum's level, is no part of it."""
+    def identify_task(self) -> Identity:
+        """An argument that has changed, such as a curriculum's level, is left out from then on."""
         now = kept_arguments(self.training) if self._arguments else {}
         self._arguments = dict(each for each in self._arguments.items() if each in now.items())
         return self._identity | self._arguments | self._files.inputs()

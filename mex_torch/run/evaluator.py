@@ -54,7 +54,7 @@ class Evaluator:
         return Snapshot(policy, Training(loop.steps, loop.longest_episode))
 
     def policy_file(self, snapshot: Snapshot) -> State:
-        return snapshot.state_dict() | {"task": self._envs.task}
+        return snapshot.state_dict() | {"task": self._envs.identify_task()}
 
     def guarded(self) -> Snapshot | None:
         """The saved policy, if the learner's is not to replace it yet."""

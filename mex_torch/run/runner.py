@@ -278,7 +278,7 @@ class Runner:
     def state_dict(self) -> State:
         return {
             "settings": self._settings.to_toml(),
-            "task": self._envs.task,
+            "task": self._envs.identify_task(),
             "loop": self.loop.state_dict(),
             "seconds": time.monotonic() - self._clock_zero,
             "bad_episodes": self._goal.bad_episodes,

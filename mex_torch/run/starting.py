@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from mex_torch.agents import head_start
 from mex_torch.agents.agent import Agent
 from mex_torch.envs import normalisers
 from mex_torch.envs.layers import layers
@@ -49,7 +50,7 @@ def start(agent: Agent, envs: Envs, data: LoggedData | None) -> None:
             raise MexError(
                 "Logged data cannot follow a running normaliser. Drop it: the agent scales its data itself."
             )
-        agent.learner.preload(data.transitions(agent))
+        head_start.preload(agent.learner, data.transitions(agent))
 
 
 def _inherit(agent: Agent, envs: Envs, folder: RunFolder) -> None:
@@ -69,7 +70,7 @@ def _inherit(agent: Agent, envs: Envs, folder: RunFolder) -> None:
             raise MexError(
                 f"The env's spaces have other shapes than those that {folder.path} was trained on."
             )
-        agent.learner.inherit(state)
+        head_start.inherit(agent.learner, state)
         if checkpoint["normalisers"] and settings.envs > 1:
             raise MexError(f"The normalisers of {folder.path} can be carried to only one env. Drop --envs.")
         normalisers.restore(envs.training, checkpoint["normalisers"])

@@ -31,7 +31,7 @@ def summarise(
         "agent": settings.agent,
         "env": settings.env,
         "env_name": envs.name,
-        "task": envs.task,
+        "task": envs.identify_task(),
         "seed": settings.seed,
         "steps": steps,
         "steps_asked": settings.steps,

@@ -36,7 +36,9 @@ def train_baseline(path: Path, given: dict[str, Any], on_step: Callable[[int], N
         raise MexError(f"This run has already taken {earlier['steps']:,} steps. Give --steps at least that.")
     with torch_threads(settings.threads), ExitStack() as resources:
         envs = Envs(settings.env, settings, None, resources)
-        check_same_task(earlier["task"] if earlier else {}, envs.task, "Sweep into another folder.")
+        check_same_task(
+            earlier["task"] if earlier else {}, envs.identify_task(), "Sweep into another folder."
+        )
         envs.make_copy_if_needed()
         randomness.seed_spaces(envs.training, split_seed(settings.seed).env)
         watcher = _Watcher(envs, settings, folder, on_step)
