@@ -180,7 +180,7 @@ SPARSE_RETURNS = Table(
     ),
     own_seeds={
         "Noisy DeepSea 10, 10k": range(501, 511),
-        ("MiniGrid DoorKey-8x8, 150k", "Default"): range(504, 507),
+        ("MiniGrid DoorKey-8x8, 150k", "Default"): range(507, 510),
         ("MiniGrid MultiRoom-N4-S5, 500k", "`--eta inf --dither 0.1`"): _ONE_SEED,
     },
     beside=published(

@@ -38,11 +38,13 @@ class Corridor(gymnasium.Env):
 class Paying(Corridor):
     """Reaching the far side of the ring pays, and with `ends` that is the episode's end."""
 
-    def __init__(self, ends=True, repainted=True):
+    def __init__(self, ends=True, repainted=True, slip=0.0):
         super().__init__(repainted)
-        self.ends = ends
+        self.ends, self.slip = ends, slip
 
     def step(self, action):
+        if self.np_random.random() < self.slip:
+            action = (1 - self.place) % 3  # which stays
         observation, _, _, truncated, info = super().step(action)
         return observation, float(self.place == 3), self.ends and self.place == 3, truncated, info
 
@@ -101,7 +103,7 @@ def test_optimism_gets_round_a_ring_that_never_looks_the_same():
 
 @pytest.fixture
 def trained(train):
-    return lambda env: train(env, steps=600, warm_up_steps=500, hidden=[16]).run_dir
+    return lambda env: train(env, steps=1_010, warm_up_steps=1_000, hidden=[16]).run_dir
 
 
 def test_the_saved_policy_is_greedy_less_its_repeats(trained):
@@ -121,8 +123,8 @@ def test_the_saved_policy_is_greedy_less_its_repeats(trained):
     assert overruled > 50
 
 
-@pytest.mark.parametrize("env", [Corridor(), Paying(ends=False), Paying(repainted=False)])
-def test_it_has_no_penalty_where_a_loop_might_pay_or_layouts_recur(trained, env):
+@pytest.mark.parametrize("env", [Corridor(), Paying(ends=False), Paying(repainted=False), Paying(slip=0.8)])
+def test_it_has_no_penalty_where_repeats_may_be_right_or_layouts_recur(trained, env):
     assert mex_torch.load(trained(env)).predict(env.looks[0])[1] is None
 
 

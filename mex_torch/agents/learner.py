@@ -20,6 +20,7 @@ from mex_torch.agents.table import CLASSES
 from mex_torch.agents.update import Trained
 from mex_torch.data.batch import Batch
 from mex_torch.data.experience import Experience
+from mex_torch.data.loops import are_loops_futile
 from mex_torch.data.memory import fitting_in_memory
 from mex_torch.data.observation_scale import ObservationScale
 from mex_torch.data.replay import Transition
@@ -286,8 +287,8 @@ class Learner:
         """A snapshot that later training does not change."""
         observations, experience = self._spaces.observations, self.experience
         network = self.hypothesis.policy_network()
-        loops_are_futile = experience.counts_within_episodes and experience.guidance.gains_end_episodes
-        if loops_are_futile and isinstance(network, MLP):
+        observations_recur = experience.uses_leverage and experience.leverage.is_exact
+        if isinstance(network, MLP) and observations_recur and are_loops_futile(experience.replay):
             network = LoopBreaker(network, self.settings.repeat_penalty)
         return Policy(
             observations,

@@ -57,13 +57,6 @@ class Guidance:
         return self.is_scarce and self.steps < self._config.blind_horizons * self.horizon
 
     @property
-    def gains_end_episodes(self) -> bool:
-        """Whether the replay has gains, and each terminated its episode. Then no loop is worth playing."""
-        slots = np.arange(len(self._replay))
-        ends = self._replay.terminated[slots[self._rewards(slots) > 0]]
-        return bool(len(ends) and ends.all())
-
-    @property
     def horizon(self) -> float:
         return self._values.horizon
 
