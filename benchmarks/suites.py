@@ -127,8 +127,8 @@ HELD_OUT = Table(
 _SEA_METHODS: dict[str, tuple[dict[str, Any], int]] = {  # with the deepest sea that each is run on
     "`mex-mf`": ({}, 100),
     "`mex-mf --eta inf --dither 0.1`": (EPSILON_GREEDY, 100),
-    "`mex-mb`": ({"agent": "mex-mb"}, 30),
-    "`mex-mb --eta inf`": ({"agent": "mex-mb"} | NO_OPTIMISM, 30),
+    "`mex-mb`": ({"agent": "mex-mb"}, 20),
+    "`mex-mb --eta inf`": ({"agent": "mex-mb"} | NO_OPTIMISM, 20),
     "Bootstrapped DQN": ({"agent": "ps-mf", "members": 20} | NO_OPTIMISM, 20),
     "Stable-Baselines3's DQN": ({"agent": "sb3-dqn"}, 20),
 }
@@ -161,7 +161,11 @@ SPARSE_STEPS = Table(
         },
         BESIDE_EPSILON_GREEDY,
     ),
-    own_seeds={"MountainCarContinuous, 90, 10k": range(501, 521)},
+    own_seeds={
+        "MountainCarContinuous, 90, 10k": range(501, 521),
+        ("Continuous maze, 0.9, 40k", "`--eta inf --dither 0.1`"): _ONE_SEED,
+        ("Continuous maze + 16, 0.9, 80k", "`--eta inf --dither 0.1`"): _ONE_SEED,
+    },
 )
 
 SPARSE_RETURNS = Table(
@@ -195,7 +199,7 @@ SPARSE_RETURNS = Table(
 PAPER = Table(
     "Task",
     grid(
-        {body: returns(f"mex/Sparse{body}-v0", 50_000) for body in ("HalfCheetah", "Hopper", "Walker2d")},
+        {body: returns(f"mex/Sparse{body}-v0", 50_000) for body in ("HalfCheetah", "Hopper")},
         BESIDE_NO_OPTIMISM,
     ),
 )
@@ -296,14 +300,13 @@ _REGRET_TASKS = {"RiverSwim": regret.river, "Noisy DeepSea 10": regret.noisy_sea
 AGENT_REGRET = Table(
     "Method",
     {
-        f"`{rule}-{kind}{flag}`": {
-            task: partial(regret.of_an_agent, make=make, agent=f"{rule}-{kind}", **settings)
+        f"`{agent}{flag}`": {
+            task: partial(regret.of_an_agent, make=make, agent=agent, **settings)
             for task, make in _REGRET_TASKS.items()
         }
-        for kind in ("mf", "mb")
-        for rule in ("mex", "ps", "ucb")
+        for agent in ("mex-mf", "ps-mf", "ucb-mf", "mex-mb")
         for flag, settings in (("", {}), (" --eta inf", NO_OPTIMISM))
-        if not (flag and rule == "ucb")  # that would be mex at --eta inf
+        if not (flag and agent == "ucb-mf")  # that would be mex-mf at --eta inf
     }
     | {
         name + suffix: {"RiverSwim": partial(regret.of_a_baseline, plan=plan, pooled=bool(suffix))}
