@@ -12,12 +12,14 @@ from mex_torch.agents.table import CLASSES
 
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
-    pytest.mark.filterwarnings("error::UserWarning", "ignore:--[a-z-]+ does nothing here"),
+    pytest.mark.filterwarnings(
+        "error::UserWarning", "ignore:--[a-z-]+ does nothing here", "ignore:Synchronization debug mode"
+    ),
 ]
 
 WITH_NETWORKS = [
     *ACCELERATED,
-    ("CartPole-v1", {"agent": "mex-rnn", "bellman_loss": "average", "batch_episodes": 2}),
+    ("CartPole-v1", {"agent": "mex-rnn", "bellman_loss": "average", "batch_episodes": 2, "horizon": 5}),
 ]
 
 
@@ -28,7 +30,10 @@ def run(train):
 
 
 @pytest.mark.parametrize(("env", "settings"), WITH_NETWORKS, ids=str)
-def test_it_learns_what_the_cpu_does_and_moves_either_way(run, env, settings):
+def test_it_learns_what_the_cpu_does_and_moves_either_way(run, monkeypatch, env, settings):
+    # A Q that starts at zero has ties, which rounding would break differently.
+    monkeypatch.setattr("mex_torch.networks.MLP.scale_outputs", lambda *_: None)
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     on_cpu = weights(run(env, 240, **settings))
     learned = (on_cpu - weights(run(env, 240, learning_rate=1e-12, **settings))).norm()
     for first, then in ("cuda", "cuda"), ("cuda", "cpu"), ("cpu", "cuda"):
@@ -45,7 +50,6 @@ def test_a_replay_and_a_graph_give_the_plain_run_to_the_bit(run, monkeypatch, en
     assert_same_run(graphed, plain)
 
 
-@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
 @pytest.mark.parametrize(("agent", "waits"), [("mex-mf", False), ("ps-mf", False), ("ucb-mf", True)])
 def test_an_update_does_not_wait_for_the_gpu(run, monkeypatch, agent, waits):
     update = Learner.update

@@ -73,6 +73,8 @@ class Agent:
     def _set_up(self, settings: Settings, spaces: Spaces, logged: int = 0) -> None:
         check_agent_name(settings.agent)
         _check_device(settings.device)
+        if settings.device.startswith("cuda"):
+            torch.backends.cudnn.deterministic = True  # or a run on images would not resume exactly
         if settings.compile == "auto" and not can_compile(torch.device(settings.device)):
             settings = settings.model_copy(update={"compile": False})  # saved, so that resuming stays exact
         self.settings = settings.with_defaults(agent_defaults(settings, spaces))

@@ -30,7 +30,8 @@ class Adam:
     def ascend(self, objective: Tensor, annealing: Tensor | None = None) -> None:
         """One step up the gradient of the scalar `objective`. Weights that it does not use stay put."""
         gradients = torch.autograd.grad(objective, self._parameters, allow_unused=True)
-        dense, rate = [], self._rate if annealing is None else self._rate * annealing.float()
+        rate = self._rate if annealing is None else self._rate * annealing.to(objective.device).float()
+        dense = []
         with torch.no_grad():
             for gradient, *tensors, steps in zip(
                 gradients, self._parameters, *self._state.values(), strict=True

@@ -117,8 +117,8 @@ class TabularModel(Hypothesis):
         q = action_values(mdp, values)
         value = start_value(q, values, self._planned("occupancy"), self._start)
         if self._settings.value_term == "leverage":
-            everywhere = (q.clamp(max=batch.bound) * mdp.allowed).sum()
-            value = self._value_weight(*units) * (value / batch.horizon + everywhere)
+            everywhere = (q.clamp(max=float(batch.bound)) * mdp.allowed).sum()
+            value = self._value_weight(*units) * (value / float(batch.horizon) + everywhere)
         loss = categorical.mean_loss(prediction, self.counts, *units)
         return Terms(value[None], loss[None], self.counts.size)
 
