@@ -89,7 +89,7 @@ def ascend(agent, updates, eta=1.0, learning_rate=1e-3):
     agent.learner.experience.catch_up()
     state = agent.learner._state._replace(optimiser=Adam(f.parameters(), learning_rate, agent.settings))
     for _ in range(updates):
-        batch = update(state, sample(agent), eta)[1]
+        batch = update(state, sample(agent), torch.tensor(eta, dtype=torch.float64))[1]
         for noise in f.planning_noise(agent.learner.experience):
             f.plan(batch, to_tensors(noise, CPU))
 
