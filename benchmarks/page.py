@@ -30,7 +30,7 @@ def median_and_range(figures: list[float]) -> str:
         return _MISSING
     solved = [each for each in figures if math.isfinite(each)]
     if not solved:
-        return f"0 of {len(figures)} solved"
+        return f"0 of {len(figures)} solved" if len(figures) > 1 else "unsolved (one seed)"
     if len(figures) == 1:
         return f"**{number(figures[0])}** (one seed)"
     low, high = number(min(solved)), number(max(solved))

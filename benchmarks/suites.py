@@ -313,6 +313,10 @@ AGENT_REGRET = Table(
         for suffix in ("", ", one model for all steps")
         for name, plan in (("PSRL", tabular_baselines.psrl), ("UCBVI", tabular_baselines.ucbvi))
     },
+    own_seeds={
+        (f"`{method}`", "RiverSwim"): range(504, 507)
+        for method in ("mex-mf", "mex-mf --eta inf", "ps-mf", "ps-mf --eta inf", "ucb-mf")
+    },
 )
 
 _RULES: Methods = {f"`{rule}`": {"rule": rule} for rule in ("mex", "ps", "ucb")}

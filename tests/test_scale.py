@@ -131,3 +131,13 @@ def test_a_change_of_the_features_scale_does_not_change_the_policy(monkeypatch, 
     before = actions_after(rng.standard_normal((150, 2)))
     after = actions_after(rng.normal([2, 0], [2, 1], (300, 2)))
     assert (abs(after - before).max() < 0.02) == follows
+
+
+@pytest.mark.parametrize(("large_gains", "sets_the_unit"), [(3, False), (30, True)])
+def test_a_small_easy_gain_does_not_hide_a_large_one_that_recurs(large_gains, sets_the_unit):
+    agent = Agent("mex-mf", spaces.Discrete(2), spaces.Discrete(2), warm_up_steps=10_000)
+    for step in range(1_000):
+        reward = 1.0 if step % 20 == 5 and step < 20 * large_gains else 0.005 * (step % 2)
+        agent.observe(0, 0, reward, 0, step % 20 == 19, False)
+    scale = agent.learner.experience.robust_scale
+    assert (scale.knee_in_rewards >= 1) == (scale.unit >= 1) == sets_the_unit

@@ -11,6 +11,8 @@ from mex_torch.data.replay import Episode, Transition
 from mex_torch.settings import Settings
 from mex_torch.storage import State
 
+_RECURRING_GAINS = 10  # so many are no fault
+
 
 class ValueScale:
     """The size of values, their bound and the horizon, from the largest returns so far.
@@ -158,17 +160,26 @@ class RobustValueScale(ValueScale):
         # A good policy avoids the large costs, so it is the gains, or else the small costs, that are typical.
         cost = float(np.quantile(costs, 0.25, method="lower")) if len(costs) else math.inf
         gain = float(np.quantile(gains, 0.5, method="lower")) if len(gains) else cost
-        typical = min(gain, 10 * config.reward_outlier * cost)  # one large gain among costs may be a fault
-        mean_size = float(np.minimum(abs(rewards), config.reward_outlier * typical).mean())
+        # Nor may a small gain that is easy to earn set the units, once steps that outweigh it all recur.
+        least_large = max(config.reward_outlier * gain, self._usual_return(rewards, gain, cost))
+        if len(large := rewards[~terminated & (rewards > least_large)]) >= _RECURRING_GAINS:
+            gain = float(np.quantile(large, 0.5, method="lower"))
         # A policy that learns to spend nothing must not shrink the unit, or optimism could never afford more.
         largest = self.horizon * config.reward_outlier * gain if len(gains) else math.inf
         self._typical_return = max(
-            typical, self.horizon * mean_size, 0.0 if is_warming_up else min(self._typical_return, largest)
+            self._usual_return(rewards, gain, cost),
+            0.0 if is_warming_up else min(self._typical_return, largest),
         )
         self._unit, self._gain = max(gain, self._typical_return), gain if len(gains) else 0.0
         # Far above the knee, small errors in a network's output are large ones in a sparse reward's value.
         is_credible = len(gains) > 1 or (rewards[terminated] > 0).any()  # a fault seldom ends an episode
         self._knee = max(config.knee_share * self._typical_return, gain if is_credible else 0.0)
+
+    def _usual_return(self, rewards: np.ndarray, gain: float, cost: float) -> float:
+        """The size of a horizon's rewards, with outliers clipped."""
+        outlier = self._settings.reward_outlier
+        typical = min(gain, 10 * outlier * cost)  # one large gain among costs may be a fault
+        return max(typical, self.horizon * float(np.minimum(abs(rewards), outlier * typical).mean()))
 
     def _choose_offset(self, rewards: np.ndarray, ends: int) -> None:
         """The usual reward that is nearest to zero; or 0 if episodes end early, so a constant matters."""
