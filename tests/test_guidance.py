@@ -110,7 +110,7 @@ def test_optimism_plays_fewer_episodes_while_it_finds_nothing_new(has_news, shar
     learner = (
         agent := Agent("mex-mf", states, spaces.Discrete(1), discount=1, warm_up_steps=501, replay_size=500)
     ).learner
-    schedule, is_plain = learner._schedule, []
+    schedule, is_plain = learner.schedule, []
     for episode in range(500):
         agent.observe(episode // 4 * has_news, 0, 1, 0, True, False)
         is_plain.append(schedule.is_plain_episode())
