@@ -320,7 +320,7 @@ class Learner:
         }
 
     def follow_handovers(self, count: int) -> None:
-        """Takes the hypothesis that a learner has after that many."""
+        """Replaces the hypothesis by its successor, until it has been handed over `count` times in all."""
         for _ in range(self._handovers, count):
             self._adopt(self.hypothesis.successor())
         self._handovers = count

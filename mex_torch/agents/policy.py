@@ -17,7 +17,7 @@ from mex_torch.envs import normalisers
 from mex_torch.envs.actions import Actions, actions_from_layout
 from mex_torch.envs.observations import Observations
 from mex_torch.errors import BadData, MexError
-from mex_torch.hypotheses import loop_breaking  # noqa: F401 (likewise)
+from mex_torch.hypotheses import loop_breaking  # noqa: F401 (it registers its kind of network)
 from mex_torch.hypotheses.saved import KINDS, FeedForward, SavedNetwork
 from mex_torch.networks import MLP
 from mex_torch.networks.encoder import Encoder

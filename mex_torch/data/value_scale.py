@@ -11,7 +11,7 @@ from mex_torch.data.replay import Episode, Transition
 from mex_torch.settings import Settings
 from mex_torch.storage import State
 
-_RECURRING_GAINS = 10  # so many are no fault
+_RECURRING_GAINS = 10  # this many large gains are part of the task, and not faulty readings
 
 
 class ValueScale:
@@ -160,7 +160,7 @@ class RobustValueScale(ValueScale):
         # A good policy avoids the large costs, so it is the gains, or else the small costs, that are typical.
         cost = float(np.quantile(costs, 0.25, method="lower")) if len(costs) else math.inf
         gain = float(np.quantile(gains, 0.5, method="lower")) if len(gains) else cost
-        # Nor may a small gain that is easy to earn set the units, once steps that outweigh it all recur.
+        # If far larger gains recur, they set the units. Otherwise a small, easy reward would.
         least_large = max(config.reward_outlier * gain, self._usual_return(rewards, gain, cost))
         if len(large := rewards[~terminated & (rewards > least_large)]) >= _RECURRING_GAINS:
             gain = float(np.quantile(large, 0.5, method="lower"))
