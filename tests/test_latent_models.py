@@ -193,8 +193,9 @@ def test_rewards_beyond_the_list_are_rounded_without_bias():
     rewards = np.random.default_rng(0).normal(size=50)
     for reward in rewards:
         alphabet.add(Transition(record, np.array(0), reward, record, False, False, None, None), True)
-    assert len(alphabet.rewards()) == 1 + MAX_REWARDS
+    listed, unit = alphabet.rewards(horizon=10**6)
+    assert len(listed) == 1 + MAX_REWARDS
     numbers = alphabet.reward_numbers(np.tile(rewards, (4000, 1)), generator())
-    assert alphabet.reward_size * alphabet.rewards()[numbers].mean(dim=0).numpy() == pytest.approx(
+    assert unit * listed[numbers].mean(dim=0).numpy() == pytest.approx(
         rewards, abs=0.04
     )

@@ -14,6 +14,19 @@ UNSEEN_REWARD = 0  # the number of a reward that has never been seen
 MAX_REWARDS = 8
 
 
+def _with_bounded_penalties(rewards: list[float], steps: int) -> list[float]:
+    """Scales down any penalties that outweigh `steps` of the other rewards, until they just match them.
+
+    A learned chance is never quite zero, so a larger penalty would make every action look fatal.
+    """
+    usual = max([0.0, *rewards])
+    for size in sorted(-reward for reward in rewards if reward < 0):
+        if size > steps * usual > 0:
+            return [reward * steps * usual / size if reward <= -size else reward for reward in rewards]
+        usual = max(usual, size)
+    return rewards
+
+
 class Alphabet:
     """Numbers for observations and rewards, with counts of how episodes start and end."""
 
@@ -60,13 +73,15 @@ class Alphabet:
             known[known.index(max(known) if reward > max(known) else min(known))] = reward
 
     @property
-    def reward_size(self) -> float:
-        return max(map(abs, self._rewards), default=0.0) or 1.0
+    def reward_count(self) -> int:
+        return 1 + len(self._rewards)
 
-    def rewards(self) -> Tensor:
-        """By number, in units of `reward_size`. The unseen one is a unit above the best, or above zero."""
-        known = [reward / self.reward_size for reward in self._rewards]
-        return torch.tensor([max([0.0, *known]) + 1, *known])
+    def rewards(self, horizon: int) -> tuple[Tensor, float]:
+        """By number, and their unit: the largest size. The unseen one is a unit above the best, or zero."""
+        known = _with_bounded_penalties(self._rewards, steps=horizon * int(self.starts.sum()))
+        size = max(map(abs, known), default=0.0) or 1.0
+        known = [reward / size for reward in known]
+        return torch.tensor([max([0.0, *known]) + 1, *known]), size
 
     def allowed(self) -> Tensor:
         """[symbols, actions]: by any mask so far, or all of them where none has been seen."""

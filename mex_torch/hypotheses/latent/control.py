@@ -47,7 +47,7 @@ class Planner(NamedTuple):
             starts=kernel.starts[:, AT_START, 1:],
             start_chances=counts / counts.sum(),
             operators=discount * operators_of(kernel)[:, :, 1:],
-            rewards=chances @ self.alphabet.rewards(),
+            rewards=chances @ self.alphabet.rewards(self.horizon)[0],
             allowed=self.alphabet.allowed()[1:],
         )
 

@@ -84,7 +84,7 @@ class LatentModel(Hypothesis):
 
     @property
     def _outline(self) -> Outline:
-        return Outline(self._planner.horizon, len(self.alphabet), len(self.alphabet.rewards()))
+        return Outline(self._planner.horizon, len(self.alphabet), self.alphabet.reward_count)
 
     def _kernel(self, model: LatentStates, members: slice = slice(None)) -> Kernel:
         kernel: Kernel = model(self._outline.symbols, self._outline.rewards, members)
@@ -152,7 +152,8 @@ class LatentModel(Hypothesis):
 
     def _plan(self, data_size: int, unit: float, bound: float) -> _Plans:
         config, optimistic = self._settings, self.population.optimistic
-        planner, reward_size = self._planner, self.alphabet.reward_size
+        planner = self._planner
+        _, reward_size = self.alphabet.rewards(planner.horizon)
         root_episodes = math.sqrt(data_size / planner.depth)
         return_size = min(unit / reward_size, planner.depth)
         kernel = self._kernel(self.model, optimistic)

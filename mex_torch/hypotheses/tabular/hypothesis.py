@@ -29,7 +29,9 @@ from mex_torch.settings import Settings
 from mex_torch.settings.constants import TableConfig
 from mex_torch.storage import State
 
-_FINAL_SWEEPS, _FINAL_TOLERANCE = 3_000, 1e-7  # for the saved policy, which is planned to convergence
+# The saved policy is planned to convergence. The tolerance is a share of the smallest reward, since beside a
+# huge penalty the others are tiny in value units.
+_FINAL_SWEEPS, _FINAL_TOLERANCE = 3_000, 1e-7
 _NEVER = -1e30  # finite, so that it still ranks above an action that a mask forbids
 
 
@@ -190,9 +192,9 @@ class TabularModel(Hypothesis):
         if not counts.size:
             return ActionTable([], unknown_state)
         mdp = categorical.plain_mdp(counts, self._unit, self._settings.discount)
-        values = Planner(0.0, math.inf, _FINAL_SWEEPS, _FINAL_TOLERANCE).values(
-            mdp, torch.zeros_like(counts["starts"])
-        )
+        smallest = mdp.reward.abs().where(mdp.reward != 0, 1).min().item()
+        planner = Planner(0.0, math.inf, _FINAL_SWEEPS, _FINAL_TOLERANCE * smallest)
+        values = planner.values(mdp, torch.zeros_like(counts["starts"]))
         q = action_values(mdp, values).masked_fill(~mdp.allowed, _NEVER)
         return ActionTable(list(counts.state_of), np.concatenate([q.float().numpy(), unknown_state]))
 
