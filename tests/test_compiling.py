@@ -28,9 +28,9 @@ def left_to_torch(monkeypatch):
     """For each function that is compiled, the names of its kernels that are not."""
     found = []
 
-    def compiled(calls, kernels):
+    def compiled(calls, kernels, result):
         found.append([call.op.name() for call in calls if translate(call) is None])
-        return compiling.compiled(calls, kernels)
+        return compiling.compiled(calls, kernels, result)
 
     monkeypatch.setattr(accelerate, "compiled", compiled)
     return found
@@ -50,7 +50,7 @@ def assert_compiles_to_the_same(function, draw, left_to_torch, tolerance=2e-5):
 
 def test_products_of_any_shape_and_layout(left_to_torch):
     rng = np.random.default_rng(0)
-    sizes = rng.choice([1, 2, 5, 7, 8, 9, 16, 17, 31, 70, 300], (60, 3))
+    sizes = rng.choice([1, 2, 5, 7, 8, 9, 16, 17, 31, 64, 70, 128, 300], (80, 3))
 
     def products(a, b, sparse):
         results = [sparse @ b[:, :20], sparse.T @ b[: len(sparse), :9], sparse[:1] @ b[:, :16]]

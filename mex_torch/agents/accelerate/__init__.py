@@ -103,7 +103,7 @@ class Accelerated:
                     run = (
                         cuda_graph(run, self._device)
                         if self._device.type == "cuda"
-                        else compiled(recording.calls, kernels)
+                        else compiled(recording.calls, kernels, recording.result)
                     )
             except (CompilerError, RuntimeError) as error:
                 reason = str(error).strip().splitlines()[0]

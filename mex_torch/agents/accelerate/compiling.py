@@ -10,12 +10,14 @@ from contextlib import suppress
 from functools import cache, partial
 from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
 from mex_torch.agents.accelerate.loops import CFunction
 from mex_torch.agents.accelerate.recording import Call
 from mex_torch.agents.accelerate.replaying import Kernel, in_turn
+from mex_torch.agents.accelerate.reuse import shared_addresses
 from mex_torch.agents.accelerate.translating import translate
 
 # Sums may be reordered, so that they use vector instructions. Infinities and NaN keep their meaning.
@@ -33,7 +35,7 @@ def has_compiler() -> bool:
     return False
 
 
-def compiled(calls: list[Call], kernels: list[Kernel]) -> Kernel:
+def compiled(calls: list[Call], kernels: list[Kernel], result: Any) -> Kernel:
     """Each stretch of `calls` that translates becomes one C function. The rest keep their `kernels`."""
     names: dict[str, str] = {}  # by definition, so that kernels with the same shapes share one
     entries, steps, tensors = list[str](), list[Kernel | str](), list[Tensor]()
@@ -44,9 +46,8 @@ def compiled(calls: list[Call], kernels: list[Kernel]) -> Kernel:
         tensors.extend(function.tensors)
         return f"{name}({', '.join(addresses)});"
 
-    for in_c, stretch in groupby(
-        zip(map(translate, calls), kernels, strict=True), lambda pair: pair[0] is not None
-    ):
+    translations = [*map(translate, calls)]
+    for in_c, stretch in groupby(zip(translations, kernels, strict=True), lambda pair: pair[0] is not None):
         if in_c:
             body = "\n".join(statement(each) for functions, _ in stretch for each in functions or ())
             steps.append(name := f"stretch{len(entries)}")
@@ -55,11 +56,18 @@ def compiled(calls: list[Call], kernels: list[Kernel]) -> Kernel:
             steps.extend(kernel for _, kernel in stretch)
     definitions = (f"KERNEL {name}{definition}" for definition, name in names.items())
     library = _library("\n".join([_HEADER.read_text(encoding="utf-8"), *definitions, *entries]))
-    pointers = (ctypes.c_void_p * len(tensors))(*(each.data_ptr() for each in tensors))
+    left_to_torch = [call for call, functions in zip(calls, translations, strict=True) if functions is None]
+    moved = shared_addresses(calls, kept=[result, left_to_torch])
+    pointers = (ctypes.c_void_p * len(tensors))(*(_address(each, moved) for each in tensors))
     bound = [partial(library[step], pointers) if isinstance(step, str) else step for step in steps]
     run = bound[0] if steps == ["stretch0"] else in_turn(bound)
     vars(run)["tensors"] = tensors, calls  # the pointers do not keep them alive
     return run
+
+
+def _address(tensor: Tensor, moved: dict[int, int]) -> int:
+    memory = tensor.untyped_storage().data_ptr()
+    return tensor.data_ptr() + moved.get(memory, memory) - memory
 
 
 def _command() -> tuple[str, ...]:

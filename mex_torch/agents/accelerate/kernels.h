@@ -68,37 +68,67 @@ INLINE void tile(int rows, int vectors, int64_t columns, int64_t depth, float *c
     }
 }
 
-#define DEPTH 256 /* of a panel of b, which then fits in the first cache */
-#define TILES(rows, vectors) \
-    for (; i + rows <= m; i += rows) \
-        tile(rows, vectors, columns, depth, c + i * n + j, n, a + i * a_row + k * a_column, a_row, a_column, \
-             panel, panel_row, start + i * start_row, start_row)
+/* With AVX-512, a product whose width is a multiple of this is nearly twice as fast. */
+#define WIDE 64
+typedef float wide_vector __attribute__((vector_size(WIDE), aligned(4), may_alias));
 
-KERNEL dense_product(int64_t m, int64_t n, int64_t inner, float *c, const float *a, int64_t a_row,
-                     int64_t a_column, const float *b, int64_t b_row, int64_t b_column, const float *bias) {
-    static const float zeros[2 * LANES];
-    float packed[DEPTH * 2 * LANES] __attribute__((aligned(64)));
+INLINE void wide_tile(int rows, int64_t depth, float *c, int64_t c_row, const float *a, int64_t a_row,
+                      int64_t a_column, const float *b, int64_t b_row, const float *start, int64_t start_row) {
+    wide_vector sums[4][4];
+    FOR(i, rows) FOR(j, 4) sums[i][j] = (wide_vector){0};
+    FOR(k, depth) FOR(i, rows) FOR(j, 4)
+        sums[i][j] += a[i * a_row + k * a_column] * ((wide_vector *)(b + k * b_row))[j];
+    FOR(i, rows) FOR(j, 4)
+        ((wide_vector *)(c + i * c_row))[j] = sums[i][j] + ((wide_vector *)(start + i * start_row))[j];
+}
+
+#define DEPTH 256 /* of a panel of b, which then stays in the cache */
+#define TILES(function, rows, ...) \
+    for (; i + rows <= m; i += rows) \
+        function(rows, __VA_ARGS__, c + i * n + j, n, a + i * a_row + k * a_column, a_row, a_column, \
+                 panel, panel_row, start + i * start_row, start_row)
+
+/* Works through `b` in panels that are `width` wide. */
+INLINE void by_panels(int width, int64_t m, int64_t n, int64_t inner, float *c, const float *a, int64_t a_row,
+                      int64_t a_column, const float *b, int64_t b_row, int64_t b_column, const float *bias) {
+    static const float zeros[WIDE];
+    float packed[DEPTH * WIDE] __attribute__((aligned(64)));
     for (int64_t k = 0; k < inner; k += DEPTH)
-        for (int64_t j = 0; j < n; j += 2 * LANES) {
-            int64_t depth = MIN(DEPTH, inner - k), columns = MIN(2 * LANES, n - j), i = 0;
+        for (int64_t j = 0; j < n; j += width) {
+            int64_t depth = MIN(DEPTH, inner - k), columns = width == WIDE ? WIDE : MIN(width, n - j), i = 0;
             const float *panel = b + k * b_row + j * b_column;
             int64_t panel_row = b_row;
-            if (b_column != 1 || columns < 2 * LANES) {
-                if (columns < 2 * LANES) memset(packed, 0, depth * 2 * sizeof(vector));
-                FOR(y, columns) FOR(x, depth) packed[x * 2 * LANES + y] = panel[x * b_row + y * b_column];
-                panel = packed, panel_row = 2 * LANES;
+            if (b_column != 1 || columns < width) {
+                if (columns < width) memset(packed, 0, 4 * depth * width);
+                for (int64_t top = 0; top < depth; top += 16) /* in strips, which stay in the cache */
+                    FOR(y, columns) FOR(x, MIN(16, depth - top))
+                        packed[(top + x) * width + y] = panel[(top + x) * b_row + y * b_column];
+                panel = packed, panel_row = width;
             } else if (b_row > 64 && m > 8) { /* rows far apart would evict each other */
-                FOR(x, depth) memcpy(packed + x * 2 * LANES, panel + x * b_row, 2 * sizeof(vector));
-                panel = packed, panel_row = 2 * LANES;
+                FOR(x, depth) memcpy(packed + x * width, panel + x * b_row, 4 * width);
+                panel = packed, panel_row = width;
             }
             const float *start = k ? c + j : bias ? bias + j : zeros;
             int64_t start_row = k ? n : 0;
-            if (columns > LANES) {
-                TILES(6, 2); TILES(4, 2); TILES(2, 2); TILES(1, 2);
+            if (width == WIDE) {
+                TILES(wide_tile, 4, depth); TILES(wide_tile, 1, depth);
+            } else if (columns > LANES) {
+                TILES(tile, 6, 2, columns, depth); TILES(tile, 4, 2, columns, depth);
+                TILES(tile, 2, 2, columns, depth); TILES(tile, 1, 2, columns, depth);
             } else {
-                TILES(8, 1); TILES(1, 1);
+                TILES(tile, 8, 1, columns, depth); TILES(tile, 1, 1, columns, depth);
             }
         }
+}
+
+KERNEL dense_product(int64_t m, int64_t n, int64_t inner, float *c, const float *a, int64_t a_row,
+                     int64_t a_column, const float *b, int64_t b_row, int64_t b_column, const float *bias) {
+#ifdef __AVX512F__
+    if (n % WIDE == 0)
+        by_panels(WIDE, m, n, inner, c, a, a_row, a_column, b, b_row, b_column, bias);
+    else
+#endif
+        by_panels(2 * LANES, m, n, inner, c, a, a_row, a_column, b, b_row, b_column, bias);
 }
 
 INLINE int64_t nonzeros(const float *a, int64_t size) {

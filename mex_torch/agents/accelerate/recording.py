@@ -69,7 +69,7 @@ def tensors_in(tree: Any) -> Iterator[Tensor]:
     return (each for each in tree_leaves(tree) if isinstance(each, Tensor))
 
 
-def _memory(tree: Any) -> set[int]:
+def memory_of(tree: Any) -> set[int]:
     return {each.untyped_storage().data_ptr() for each in tensors_in(tree)}
 
 
@@ -99,18 +99,18 @@ class _Recorder(TorchDispatchMode):
 
 def _needed(calls: list[Call], result: Any) -> list[Call]:
     """A view still shows its base, a constant keeps its value, and some results are never read."""
-    changing, made, computing = _memory([call.written for call in calls]), set[int](), []
+    changing, made, computing = memory_of([call.written for call in calls]), set[int](), []
     for call in calls:
-        given = set() if call.op.overloadpacket in _READ_ONLY_A_SHAPE else _memory([call.args, call.kwargs])
+        given = set() if call.op.overloadpacket in _READ_ONLY_A_SHAPE else memory_of([call.args, call.kwargs])
         changing |= given - made  # weights and arguments
-        made |= (own := _memory(call.result))
+        made |= (own := memory_of(call.result))
         if call.written or (not own <= given and (given | own) & changing):
             computing.append(call)
             changing |= own
-    read, needed = _memory(result), []
+    read, needed = memory_of(result), []
     for call in reversed(computing):
-        if call.written or _memory(call.result) & read:
+        if call.written or memory_of(call.result) & read:
             # Detached, so that no kernel looks for gradients.
             needed.append(Call(call.op, *tree_map_only(Tensor, Tensor.detach, call[1:])))
-            read |= _memory([call.args, call.kwargs])
+            read |= memory_of([call.args, call.kwargs])
     return needed[::-1]
