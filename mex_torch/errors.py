@@ -49,7 +49,7 @@ def unknown_name(kind: str, name: str, known: Iterable[str]) -> MexError:
     known = sorted(known)
     ours = _OUR_NAMES.get(_plain(name).lower())
     nearest = [each for each in known if _plain(each) == ours] or get_close_matches(name, known, n=1)
-    choices = f"Choose from: {', '.join(known)}." if len(known) <= _MOST_LISTED else "See --help."
+    choices = f"Choose from: {', '.join(known)}." if len(known) <= _MOST_LISTED else "See --help-all."
     hint = f"Did you mean {nearest[0]!r}?" if nearest else choices
     return MexError(f"Unknown {kind} {name!r}. {hint}")
 

@@ -96,7 +96,7 @@ def test_a_bad_dict_observation_is_described(train, observation, message):
         (["MlpPolicy", OneStep()], {}, "Did you mean 'mex-mf'"),
         ([], {"callback": print}, "Did you mean 'callbacks'"),
         ([], {"policy_kwargs": {}}, "Did you mean 'hidden'"),
-        ([], {"xyzzy": 1}, "'xyzzy'. See --help.$"),
+        ([], {"xyzzy": 1}, "'xyzzy'. See --help-all.$"),
         ([], {"env": "shop.py"}, "--env shop:YourEnv-v0"),
     ],
 )

@@ -15,6 +15,7 @@ from tasks import OneStep
 
 from mex_torch.cli import main
 from mex_torch.settings import Settings
+from mex_torch.settings.constants import CONSTANTS
 
 ENTRY_POINTS = [
     [sys.executable, str(ROOT / "train.py")],
@@ -35,13 +36,20 @@ def printed_command(output, label):
 
 
 @pytest.mark.parametrize("entry_point", ENTRY_POINTS)
-def test_help_lists_every_setting_without_importing_torch(entry_point, monkeypatch):
+def test_the_full_help_lists_every_setting_without_importing_torch(entry_point, monkeypatch):
     monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
-    result = subprocess.run([*entry_point, "--help"], capture_output=True, text=True, check=True)
+    result = subprocess.run([*entry_point, "--help-all"], capture_output=True, text=True, check=True)
     assert all(f"--{name.replace('_', '-')} " in result.stdout for name in Settings.model_fields)
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "mex_torch.cli" in imported
     assert "torch" not in imported
+
+
+def test_the_plain_help_leaves_out_only_the_constants(capsys):
+    with pytest.raises(SystemExit):
+        main(["train", "--help"])
+    listed = re.findall(r"^  --([\w-]+)", capsys.readouterr().out, re.MULTILINE)
+    assert Settings.model_fields.keys() - {name.replace("-", "_") for name in listed} == CONSTANTS
 
 
 def test_a_run_ends_with_commands_that_work(capsys):

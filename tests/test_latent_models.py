@@ -196,6 +196,4 @@ def test_rewards_beyond_the_list_are_rounded_without_bias():
     listed, unit = alphabet.rewards(horizon=10**6)
     assert len(listed) == 1 + MAX_REWARDS
     numbers = alphabet.reward_numbers(np.tile(rewards, (4000, 1)), generator())
-    assert unit * listed[numbers].mean(dim=0).numpy() == pytest.approx(
-        rewards, abs=0.04
-    )
+    assert unit * listed[numbers].mean(dim=0).numpy() == pytest.approx(rewards, abs=0.04)

@@ -78,6 +78,42 @@ def test_a_rare_catastrophe_counts_in_full(train, continuous, loss, gambles):
     assert (np.ravel(run.policy.predict(0)[0])[0] > 0) == gambles
 
 
+class Ledge(gymnasium.Env):
+    """Three steps forward pay 1. Stopping pays 0.1, except on the second step, where it costs `fall`."""
+
+    observation_space, action_space = spaces.Discrete(4), spaces.Discrete(2)
+
+    def __init__(self, fall):
+        self.fall = fall
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place = 0
+        return self.place, {}
+
+    def step(self, action):
+        if action == 0:
+            return self.place, -self.fall if self.place == 1 else 0.1, True, False, {}
+        self.place += 1
+        return self.place, float(self.place == 3), self.place == 3, False, {}
+
+
+@pytest.mark.parametrize("agent", ["mex-mb", "mex-pomdp", pytest.param("mex-psr", marks=pytest.mark.slow)])
+def test_a_huge_penalty_does_not_hide_the_other_rewards_from_a_model(train, agent):
+    assert train(lambda: Ledge(1e9), agent=agent, steps=500).summary["eval_return"] == 1
+
+
+@pytest.mark.parametrize("agent", ["mex-mb", "mex-pomdp"])
+@pytest.mark.slow
+def test_a_model_still_avoids_a_huge_penalty_that_came_only_once(train, agent):
+    tries = itertools.count()
+
+    def reward(action):
+        return 1.0 if not action else -1e9 if next(tries) == 50 else 2.0
+
+    assert train(OneStep(reward=reward), agent=agent, steps=600, eval_episodes=0).policy.predict(0)[0] == 0
+
+
 def test_predicted_values_include_the_constant(train):
     run = train(lambda: Sign(constant=1000), steps=1_000, discount=0.5, eta=math.inf, dither=0.2)
     assert board(run.run_dir).Scalars("value/predicted")[-1].value == pytest.approx(2002, abs=0.3)

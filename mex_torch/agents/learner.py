@@ -285,11 +285,11 @@ class Learner:
 
     def policy(self) -> Policy:
         """A snapshot that later training does not change."""
-        observations, experience = self._spaces.observations, self.experience
+        observations, experience, settings = self._spaces.observations, self.experience, self.settings
         network = self.hypothesis.policy_network()
         observations_recur = experience.uses_leverage and experience.leverage.is_exact
-        if isinstance(network, MLP) and observations_recur and are_loops_futile(experience.replay):
-            network = LoopBreaker(network, self.settings.repeat_penalty)
+        if isinstance(network, MLP) and observations_recur and are_loops_futile(experience.replay, settings):
+            network = LoopBreaker(network, settings.repeat_penalty, settings.loop_memory)
         return Policy(
             observations,
             self._spaces.actions,
@@ -297,7 +297,7 @@ class Learner:
             self._perception.average.network.frozen_copy().cpu(),
             network,
             self._mask_model.network.frozen_copy().cpu() if self._mask_model else None,
-            observations.mask_key if self.settings.action_mask == "honour" else None,
+            observations.mask_key if settings.action_mask == "honour" else None,
         )
 
     def state_dict(self) -> State:

@@ -7,7 +7,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from mex_torch.cli.arguments import parser
+from mex_torch.cli.arguments import HELP_ALL, parser
 from mex_torch.errors import MexError, unknown_name
 
 
@@ -18,7 +18,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="surrogateescape" if is_utf8 else "backslashreplace")
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     try:
-        parsed, unknown = parser().parse_known_args(argv)
+        argv = sys.argv[1:] if argv is None else argv
+        parsed, unknown = parser(lists_constants=HELP_ALL in argv).parse_known_args(argv)
         arguments = vars(parsed)
         flags = arguments.pop("flags")
         if unknown:

@@ -6,7 +6,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from mex_torch.cli import commands
 from mex_torch.errors import MexError
-from mex_torch.settings import EVALUATION, SECTIONS, Settings
+from mex_torch.settings import ENV, EVALUATION, SECTIONS, Settings
 from mex_torch.settings.constants import CONFIGS
 
 _TRAIN_EXAMPLES = """\
@@ -53,7 +53,10 @@ class _Once(argparse.Action):
 _REPEATED: dict[str, Any] = {"wrappers": "extend", "hidden": _Once, "env_kwargs": _Once}
 
 
-def parser() -> argparse.ArgumentParser:
+HELP_ALL = "--help-all"
+
+
+def parser(lists_constants: bool) -> argparse.ArgumentParser:
     program = argparse.ArgumentParser(prog="mex-torch", description="MEX (Maximize to Explore) in PyTorch.")
     subcommands = program.add_subparsers(required=True, metavar="COMMAND")
     # Flags that were not typed stay absent, so that a config file or a resumed run can fill them in.
@@ -75,7 +78,7 @@ def parser() -> argparse.ArgumentParser:
     train.add_argument("--resume", metavar="DIR", help="continue the run in DIR; add --steps to extend it")
     train.add_argument("--config", metavar="FILE", help="read settings from a TOML file; flags win")
     train.add_argument("--quiet", action="store_true", help="show no progress")
-    _add_all_settings(train, swept=False)
+    _add_all_settings(train, lists_constants, swept=False)
 
     evaluate = subcommands.add_parser(
         "eval",
@@ -88,8 +91,7 @@ def parser() -> argparse.ArgumentParser:
     evaluate.add_argument("run_dir", type=Path, metavar="RUN", help="a run folder")
     evaluate.add_argument("--best", action="store_true", help="play the best policy, not the final one")
     evaluate.add_argument("--gif", type=Path, metavar="FILE", help="write the first episode as a GIF")
-    task = ("env", "horizon", "env_kwargs", "wrappers", "action_mask")
-    for name in ("eval_episodes", "eval_max_steps", "seed", *task, "encoder"):
+    for name in ("eval_episodes", "eval_max_steps", "seed", *ENV, "encoder"):
         _add_setting(evaluate, name, Settings.model_fields[name].description)
 
     export = subcommands.add_parser(
@@ -140,7 +142,7 @@ def parser() -> argparse.ArgumentParser:
     )
     sweep.add_argument("--ray", metavar="ADDRESS", help="run on the Ray cluster at ADDRESS, or auto")
     sweep.add_argument("--quiet", action="store_true", help="show no progress")
-    _add_all_settings(sweep, swept=True)
+    _add_all_settings(sweep, lists_constants, swept=True)
 
     report = subcommands.add_parser(
         "report",
@@ -166,7 +168,8 @@ def parser() -> argparse.ArgumentParser:
     return program
 
 
-def _add_all_settings(parser: argparse.ArgumentParser, swept: bool) -> None:
+def _add_all_settings(parser: argparse.ArgumentParser, lists_constants: bool, swept: bool) -> None:
+    parser.add_argument(HELP_ALL, action="help", help="the same as --help, with the tuned constants too")
     for section in SECTIONS:
         group = parser.add_argument_group(section.__doc__)
         for name, field in section.model_fields.items():
@@ -175,7 +178,8 @@ def _add_all_settings(parser: argparse.ArgumentParser, swept: bool) -> None:
     for config in CONFIGS:
         group = parser.add_argument_group(config.__doc__)
         for name, field in config.model_fields.items():
-            _add_setting(group, name, f"{field.description} ({field.default:g})", swept)
+            help_text = f"{field.description} ({field.default:g})" if lists_constants else argparse.SUPPRESS
+            _add_setting(group, name, help_text, swept)
 
 
 def _default_text(default: Any) -> str:

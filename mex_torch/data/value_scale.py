@@ -11,8 +11,6 @@ from mex_torch.data.replay import Episode, Transition
 from mex_torch.settings import Settings
 from mex_torch.storage import State
 
-_RECURRING_GAINS = 10  # this many large gains are part of the task, and not faulty readings
-
 
 class ValueScale:
     """The size of values, their bound and the horizon, from the largest returns so far.
@@ -161,15 +159,14 @@ class RobustValueScale(ValueScale):
         cost = float(np.quantile(costs, 0.25, method="lower")) if len(costs) else math.inf
         gain = float(np.quantile(gains, 0.5, method="lower")) if len(gains) else cost
         # If far larger gains recur, they set the units. Otherwise a small, easy reward would.
-        least_large = max(config.reward_outlier * gain, self._usual_return(rewards, gain, cost))
-        if len(large := rewards[~terminated & (rewards > least_large)]) >= _RECURRING_GAINS:
+        usual = self._usual_return(rewards, gain, cost)
+        large = rewards[~terminated & (rewards > max(config.reward_outlier * gain, usual))]
+        if len(large) >= config.recurring_gains:
             gain = float(np.quantile(large, 0.5, method="lower"))
+            usual = self._usual_return(rewards, gain, cost)
         # A policy that learns to spend nothing must not shrink the unit, or optimism could never afford more.
         largest = self.horizon * config.reward_outlier * gain if len(gains) else math.inf
-        self._typical_return = max(
-            self._usual_return(rewards, gain, cost),
-            0.0 if is_warming_up else min(self._typical_return, largest),
-        )
+        self._typical_return = max(usual, 0.0 if is_warming_up else min(self._typical_return, largest))
         self._unit, self._gain = max(gain, self._typical_return), gain if len(gains) else 0.0
         # Far above the knee, small errors in a network's output are large ones in a sparse reward's value.
         is_credible = len(gains) > 1 or (rewards[terminated] > 0).any()  # a fault seldom ends an episode

@@ -148,7 +148,7 @@ def _make_registered(env_id: str, kwargs: dict[str, Any], is_new: bool) -> gymna
         # Gymnasium raises a constructor's TypeError again, with a longer message.
         cause = error.__cause__ or error
         if all(module.partition(".")[0] in _NOT_THE_USERS for module in traceback_modules(cause)):
-            raise _explain(cause, env_id, name) from error
+            raise _explain(cause, env_id) from error
         raise
 
 
@@ -180,8 +180,8 @@ def _unknown_env(name: str, module: str) -> MexError:
     )
 
 
-def _explain(error: BaseException, env_id: str, name: str) -> MexError:
-    text = str(error)
+def _explain(error: BaseException, env_id: str) -> MexError:
+    text, name = str(error), env_id.rpartition(":")[2]
     if re.search("Gym is incompatible|must inherit from the gymnasium.Env", text):
         return MexError(_VECTOR_ENV if re.search("Vec(tor)?Env|vector", text) else _OLD_API)
     if "unexpected keyword argument 'render_mode'" in text:

@@ -10,22 +10,21 @@ from mex_torch.hypotheses.saved import SavedNetwork
 from mex_torch.networks import MLP
 from mex_torch.storage import State
 
-_STEPS = 128  # that are remembered, and so the longest loop that is broken
 _ROUNDING = 1e-5
 
 
 class LoopBreaker(SavedNetwork, kind="loop_breaker"):
-    """Action values, less `penalty` for each recent time that the action was taken at this observation.
+    """Action values, less `penalty` for each time in the last `steps` that one was taken at this observation.
 
     An observation is known by its highest and lowest value, so the state is small whatever its size.
     """
 
-    def __init__(self, network: MLP, penalty: float) -> None:
-        self._network, self._penalty = network, penalty
+    def __init__(self, network: MLP, penalty: float, steps: int) -> None:
+        self._network, self._penalty, self._steps = network, penalty, steps
 
     @property
     def memory_size(self) -> int:
-        return 3 * _STEPS
+        return 3 * self._steps
 
     def modules(self) -> list[nn.Module]:
         return [self._network]
@@ -36,7 +35,7 @@ class LoopBreaker(SavedNetwork, kind="loop_breaker"):
         """The memory holds each step's two values and its action, latest first. Actions count from 1."""
         values = self._network(features)[0]
         highest, lowest = values.amax(dim=1, keepdim=True), values.amin(dim=1, keepdim=True)
-        highs, lows, actions = memory.split(_STEPS, dim=1)
+        highs, lows, actions = memory.split(self._steps, dim=1)
         numbers = torch.arange(1, values.shape[1] + 1)
         actions = _pushed((previous[:, :-1] * numbers).sum(dim=1, keepdim=True), actions)
         was_here = ((highs - highest).abs() < _ROUNDING) & ((lows - lowest).abs() < _ROUNDING)
@@ -45,11 +44,11 @@ class LoopBreaker(SavedNetwork, kind="loop_breaker"):
         return values - self._penalty * repeats, memory
 
     def state_dict(self) -> State:
-        return {"network": dict(self._network.state_dict()), "penalty": self._penalty}
+        return {"network": dict(self._network.state_dict()), "penalty": self._penalty, "steps": self._steps}
 
     @classmethod
     def from_state_dict(cls, state: State) -> Self:
-        return cls(MLP.from_state_dict(state["network"]), state["penalty"])
+        return cls(MLP.from_state_dict(state["network"]), state["penalty"], state["steps"])
 
 
 def _pushed(latest: Tensor, earlier: Tensor) -> Tensor:

@@ -71,12 +71,6 @@ def as_text(figures: dict[str, Any]) -> str:
     lines = []
     for name, value in figures.items():
         if name != "skipped":
-            shown = (
-                f"{value:.8g}"
-                if isinstance(value, float)
-                else "none"
-                if value is None
-                else str(value).lower()
-            )
+            shown = f"{value:.8g}" if isinstance(value, float) else str(value).lower()
             lines.append(f"{name:26}{figures['skipped'].get(name, shown)}")
     return "\n".join(lines)

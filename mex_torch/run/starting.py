@@ -12,7 +12,7 @@ from mex_torch.errors import MexError
 from mex_torch.run.envs import Envs
 from mex_torch.run.folder import RunFolder
 from mex_torch.run.logged_data import LoggedData
-from mex_torch.settings import Settings
+from mex_torch.settings import ENV, Settings
 
 _SHAPES = (
     "hidden",
@@ -23,13 +23,12 @@ _SHAPES = (
     "latent_states",
     "latent_members",
 )
-_TASK = ("env", "env_kwargs", "horizon", "wrappers", "action_mask")
 
 
 def settings_from_init(given: dict[str, Any]) -> dict[str, Any]:
     """Those of the `init` run that are not `given`: its agent, its networks, and if no env is, its task."""
     stored = RunFolder(Path(given["init"])).read_settings()
-    names = {"agent", "encoder", *_SHAPES, *(() if "env" in given else _TASK)}
+    names = {"agent", "encoder", *_SHAPES, *(() if "env" in given else ENV)}
     return stored.model_dump(include=names - given.keys())
 
 

@@ -69,6 +69,9 @@ class DataConfig(Section):
     reward_outlier: Positive = _is(
         30.0, "in the value unit, a reward counts as at most this many typical ones"
     )
+    recurring_gains: PositiveCount = _is(
+        10, "this many outlying positive rewards are part of the task, and set the value unit"
+    )
     knee_share: Positive = _is(
         0.3, "the knee, above which Q's output is logarithmic, as a share of a typical return"
     )
@@ -92,6 +95,14 @@ class DataConfig(Section):
     repeat_penalty: Weight = _is(
         0.03, "when counting within episodes: the penalty for repeating an action at an observation"
     )
+    loop_judged_steps: PositiveCount = _is(
+        20_000, "the latest steps, which decide whether the saved policy avoids loops"
+    )
+    loop_unique_share: Share = _is(
+        0.25, "it does so only if this share of their distinct observations is unique to one episode"
+    )
+    loop_direct_share: Share = _is(0.2, "and if this share of their successful episodes repeated nothing")
+    loop_memory: PositiveCount = _is(128, "the steps that such a policy remembers, and so the longest loop")
     history_lags: Annotated[int, Field(ge=0, le=8)] = _is(
         5, "earlier observations that rnn's counts see: those 1, 2, 4, ... steps before"
     )

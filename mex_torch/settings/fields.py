@@ -262,5 +262,6 @@ class Settings(
 
 
 SECTIONS = (_Task, _Exploration, _Sources, _Learning, _Running, _Framework)
+ENV = ("env", "horizon", "env_kwargs", "wrappers", "action_mask")  # these make the env
 RUNNING = tuple(_Running.model_fields)
 EVALUATION = ("eval_episodes", "eval_max_steps")  # these decide what an evaluation gives

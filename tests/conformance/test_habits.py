@@ -14,9 +14,8 @@ from mex_torch import MexError
 
 @pytest.mark.slow
 def test_an_env_may_never_end(train):
-    # A memory is only trained as far back as its sequences go. At this discount, values settle in time.
-    settings = {"sequence_length": 32, "discount": 0.9}
-    run = train(lambda: Cue(endless=True), steps=1000, eval_every=500, eval_max_steps=30, **settings)
+    # A memory is only trained as far back as its sequences go.
+    run = train(lambda: Cue(endless=True), steps=2000, eval_every=1000, eval_max_steps=30, sequence_length=32)
     assert run.summary["eval_returns"] == [30, 30]
     assert run.summary["eval_cut_short"] == 2
     assert episodes(run.run_dir) == []

@@ -103,10 +103,7 @@ def translate(call: Call) -> list[CFunction] | None:
         if name in _REDUCTIONS:
             return list(_reduction(name, call.result, arguments["self"], arguments.get("dim")))
         if part := PARTS.get(call.op.overloadpacket):
-            return [
-                loop("{0} = 0", call.result),
-                copy(part(call.result, *call.args[2:]), call.args[0]),
-            ]
+            return [copy(call.result, 0), copy(part(call.result, *call.args[2:]), call.args[0])]
         return [_elementwise(name, call.result, arguments)]
     except Untranslatable:
         return None
