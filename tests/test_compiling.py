@@ -2,6 +2,8 @@
 
 import math
 import tomllib
+from functools import partial
+from itertools import pairwise
 
 import gymnasium
 import numpy as np
@@ -12,6 +14,8 @@ from helpers import ACCELERATED, SMALL, assert_same_run, assert_same_story, leav
 from mex_torch import Agent
 from mex_torch.agents import accelerate
 from mex_torch.agents.accelerate import Accelerated, compiling
+from mex_torch.agents.accelerate.recording import record
+from mex_torch.agents.accelerate.reuse import shared_addresses
 from mex_torch.agents.accelerate.translating import translate
 from mex_torch.hypotheses.discrete_q import DiscreteQ
 from mex_torch.networks.encoder import Encoder, Inputs
@@ -233,3 +237,19 @@ def test_what_is_built_is_cached_and_a_damaged_or_unwritable_cache_is_harmless(m
     (tmp_path / "damaged/mex-torch" / built.name).write_bytes(b"")
     (tmp_path / "a file").touch()
     assert (triple("damaged"), triple("a file"), sum(builds)) == (6, 6, 3)
+
+
+def test_intermediates_share_memory_but_never_with_a_live_tensor_or_the_result():
+    def chain(x):
+        held = x + 1
+        for _ in range(6):
+            x = x * 2
+        return x + held
+
+    recording = record(partial(chain, torch.ones(100)))
+    addresses = shared_addresses(recording.calls, kept=recording.result)
+    held, *doubled = (addresses[call.result.data_ptr()] for call in recording.calls[:-1])
+    assert len(set(doubled)) == 2
+    assert all(first != second for first, second in pairwise(doubled))
+    assert held not in doubled
+    assert recording.result.data_ptr() not in {*addresses, *addresses.values()}

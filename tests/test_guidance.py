@@ -2,6 +2,7 @@
 
 import math
 
+import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -102,6 +103,50 @@ def test_effort_is_cheaper_just_after_a_first_gain():
 )
 def test_otherwise_costs_count_in_full(gain_at, arguments):
     assert effort_counted(gain_at, **arguments) == pytest.approx(1, abs=0.02)
+
+
+class Brink(gymnasium.Env):
+    """Pushing is costly, and so is going over the edge, which ends the episode. Keeping still earns 0."""
+
+    observation_space, action_space = spaces.Box(-2, 2, (1,)), TORQUE
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place = self.np_random.uniform(-0.1, 0.1)
+        return np.float32([self.place]), {}
+
+    def step(self, action):
+        self.place = max(-1.0, self.place + 0.2 * float(action[0]))
+        falls = self.place > 0.5
+        return np.float32([self.place]), -float(falls) - float(action[0]) ** 2, falls, False, {}
+
+
+@pytest.mark.parametrize(("settings", "jumps"), [({}, False), ({"costly_noise": 1e9}, True)])
+@pytest.mark.slow
+def test_the_cost_of_action_noise_does_not_make_it_end_its_episodes(train, settings, jumps):
+    run = train(Brink, horizon=50, steps=3_000, **settings)
+    assert run.summary["eval_return"] < -1 if jumps else run.summary["eval_return"] > -0.3
+
+
+@pytest.mark.parametrize(
+    ("cost", "terminates_at", "is_noiseless"),
+    [
+        (lambda state, action: action**2, 5, True),
+        (lambda state, action: action**2, None, False),
+        (lambda state, action: 1, 5, False),
+        (lambda state, action: state**2 + 0.1 * action**2, 5, False),
+        (lambda state, action: 1 + 0.01 * action**2, 5, False),
+    ],
+    ids=["effort", "no way out", "time", "a cost of the state", "slight effort"],
+)
+def test_targets_drop_their_noise_only_where_its_cost_could_be_escaped(cost, terminates_at, is_noiseless):
+    rng, agent = np.random.default_rng(0), Agent("mex-mf", STATES, TORQUE, warm_up_steps=301, replay_size=300)
+    states = rng.standard_normal((301, 6)).astype(np.float32)
+    for step, action in enumerate(rng.uniform(-1, 1, (300, 1)).astype(np.float32)):
+        ending = step == terminates_at, step % 20 == 19
+        agent.observe(states[step], action, -cost(states[step, 0], action[0]), states[step + 1], *ending)
+    (batch,) = agent.learner.experience.batches(1)
+    assert (batch.is_noiseless is not None) == is_noiseless
 
 
 @pytest.mark.parametrize(("has_news", "share"), [(True, 1 / 2), (False, 1 / 14)])

@@ -66,6 +66,7 @@ class Batch(NamedTuple):
     annealing: Tensor | None = None  # []: the share of the learning rate to use
     optimism_discount: Tensor | None = None  # []: a further one for D, if `leverage` is episodic
     optimism_is_off: Tensor | None = None  # []: given only while `leverage` is too weak to be worth learning
+    is_noiseless: Tensor | None = None  # []: given only while targets must not pay for noise on the actions
     trace_gap: Tensor | None = None  # []: given only while returns may run on past a nearly greedy action
     is_imitated: Tensor | None = None  # [batch]: whether it is a demonstration, while those are all there is
     slot: Tensor | None = None  # [batch]: a number that stays with each transition

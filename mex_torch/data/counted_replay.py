@@ -65,6 +65,14 @@ class CountedReplay:
         return strength < settings.least_strength * min(1.0, settings.eta)
 
     @property
+    def noise_is_costly(self) -> bool:
+        """Whether paying for the noise on its actions could make a policy prefer to end its episodes."""
+        settings, guidance, values = self._settings, self.guidance, self.robust_scale
+        counted = 1 - self.uses_leverage * guidance.relief
+        cost = settings.target_noise * counted * guidance.effort_range * values.horizon
+        return values.can_end_early and cost > settings.costly_noise * values.unit
+
+    @property
     def follows_demonstrations(self) -> bool:
         """True from loading demonstrations until the agent has enough positive rewards of its own."""
         return self.are_demonstrations and self.guidance.are_few and not self.replay.oldest

@@ -35,6 +35,7 @@ _SHARED = {
     "pairs",
     "annealing",
     "optimism_discount",
+    "is_noiseless",
     "start_observation",
     "start_forbidden",
 }
@@ -196,6 +197,8 @@ class Experience(CountedReplay):
         }
         if self.counts_within_episodes:
             fields["optimism_discount"] = np.float32(self._settings.episodic_discount)
+        if self.noise_is_costly:
+            fields["is_noiseless"] = np.True_
         if self.follows_demonstrations:
             fields["is_imitated"] = slots < self.logged
         if path.shape[1] > 1:

@@ -26,6 +26,7 @@ class Guidance:
         self._costs_guide = self._time_costs = False
         self._costs_matter = True
         self._largest_effort = 0.0  # of the usual costs, if continuous actions explain them
+        self.effort_range = 0.0  # of the usual costs, if most steps have one and actions mostly explain them
         self._lucky = deque[int]()  # the numbers of recent gains, while gains are few
 
     @property
@@ -82,11 +83,16 @@ class Guidance:
         is_cost = (rewards <= 0) & ~self._replay.terminated[slots]
         costs, actions = rewards[is_cost], self._replay.action_features(slots[is_cost])
         self._time_costs = bool(np.median(rewards) < 0)
-        are_known = len(costs) >= _FEWEST_COSTS
-        vary = are_known and not _follow_from(actions, costs)
-        self._costs_guide = vary and self._costs_matter
-        is_effort = are_known and not vary and self._replay.action.ndim > 1
-        self._largest_effort = -float(np.quantile(costs, 0.01, method="higher")) if is_effort else 0.0
+        self._costs_guide, self._largest_effort, self.effort_range = False, 0.0, 0.0
+        if len(costs) < _FEWEST_COSTS:
+            return
+        largest = -float(np.quantile(costs, 0.01, method="higher"))
+        costs = costs.clip(min=-largest)  # or one outlier would be all the variance
+        unexplained = _unexplained_share(actions, costs)
+        self._costs_guide = unexplained > _UNEXPLAINED_SHARE and self._costs_matter
+        if self._replay.action.ndim > 1:
+            self._largest_effort = largest if unexplained <= _UNEXPLAINED_SHARE else 0.0
+            self.effort_range = float(np.ptp(costs)) if self._time_costs and unexplained <= 1 / 2 else 0.0
 
     def _weigh_costs(self, mean: float) -> None:
         """Beside a large gain, the costs that have guided so far may prove to be next to nothing."""
@@ -96,13 +102,18 @@ class Guidance:
             gains = np.count_nonzero(self._rewards(np.arange(len(self._replay))) > 0)
             self._led_to_gains = min(self._led_to_gains, horizon * float(gains))
 
-    def with_cheaper_effort(self, rewards: np.ndarray, terminated: np.ndarray) -> np.ndarray:
-        """Discounts action costs, or a goal that is still reached clumsily would never be practised."""
+    @property
+    def relief(self) -> float:
+        """The share of action costs to ignore, or a goal that is reached clumsily would not be practised."""
         if not (self._largest_effort and self._values.has_gained):
-            return rewards
+            return 0.0
         unpractised = 1 - self.steps / (self._config.practice_horizons * self._values.horizon)
         unguided = min(1.0, 2 * (1 - self.steps / self._replay.added))
-        share = self._config.effort_relief * max(0.0, unpractised) * unguided
+        return self._config.effort_relief * max(0.0, unpractised) * unguided
+
+    def with_cheaper_effort(self, rewards: np.ndarray, terminated: np.ndarray) -> np.ndarray:
+        if not (share := self.relief):
+            return rewards
         return rewards + share * ~terminated * np.clip(-rewards, 0, self._largest_effort)
 
     def lead_ups(self, rng: np.random.Generator, batches: int, size: int) -> np.ndarray:
@@ -122,6 +133,7 @@ class Guidance:
             "led_to_gains": self._led_to_gains,
             "latest": self._latest,
             "largest_effort": self._largest_effort,
+            "effort_range": self.effort_range,
             "costs_guide": self._costs_guide,
             "costs_matter": self._costs_matter,
             "time_costs": self._time_costs,
@@ -131,16 +143,14 @@ class Guidance:
     def load_state_dict(self, state: State) -> None:
         self._led_to_gains, self._latest = state["led_to_gains"], state["latest"]
         self._costs_guide, self._time_costs = state["costs_guide"], state["time_costs"]
-        self._costs_matter = state["costs_matter"]
+        self._costs_matter, self.effort_range = state["costs_matter"], state["effort_range"]
         self._lucky, self._largest_effort = deque(state["lucky"]), state["largest_effort"]
 
 
-def _follow_from(actions: np.ndarray, costs: np.ndarray) -> bool:
-    """Whether a constant and the usual measures of effort explain the costs."""
-    # Clipped, or one outlier would be all the variance.
-    costs = costs.clip(min=np.quantile(costs, 0.01, method="higher"))
+def _unexplained_share(actions: np.ndarray, costs: np.ndarray) -> float:
+    """Of the costs' variance, by a constant and the usual measures of effort."""
     if not np.ptp(costs):
-        return True
+        return 0.0
     efforts = [
         np.ones(len(costs)),
         actions,
@@ -150,4 +160,4 @@ def _follow_from(actions: np.ndarray, costs: np.ndarray) -> bool:
     ]
     predictors = np.column_stack(efforts)
     unexplained = costs - predictors @ np.linalg.lstsq(predictors, costs)[0]
-    return bool(unexplained.var() <= _UNEXPLAINED_SHARE * costs.var())
+    return float(unexplained.var() / costs.var())

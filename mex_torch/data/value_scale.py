@@ -102,6 +102,10 @@ class RobustValueScale(ValueScale):
     def _has_one_length(self) -> bool:
         return self._shortest == self._longest and not self._was_truncated
 
+    @property
+    def can_end_early(self) -> bool:
+        return self.has_terminated and not self._has_one_length
+
     def _offsets(self, steps: float) -> float:
         """The discounted sum of the offset over that many steps."""
         return self.offset and self.offset * (1 - self._discount**steps) / (1 - self._discount)

@@ -107,15 +107,11 @@ class ContinuousQ(QFunction):
             following, forbidden = bellman.next_observations(batch)
             unsquashed = self.actor(following.flatten(end_dim=1))[0].unflatten(0, following.shape[:2])
             actions = self._squash(unsquashed, forbidden)
-            distances = batch.later and self._squash.squared_distance(batch.later.action, actions[:, :-1])
-            assert batch.has_terminated is not None
-            reach = config.trace_distance * (1 - ~batch.has_terminated * (1 - config.endless_trace_share))
-            is_on_policy = None if distances is None else distances <= reach.square()
-            reward, discount, last = bellman.multi_step(batch, is_on_policy)
-            noise = (config.target_noise * batch.extras.target).clamp(
-                -config.target_noise_limit, config.target_noise_limit
-            )
-            action = self._squash.smoothed(bellman.at_step(actions, last), noise)
+            reward, discount, last = bellman.multi_step(batch, self._is_on_policy(batch, actions))
+            action = bellman.at_step(actions, last)
+            if batch.is_noiseless is None:
+                noise, limit = config.target_noise * batch.extras.target, config.target_noise_limit
+                action = self._squash.smoothed(action, noise.clamp(-limit, limit))
             twins = bellman.as_value(
                 self.target(self._pairs(bellman.at_step(following, last), action))[..., 0], batch.knee
             )
@@ -126,6 +122,15 @@ class ContinuousQ(QFunction):
                 bellman.as_value(outputs[0], batch.knee),
             )
         return Fit(bellman.relative_error(outputs, target, batch), target - q, q, unsquashed[:, 0])
+
+    def _is_on_policy(self, batch: Batch, actions: Tensor) -> Tensor | None:
+        """Of each later action. The actor's `actions` are at `bellman.next_observations`."""
+        if batch.later is None or batch.is_noiseless is not None:
+            return None
+        assert batch.has_terminated is not None
+        config = self._settings
+        reach = config.trace_distance * (1 - ~batch.has_terminated * (1 - config.endless_trace_share))
+        return self._squash.squared_distance(batch.later.action, actions[:, :-1]) <= reach.square()
 
     def _optimism(self, batch: Batch, fit: Fit) -> Optimism:
         size, probes = len(batch.action), self.uniform_actions(batch.extras.probes, _halved(batch.forbidden))

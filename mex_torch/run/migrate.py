@@ -315,6 +315,7 @@ def _experience(old: State, episodes_ended: int, observations: Observations) -> 
     guided = float(np.diff(gains, prepend=-1).clip(max=values["longest"]).sum())
     guidance = {
         "largest_effort": 0.0,
+        "effort_range": 0.0,
         "led_to_gains": guided,
         "latest": added - 1,
         "costs_guide": False,

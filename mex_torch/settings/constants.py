@@ -127,6 +127,9 @@ class DataConfig(Section):
         0.9, "the share of an action cost that is ignored just after the first positive reward"
     )
     practice_horizons: Positive = _is(300.0, "horizons of guided steps, over which effort_relief falls to 0")
+    costly_noise: Weight = _is(
+        0.1, "targets leave out action noise if a horizon of it could cost over this many value units"
+    )
     scarce_horizons: Weight = _is(30.0, "rewards count as scarce until this many horizons of guided steps")
     blind_horizons: Weight = _is(
         10.0, "networks see no uncontrollable feature until this many horizons of guided steps"
