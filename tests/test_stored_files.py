@@ -66,7 +66,20 @@ def test_a_stored_run_resumes_with_what_it_had_learned(stored, tmp_path):
     rows = episodes(folder)
     assert rows[: before["episodes"]] == episodes(stored)
     assert len(rows) > before["episodes"]
-    assert [row["step"] for row in rows] == np.cumsum([row["length"] for row in rows]).tolist()
+    steps, played = [row["step"] for row in rows], np.cumsum([row["length"] for row in rows])
+    if mex_torch.load_agent(stored).settings.envs == 1:
+        assert steps == played.tolist()
+    else:  # other copies are midway through their episodes
+        assert steps == sorted(set(steps))
+        assert (steps >= played).all()
+
+
+def test_a_stored_agent_file_has_its_values_and_goes_on_learning():
+    agent, observation = mex_torch.Agent.load(STORE / "format2/agent.pt"), np.float32([0, 0, 0.1, 0])
+    _, value, optimism, _ = agent.values(observation)
+    assert (*value, *optimism) == pytest.approx((0.6929, 0.6834, 1.6273, 1.7998), abs=1e-3)
+    agent.observe(observation, 0, 1.0, observation, True, False)
+    assert (len(agent.learner.experience.replay), agent.learner.updates) == (231, 31)
 
 
 def is_carried_over(old, new):

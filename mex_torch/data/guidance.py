@@ -11,6 +11,7 @@ from mex_torch.storage import State
 
 _UNEXPLAINED_SHARE = 0.05  # of the costs' variance, past which they depend on more than the action
 _NEGLIGIBLE_SHARE = 0.02  # of a gain. An episode's costs that are smaller are lost in the error of the fit
+_RARE_GAINS = 0.1  # a share of the steps that end no episode. With more, staying alive pays
 _FEWEST_COSTS = 20  # from which that is judged
 
 
@@ -26,7 +27,7 @@ class Guidance:
         self._costs_guide = self._time_costs = False
         self._costs_matter = True
         self._largest_effort = 0.0  # of the usual costs, if continuous actions explain them
-        self.effort_range = 0.0  # of the usual costs, if most steps have one and actions mostly explain them
+        self.effort_range = 0.0  # of the usual costs, if gains are rare and actions mostly explain them
         self._lucky = deque[int]()  # the numbers of recent gains, while gains are few
 
     @property
@@ -89,10 +90,12 @@ class Guidance:
         largest = -float(np.quantile(costs, 0.01, method="higher"))
         costs = costs.clip(min=-largest)  # or one outlier would be all the variance
         unexplained = _unexplained_share(actions, costs)
+        gain_share = np.mean(rewards[~self._replay.terminated[slots]] > 0)
         self._costs_guide = unexplained > _UNEXPLAINED_SHARE and self._costs_matter
         if self._replay.action.ndim > 1:
             self._largest_effort = largest if unexplained <= _UNEXPLAINED_SHARE else 0.0
-            self.effort_range = float(np.ptp(costs)) if self._time_costs and unexplained <= 1 / 2 else 0.0
+            is_mostly_effort = unexplained <= 1 / 2 and gain_share <= _RARE_GAINS
+            self.effort_range = float(np.ptp(costs)) if is_mostly_effort else 0.0
 
     def _weigh_costs(self, mean: float) -> None:
         """Beside a large gain, the costs that have guided so far may prove to be next to nothing."""
