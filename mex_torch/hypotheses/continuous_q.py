@@ -115,6 +115,7 @@ class ContinuousQ(QFunction):
             twins = bellman.as_value(
                 self.target(self._pairs(bellman.at_step(following, last), action))[..., 0], batch.knee
             )
+            assert batch.has_terminated is not None
             # Overestimates are ruinous where a fall ends the episode. Elsewhere pessimism slows learning.
             next_value = torch.where(batch.has_terminated, twins.amin(dim=0), twins.mean(dim=0))
             target, q = (
