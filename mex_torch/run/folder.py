@@ -111,6 +111,13 @@ class RunFolder:
         return next((file for file in results if file.exists()), None)
 
     def read_settings(self) -> Settings:
+        if self.path.is_file() and self.path.with_name(CONFIG_FILE).is_file():
+            best = (
+                " To evaluate or export its best policy, add --best."
+                if self.path.name == BEST_POLICY_FILE
+                else ""
+            )
+            raise MexError(f"{self.path} is a file. Give its run's folder, {self.path.parent}.{best}")
         if not self._config.is_file():
             inside = next(
                 (each for depth in _RUN_DEPTHS for each in sorted(self.path.glob(depth + CONFIG_FILE))), None
