@@ -96,7 +96,7 @@ def test_the_commands_work_when_cut_short(page, train):
         if any(mark in " ".join(arguments) and not find_spec(name) for mark, name in EXTRAS.items()):
             continue
         if arguments[0] == "sweep":
-            flags = vars(parser().parse_args(arguments))
+            flags = vars(parser(lists_constants=False).parse_args(arguments))
             grid = {name: each for name, each in flags.items() if isinstance(each, list) and name != "flags"}
             (folder, given), *_ = plan(flags.get("suite"), grid)[0].runs.items()
             train(**given | short, run_dir=flags["out"] / folder)

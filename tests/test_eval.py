@@ -51,3 +51,12 @@ def test_an_evaluation_that_cannot_be_made_says_why(train, flags, message, capsy
     assert main(["eval", ".", *flags]) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+@pytest.mark.parametrize("name", ["policy.pt", "best_policy.pt"])
+def test_a_policy_file_given_as_a_run_points_to_its_folder(train, name, capsys):
+    folder = train("tasks:Walk-v0", steps=1).run_dir
+    assert main(["eval", str(folder / name)]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert f"Give its run's folder, {folder}." in line
+    assert ("--best" in line) == (name == "best_policy.pt")

@@ -24,7 +24,7 @@ from mex_torch.sweep.scheduler import _final_summary
 
 
 def planned(*flags):
-    arguments = vars(parser().parse_args(["sweep", "--out", "out", *map(str, flags)]))
+    arguments = vars(parser(lists_constants=False).parse_args(["sweep", "--out", "out", *map(str, flags)]))
     grid = {
         name: each for name, each in arguments.items() if name not in ("out", "suite", "command", "flags")
     }
