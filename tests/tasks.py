@@ -207,3 +207,44 @@ def filmed_walk():
 gymnasium.register("FilmedWalk-v0", filmed_walk)
 gymnasium.register("Walk-v0", entry_point=Walk)
 gymnasium.register("Rooms-v0", Rooms, max_episode_steps=10)
+
+
+class Drift(gymnasium.Env):
+    """The first feature is a position, which actions push. The next `noisy` are noise, and the rest are 0.
+
+    Each step pays `offset`, plus how far the position is past `edge`. The twentieth is the last.
+    """
+
+    def __init__(self, features=2, noisy=1, motors=0, dtype="float32", offset=0.0, edge=-1.0, ends=False):
+        self.observation_space = spaces.Box(-9, 9, (features,), np.dtype(dtype))
+        self.action_space = spaces.Box(-1, 1, (motors,)) if motors else spaces.Discrete(3, start=-1)
+        self.noisy, self.offset, self.edge, self.ends = noisy, offset, edge, ends
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.x, self.steps = self.np_random.uniform(-1, 1), 0
+        return self.observe(), {}
+
+    def step(self, action):
+        self.x, self.steps = self.x + 0.2 * float(np.mean(action)), self.steps + 1
+        is_last = self.steps == 20
+        reward = self.offset + max(0.0, self.x - self.edge)
+        return self.observe(), reward, is_last and self.ends, is_last and not self.ends, {}
+
+    def observe(self):
+        seen = np.zeros(self.observation_space.shape, self.observation_space.dtype)
+        seen[: 1 + self.noisy] = self.x, *self.np_random.uniform(-1, 1, self.noisy)
+        return seen
+
+
+def dials():
+    """More observations than are made one-hot, and more actions than are listed one by one."""
+    answers = [[cue] * 4 for cue in range(3)]
+    env = Cue(
+        spaces.Discrete(1_100), lambda cue, rng: 500 * cue, spaces.MultiDiscrete([6] * 4), answers, True
+    )
+    return gymnasium.wrappers.TransformReward(env, lambda reward: reward - 0.1 * env.cue)
+
+
+gymnasium.register("Drift-v0", Drift)
+gymnasium.register("Dials-v0", dials, max_episode_steps=10)

@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import gymnasium
 import numpy as np
 import pytest
 import torch
@@ -14,10 +15,13 @@ from mex_torch import MexError
 from mex_torch.cli import main
 from mex_torch.measure.evaluation import Evaluation
 from mex_torch.report.results import collect
+from mex_torch.run.folder import RunFolder
 
 # Written by the release that introduced each format. Never regenerate one: add a migration instead.
 STORE = TESTS / "stored_runs"
 STORED_RUNS = sorted(path.parent for path in STORE.rglob("checkpoint.pt"))
+FINISHED_RUNS = [each for each in STORED_RUNS if (each / "summary.json").exists()]
+VECTOR, INTERRUPTED = STORE / "format2/vector-env", STORE / "format2/interrupted"
 STACKED = STORE / "format1/stacked-frames"
 STORED_SWEEPS = sorted(path.parent for path in STORE.rglob("suite.toml"))
 # Format 1's own records of episodes, its scales' statistics, and the random priors of its optimistic heads.
@@ -40,38 +44,65 @@ def name_of(path):
     return "-".join(path.relative_to(STORE).parts[:2])
 
 
+def env_of(stored):
+    """For the run whose env was a Python object."""
+    return gymnasium.make_vec("CartPole-v1", 2, vectorization_mode="sync") if stored == VECTOR else None
+
+
+def agent_of(stored):
+    return mex_torch.load_agent(stored, encoder=RunFolder(stored).read_settings().encoder)
+
+
 def test_the_current_format_has_stored_runs(train):
     version = torch.load(train(OneStep(), steps=1).run_dir / "checkpoint.pt")["format"]
     assert f"format{version}" in {path.parent.name for path in STORED_RUNS}
 
 
-@pytest.mark.parametrize("stored", STORED_RUNS, ids=name_of)
+@pytest.mark.parametrize("stored", FINISHED_RUNS, ids=name_of)
 def test_a_stored_runs_policies_earn_what_they_did(stored, capsys):
     summary = json.loads((stored / "summary.json").read_text())
+    env = ["--env", "CartPole-v1"] if stored == VECTOR else []
     for flags, expected in [([], summary["eval_return"]), (["--best"], summary["best_return"])]:
-        assert main(["eval", str(stored), *flags]) == 0
+        assert main(["eval", str(stored), *env, *flags]) == 0
         assert float(capsys.readouterr().out.split()[1]) == pytest.approx(expected, rel=1e-3)
 
 
-@pytest.mark.filterwarnings("error:The env did not retrace")
-@pytest.mark.parametrize("stored", STORED_RUNS, ids=name_of)
+@pytest.mark.filterwarnings("error:The (vector )?env did not retrace")
+@pytest.mark.parametrize("stored", FINISHED_RUNS, ids=name_of)
 def test_a_stored_run_resumes_with_what_it_had_learned(stored, tmp_path):
     folder = shutil.copytree(stored, tmp_path / "run")
     before = json.loads((stored / "summary.json").read_text())
     (folder / "summary.json").unlink()
     # With no more steps, the policy that is evaluated comes from the checkpoint alone.
-    assert resume(folder).summary["eval_returns"] == pytest.approx(before["eval_returns"], rel=1e-3)
+    again = resume(folder, env=env_of(stored))
+    assert again.summary["eval_returns"] == pytest.approx(before["eval_returns"], rel=1e-3)
 
-    resume(folder, steps=before["steps"] + 50)
+    resume(folder, env=env_of(stored), steps=before["steps"] + 50)
     rows = episodes(folder)
     assert rows[: before["episodes"]] == episodes(stored)
     assert len(rows) > before["episodes"]
     steps, played = [row["step"] for row in rows], np.cumsum([row["length"] for row in rows])
-    if mex_torch.load_agent(stored).settings.envs == 1:
+    if agent_of(stored).settings.envs == 1:
         assert steps == played.tolist()
     else:  # other copies are midway through their episodes
         assert steps == sorted(set(steps))
         assert (steps >= played).all()
+
+
+@pytest.mark.filterwarnings("error:The env did not retrace")
+def test_a_stored_run_that_was_interrupted_finishes(tmp_path):
+    run = resume(shutil.copytree(INTERRUPTED, tmp_path / "run"))
+    before, rows = episodes(INTERRUPTED), episodes(run.run_dir)
+    assert run.summary["steps"] == 400 and rows[: len(before)] == before
+    assert [row["step"] for row in rows] == np.cumsum([row["length"] for row in rows]).tolist()
+
+
+def test_a_stored_policy_ignores_the_features_that_were_hidden_from_it():
+    policy = mex_torch.load(STORE / "format2/hidden-features")
+    observations = np.random.default_rng(0).uniform(-2, 2, (200, 8)).astype(np.float32)
+    actions = policy.predict(observations)[0]
+    observations[:, 1:4] = 9
+    assert len(set(actions)) > 1 and (policy.predict(observations)[0] == actions).all()
 
 
 def test_a_stored_agent_file_has_its_values_and_goes_on_learning():
@@ -98,12 +129,12 @@ def is_carried_over(old, new):
     return np.array_equal(old, new) or np.array_equal(plain, new)
 
 
-@pytest.mark.parametrize("stored", STORED_RUNS, ids=name_of)
+@pytest.mark.parametrize("stored", FINISHED_RUNS, ids=name_of)
 def test_a_stored_agent_is_loaded_whole(stored, tmp_path):
     """Saved again with no step taken, it has its weights, Adam's moments, the counts and the replay."""
     folder = shutil.copytree(stored, tmp_path / "run")
     (folder / "summary.json").unlink()
-    resume(folder)
+    resume(folder, env=env_of(stored))
     before, after = (torch.load(each / "checkpoint.pt") for each in (stored, folder))
     assert after["state"]["seconds"] > before["state"]["seconds"], "it was saved again"
     reworked = REWORKED if before["format"] == 1 else set()
