@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+IS_SUPPORTED := import sys; sys.exit(sys.version_info < (3, 11))
 
 .PHONY: train test test-slow lint check-install
 
@@ -21,9 +22,15 @@ lint: .venv/installed
 check-install:
 	PYTHON=$(PYTHON) tests/check_install.sh
 
+# An existing .venv is kept, unless it cannot run the package or its first install failed.
 .venv/package: pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv
+	@if [ -e .venv/unfinished ] || ! $(BIN)/python -c "import pip; $(IS_SUPPORTED)" 2>/dev/null; then \
+		$(PYTHON) -c "$(IS_SUPPORTED)" || \
+			{ echo "$(PYTHON) is not Python 3.11 or later. Name one, as in: make PYTHON=python3.12" >&2; exit 1; }; \
+		$(PYTHON) -m venv --clear .venv && touch .venv/unfinished; \
+	fi
 	$(BIN)/python -m pip install -c constraints.txt -e .
+	rm -f .venv/unfinished
 	touch $@
 
 .venv/installed: .venv/package
