@@ -5,6 +5,7 @@ import io
 from pathlib import Path
 from typing import NamedTuple
 
+from mex_torch.run import csv_file
 from mex_torch.storage import replacing
 
 
@@ -35,16 +36,17 @@ Records = dict[Run, Record]
 def read(path: Path) -> Records:
     if not path.exists():
         return {}
-    with path.open(encoding="utf-8-sig", newline="") as file:
-        return {
-            Run(line["table"], line["row"], line["column"], int(line["seed"])): Record(
-                float(line["figure"]),
-                [*map(float, line["curve"].split())],
-                int(line["cpu_seconds"]),
-                line["processor"],
-            )
-            for line in csv.DictReader(file)
-        }
+    sheet = csv_file.parse(path.read_bytes(), path, [*Run._fields, *Record._fields])
+    lines = (dict(zip(sheet.names, cells, strict=False)) for _, cells in sheet.lines)
+    return {
+        Run(line["table"], line["row"], line["column"], int(line["seed"])): Record(
+            sheet.number(line["figure"]),
+            [*map(sheet.number, line["curve"].split())],
+            int(line["cpu_seconds"]),
+            line["processor"],
+        )
+        for line in lines
+    }
 
 
 def write(path: Path, records: Records) -> None:

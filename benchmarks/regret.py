@@ -15,6 +15,7 @@ import mex_torch
 from mex_torch import finite
 from mex_torch.envs.known import known_model
 from mex_torch.measure.regret import EPSILON
+from mex_torch.run.folder import RunFolder
 
 EPISODES, LINEAR_EPISODES = 1_000, 10_000
 CURVE_POINTS = (20, 50, 100, 200, 300, 400, 600, 800, EPISODES)
@@ -47,7 +48,7 @@ def of_an_agent(seed: int, make: Make, **settings: Any) -> list[float]:
     settings |= {"steps": EPISODES * known_model(env).horizon, "seed": seed, "measure": "regret"}
     with tempfile.TemporaryDirectory() as folder:
         mex_torch.train(env=env, run_dir=folder, quiet=True, **settings)
-        return _curve(np.genfromtxt(Path(folder, "regret.csv"), delimiter=",", names=True)["played_regret"])
+        return _curve(RunFolder(Path(folder)).regret.read(["played_regret"], at_least=0)[:, 0])
 
 
 def of_a_baseline(seed: int, plan: tabular_baselines.Planner, pooled: bool) -> list[float]:

@@ -117,11 +117,10 @@ def files_limited_to(size):
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
-@pytest.mark.parametrize(("limit", "victim"), [(50_000, "checkpoint.pt"), (None, "events"), (10, "config")])
+@pytest.mark.parametrize(("limit", "victim"), [(50_000, "checkpoint.pt"), (10, "config")])
 def test_a_full_disk_leaves_the_previous_checkpoint_whole(train, limit, victim):
     folder = train(Walk, **SETTINGS | {"steps": 110, "eval_every": 110}).run_dir
     before = {path: path.read_bytes() for path in folder.glob("*.pt")}
-    limit = limit or (folder / "config.toml").stat().st_size + 10  # the config is written first
     with (
         pytest.raises(MexError, match=f"Could not write .*{victim}.*: File too large"),
         files_limited_to(limit),

@@ -82,13 +82,12 @@ def test_each_frame_is_stored_once_and_written_once(train, small_pieces, monkeyp
     assert len(pieces) == len(set(pieces)) > 300 / 8
 
 
-def test_a_full_replay_resumes_exactly_and_leaves_no_old_pieces(train, small_pieces):
+def test_a_full_replay_resumes_exactly_and_keeps_the_pieces_of_two_checkpoints(train, small_pieces):
     pieces, unbroken = (train(camera, steps=steps, replay_size=70, **TASK).run_dir for steps in (90, 200))
     resume(pieces, env=camera, steps=200, checkpoint_every=30)
     assert_same_run(pieces, unbroken)
-    assert {path.name for path in (pieces / "replay").iterdir()} == {
-        path.name for path in (unbroken / "replay").iterdir()
-    }
+    two = train(camera, steps=200, checkpoint_every=180, replay_size=70, **TASK).run_dir
+    assert {path.name for path in pieces.glob("replay/*")} == {path.name for path in two.glob("replay/*")}
 
 
 def test_a_checkpoint_that_fails_leaves_the_last_one_whole(train, small_pieces, monkeypatch):

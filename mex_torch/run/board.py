@@ -12,7 +12,6 @@ from mex_torch.agents.naming import is_default
 from mex_torch.envs.api import numbers_in
 from mex_torch.measure.evaluation import Evaluation
 from mex_torch.run import figure_log
-from mex_torch.run.event_log import EventLog
 from mex_torch.run.folder import RunFolder
 from mex_torch.run.loop import Step
 from mex_torch.run.optimism_map import optimism_map
@@ -45,7 +44,8 @@ class Board:
     ) -> None:
         self._agent, self._figures, settings = agent, folder.figures, agent.settings
         first_new_step = first_step + 1 if first_step else 0
-        self.events = EventLog(folder.path, first_new_step)
+        self.events = folder.events
+        self.events.begin(first_new_step)
         self._settings = settings
         self.unlogged_rewards = unlogged_rewards
         self._last_log = first_step, time.perf_counter()
@@ -113,6 +113,3 @@ class Board:
             scalars["objective/value"] = terms.value.mean().item() / float(terms.data_size)
             scalars["objective/loss"] = terms.mean_loss.mean().item()
         self.events.add_scalars(step.number, scalars | step.measurements())
-
-    def close(self) -> None:
-        self.events.close()

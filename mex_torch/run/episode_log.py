@@ -14,9 +14,11 @@ import numpy as np
 
 from mex_torch import storage
 from mex_torch.errors import MexError
+from mex_torch.run import csv_file
+from mex_torch.run.log_writer import LogWriter
 
 _COUNTS = ("episode", "evaluation", "row", "step", "length", "cut_short")
-_THOUSANDS = re.compile(r"-?[1-9]\d{0,2},\d{3}")  # or three decimals: with tabs, nothing says which
+_NO_VALUE = ("", "na", "n/a", "nan")  # as R and pandas may write an empty cell
 _PANDAS_INDEX = re.compile(r"(Unnamed: \d+)?")
 
 
@@ -34,28 +36,53 @@ class Table(NamedTuple):
         return cells
 
 
-class EpisodeLog:
-    """A CSV file that can be cut back to a checkpoint. The first of `columns` numbers the rows, from 1."""
+class EpisodeLog(LogWriter):
+    """A CSV file that can be cut back to a checkpoint. The first of `columns` numbers the rows, from 1.
+
+    The run has its own copy of the text, so it depends on neither writing nor reading the file.
+    """
 
     def __init__(self, path: Path, columns: Sequence[str]) -> None:
-        self.path = path
+        super().__init__(path)
         self._columns = list(columns)
         self.rows = 0
+        self.text = bytearray()
         self._added_columns: list[str] = []  # such as the user's
+        self._written = 0  # how much of the text the file held, when it had that stamp
+        self._stamp: storage.Stamp | None = None
 
     def append(self, *cells: object) -> None:
         self.rows += 1
         padding = [""] * (len(self._columns) + len(self._added_columns) - 1 - len(cells))
-        with storage.writing(self.path), self.path.open("ab") as file:
-            file.write(",".join(map(str, [self.rows, *cells, *padding])).encode() + b"\n")
+        self.text += ",".join(map(str, [self.rows, *cells, *padding])).encode() + b"\n"
+        self.catch_up()
 
-    def saved_copy(self) -> bytes:
-        """For a checkpoint. The file is made durable too."""
-        if not self.path.exists():
-            return b""
-        with storage.writing(self.path), self.path.open("r+b") as file:
-            storage.sync(file)
-            return file.read()
+    def _write(self, durably: bool) -> None:
+        if not self.text:
+            return
+        if self._stamp is None or self._stamp != storage.stamp(self.path):
+            self._take_in_file()
+        if durably or self._written < len(self.text):
+            with self.path.open("ab") as file:
+                file.write(self.text[self._written :])
+                if durably:
+                    storage.sync(file)
+        self._written, self._stamp = len(self.text), storage.stamp(self.path)
+
+    def _take_in_file(self) -> None:
+        """It is not as the run left it. Someone may have saved it in another form, and with notes."""
+        data = self._bytes()
+        if not self.text.startswith(data) or self.path.is_symlink():
+            table = self._parse(data, self._columns)
+            self._restore(table, self._parse(self.text, self._columns))
+            self._set_text(table)
+            with storage.replacing(self.path) as file:
+                file.write(data := bytes(self.text))
+        self._written = len(data)
+
+    def last_step(self) -> int:
+        numbers = self._parse(self.text, self._columns).numbers
+        return int(numbers[self.rows][1]) if self.rows else -1
 
     def read(self, columns: Sequence[str], at_least: int) -> np.ndarray:
         """[episodes, columns], in the order of play."""
@@ -67,34 +94,39 @@ class EpisodeLog:
     def rewind(self, count: int, saved_copy: bytes, and_until_step: int = -1) -> None:
         """Leaves the first `count` rows, in order. The saved copy restores any lost or rounded ones.
 
-        Rows that follow those stay too, as far as `and_until_step`.
+        Rows that follow those stay too, as far as `and_until_step`. The file is changed by `catch_up`.
         """
-        self.rows = count
-        header, data = (",".join(self._columns) + "\n").encode(), self._bytes()
-        is_untouched = data == saved_copy and data.startswith(header)
+        try:
+            data = self._bytes()
+        except MexError:
+            if count and not saved_copy:
+                raise
+            data = saved_copy
+        self.rows, self._stamp = count, None
+        is_untouched = data == saved_copy and data.startswith((",".join(self._columns) + "\n").encode())
         if is_untouched and data.endswith(b"\n") and data.count(b"\n") == count + 1:
-            kept = data
-        else:
-            table = self._parse(data, self._columns)
-            while (row := table.numbers.get(self.rows + 1)) and row[1] <= and_until_step:
-                self.rows += 1
-            kept = self._rebuilt(table, self.rows, saved_copy)
-        if kept != data or self.path.is_symlink():
-            with storage.replacing(self.path) as file:
-                file.write(kept)
-
-    def _rebuilt(self, table: Table, count: int, saved_copy: bytes) -> bytes:
-        with suppress(MexError):  # the file may have been edited while the run went on
+            self.text = bytearray(data)
+            return
+        table = self._parse(data, self._columns)
+        with suppress(MexError):  # earlier releases saved the file as it was, perhaps edited
             self._restore(table, self._parse(saved_copy, self._columns))
-        self._require(table.numbers, count, "Restore the file from a copy.")
-        self._added_columns = table.added_columns
+        while (row := table.numbers.get(self.rows + 1)) and row[1] <= and_until_step:
+            self.rows += 1
+        self._require(table.numbers, self.rows, "Restore the file from a copy.")
+        self._set_text(table)
+
+    def _set_text(self, table: Table) -> None:
         writer = csv.writer(text := io.StringIO(), lineterminator="\n")
         writer.writerow([*self._columns, *table.added_columns])
-        for episode in range(1, count + 1):
+        for episode in range(1, self.rows + 1):
             named = zip(self._columns, table.numbers[episode], strict=True)
             cells = [int(value) if name in _COUNTS else value for name, value in named]
             writer.writerow([*cells, *table.cells(episode)])
-        return text.getvalue().encode()
+        self.text, self._added_columns = bytearray(text.getvalue().encode()), table.added_columns
+        self._stamp = None
+
+    def _holds_numbers(self, added_column: str) -> bool:
+        return False
 
     def _restore(self, table: Table, saved: Table) -> None:
         table.numbers.update(saved.numbers)
@@ -111,44 +143,29 @@ class EpisodeLog:
         except OSError as error:
             raise MexError(f"Cannot read {self.path}: {error.strerror}.") from error
 
-    def _parse(self, data: bytes, columns: Sequence[str]) -> Table:
-        try:
-            text = data.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            raise MexError(f"{self.path} is not UTF-8 text. Save it as CSV UTF-8.") from None
-        text = re.sub(r"\Asep=.\s*\n", "", text)  # Excel's hint
-        delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
-        reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter)
-        try:
-            lines = [(reader.line_num, cells) for cells in reader if any(map(str.strip, cells))]
-        except csv.Error as error:
-            raise MexError(f"{self.path} is not valid CSV: {error}.") from error
-        if not lines:
+    def _parse(self, data: bytes | bytearray, columns: Sequence[str]) -> Table:
+        sheet = csv_file.parse(bytes(data), self.path, self._columns)
+        names, lines = sheet.names, sheet.lines
+        if not names:
             return Table({}, [], {})
-        names = [name.strip() for name in lines[0][1]]
-        names = [name.lower() if name.lower() in self._columns else name for name in names]
         if lacking := [name for name in (self._columns[0], *columns) if name not in names]:
             raise MexError(f"{self.path} has no column named {lacking[0]}. Put that back in its first line.")
-        return self._table(names, lines[1:], columns, delimiter, is_whole=text.endswith(("\n", "\r")))
-
-    def _table(
-        self,
-        names: list[str],
-        lines: list[tuple[int, list[str]]],
-        columns: Sequence[str],
-        delimiter: str,
-        is_whole: bool,
-    ) -> Table:
         wanted = [(name, names.index(name)) for name in (self._columns[0], *columns)]
         index_columns = len([*itertools.takewhile(_PANDAS_INDEX.fullmatch, names)])
         names = names + [""] * (max((len(cells) for _, cells in lines), default=0) - len(names))
         added = [at for at in range(index_columns, len(names)) if at not in dict(wanted).values()]
         table = Table({}, [names[at] for at in added], {})
+        numeric = [at for at in added if self._holds_numbers(names[at])]
         for line, cells in lines:
             try:
-                episode, *numbers = (_number(name, cells[at], delimiter) for name, at in wanted)
+                episode, *numbers = (_number(name, cells[at], sheet) for name, at in wanted)
+                cells += [""] * (len(names) - len(cells))
+                for at in numeric:
+                    cells[at] = (
+                        "" if cells[at].strip().lower() in _NO_VALUE else repr(sheet.number(cells[at]))
+                    )
             except (ValueError, IndexError):
-                if line == lines[-1][0] and not is_whole:  # the run was killed while writing it
+                if line == lines[-1][0] and not sheet.is_whole:  # the run was killed while writing it
                     break
                 raise MexError(
                     f"Line {line:,} of {self.path} is not a row of plain numbers. Correct or remove it."
@@ -157,17 +174,15 @@ class EpisodeLog:
                 raise MexError(
                     f"{self.path} has two different rows for {self._columns[0]} {int(episode):,}. Remove one."
                 )
-            table.added_cells[int(episode)] = [cells[at] if at < len(cells) else "" for at in added]
+            table.added_cells[int(episode)] = [cells[at] for at in added]
         return table
 
 
-def _number(column: str, cell: str, delimiter: str) -> float:
-    """Where commas do not separate cells, they are decimal commas. pandas leaves a cell empty for NaN."""
+def _number(column: str, cell: str, sheet: csv_file.Sheet) -> float:
+    """pandas leaves a cell empty for NaN."""
     if column == "gec_ratio" and not cell.strip():
         return float("nan")
-    if delimiter == "\t" and _THOUSANDS.fullmatch(cell.strip()):
-        raise ValueError(cell)
-    value = float(cell if delimiter == "," else cell.replace(",", "."))
+    value = sheet.number(cell)
     if (column in _COUNTS and not value.is_integer()) or (column != "gec_ratio" and math.isnan(value)):
         raise ValueError(cell)
     return value

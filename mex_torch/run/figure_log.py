@@ -2,15 +2,16 @@
 
 import re
 import warnings
+from collections.abc import Collection
 from pathlib import Path
 
-from mex_torch import storage
-from mex_torch.errors import MexError
+from mex_torch.run.csv_file import plain
 from mex_torch.run.episode_log import EpisodeLog, Table
 from mex_torch.settings.text import printable
 
 # A name is the figure's tag in TensorBoard too. Its prefix keeps it from our own, and from being a formula.
 TRAINING, EVALUATION, CUSTOM = "info/", "eval_info/", "custom/"
+_PREFIXES = TRAINING, EVALUATION, CUSTOM
 
 _MOST_COLUMNS = 200
 _SEPARATORS = re.compile('[,;"]')
@@ -34,37 +35,46 @@ class FigureLog(EpisodeLog):
                 f"{self.path.name} keeps only the first {_MOST_COLUMNS} kinds of figure.", stacklevel=1
             )
         if new := new[:room]:
-            table = self._parse(self._bytes(), self._columns)
-            table.added_columns.extend(new)
-            with storage.replacing(self.path) as file:
-                file.write(self._rebuilt(table, self.rows, b""))
+            table = self._parse(self.text, self._columns)
+            taken = [name for name in table.added_columns if name.startswith(_PREFIXES)]
+            for name in new:
+                _place(table, name, [*taken, *new])
+            self._set_text(table)
         if figures:
             self.append(step, *(figures.get(name, "") for name in self._added_columns))
 
     def rewind(self, count: int, saved_copy: bytes, and_until_step: int = -1) -> None:
-        if count or self.path.exists():
+        if count or saved_copy or self.path.exists():
             super().rewind(count, saved_copy, and_until_step)
+
+    def _holds_numbers(self, added_column: str) -> bool:
+        return plain(added_column).startswith(_PREFIXES)
 
     def _restore(self, table: Table, saved: Table) -> None:
         super()._restore(table, saved)
         for source, name in enumerate(saved.added_columns):
-            if name.startswith((TRAINING, EVALUATION, CUSTOM)):
-                table.added_columns.extend({name} - set(table.added_columns))
-                place = table.added_columns.index(name)
+            if self._holds_numbers(name):
+                place = _place(table, name, saved.added_columns)
                 for row, cells in saved.added_cells.items():
                     table.cells(row)[place] = cells[source]
 
     def column(self, name: str) -> dict[int, float]:
         """By step."""
         table = self._parse(self._bytes(), self._columns)
-        names = [each.lower() for each in table.added_columns]  # an editor may have capitalised them
-        if name not in names:
-            return {}
-        place = names.index(name)
-        cells = (
-            (numbers[1], table.cells(row)[place].strip()) for row, numbers in sorted(table.numbers.items())
-        )
-        try:
-            return {int(step): float(cell.replace(",", ".")) for step, cell in cells if cell}
-        except ValueError:
-            raise MexError(f"The column {name} of {self.path} is not plain numbers. Correct it.") from None
+        places = [at for at, each in enumerate(table.added_columns) if plain(each) == name]
+        return {
+            int(numbers[1]): float(cell)
+            for row, numbers in sorted(table.numbers.items())
+            for place in places
+            if (cell := table.cells(row)[place])
+        }
+
+
+def _place(table: Table, name: str, others: Collection[str]) -> int:
+    """The figure's column, added if need be. One that an editor has retyped gets its name back."""
+    columns = table.added_columns
+    if name not in columns:
+        alike = (at for at, each in enumerate(columns) if plain(each) == plain(name) and each not in others)
+        at = next(alike, len(columns))
+        columns[at : at + 1] = [name]
+    return columns.index(name)

@@ -3,10 +3,11 @@
 import itertools
 import json
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from filelock import FileLock, Timeout
 
@@ -14,8 +15,10 @@ from mex_torch import storage
 from mex_torch.agents import naming
 from mex_torch.errors import MexError
 from mex_torch.measure.regret import Measurement
-from mex_torch.run import event_log, migrate, pieces
+from mex_torch.run import migrate
+from mex_torch.run.checkpoints import Checkpoints
 from mex_torch.run.episode_log import EpisodeLog
+from mex_torch.run.event_log import EventLog
 from mex_torch.run.figure_log import FigureLog
 from mex_torch.run.summary import SUMMARY_KEYS, Summary
 from mex_torch.settings import Settings, check_same_run, resolve
@@ -27,6 +30,8 @@ CONFIG_FILE = "config.toml"
 POLICY_FILE, BEST_POLICY_FILE = "policy.pt", "best_policy.pt"
 _LOCK_FILE = ".lock"
 _RUN_DEPTHS = ("*/", "*/*/*/")  # in a folder of runs, and in a sweep's
+
+_Result = TypeVar("_Result")
 
 
 class Score(NamedTuple):
@@ -52,15 +57,17 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._config = path / CONFIG_FILE
-        self._checkpoint = path / "checkpoint.pt"
+        self.checkpoints = Checkpoints(path)
         self.episodes = EpisodeLog(path / "episodes.csv", ("episode", "step", "return", "length"))
         self.regret = EpisodeLog(path / "regret.csv", ("episode", "step", *Measurement._fields))
         self.evaluations = EpisodeLog(path / "evaluations.csv", ("evaluation", "step", "return", "cut_short"))
         self.figures = FigureLog(path / "figures.csv")
-        self._pieces = path / pieces.FOLDER
+        self._tables = self.episodes, self.regret, self.evaluations, self.figures
+        self.events = EventLog(path)
         self._summary = path / "summary.json"
         self._policy = path / POLICY_FILE
         self._best_policy = path / BEST_POLICY_FILE
+        self._put_off: dict[Path, tuple[Callable[[], None], str]] = {}  # how to write each, and why it failed
 
     @staticmethod
     def create(path: Path | None, settings: Settings) -> "RunFolder":
@@ -107,7 +114,7 @@ class RunFolder:
 
     def _any_result(self) -> Path | None:
         logs = self.episodes.path, self.regret.path, self._summary
-        results = (self._checkpoint, *logs, self._policy, self._best_policy)
+        results = (self.checkpoints.path, *logs, self._policy, self._best_policy)
         return next((file for file in results if file.exists()), None)
 
     def read_settings(self) -> Settings:
@@ -140,36 +147,45 @@ class RunFolder:
         return settings
 
     def write_settings(self, settings: Settings) -> None:
-        with storage.replacing(self._config) as file:
-            file.write(settings.to_toml().encode())
+        write = partial(_write_text, self._config, settings.to_toml())
+        self._write_or_put_off(self._config, write) if self.is_started else write()
+
+    def _write_or_put_off(
+        self, path: Path, write: Callable[[], None], excuse: type[storage.Unwritten] = storage.InUse
+    ) -> None:
+        """For a file that the checkpoint can do without. `catch_up` tries again."""
+        self._put_off.pop(path, None)
+        try:
+            write()
+        except excuse as error:
+            self._put_off[path] = write, error.reason
+
+    def catch_up(self) -> None:
+        """Puts on the disk whatever can now be written."""
+        for log in (*self._tables, self.events):
+            log.catch_up(durably=True)
+        for path, (write, _) in list(self._put_off.items()):
+            self._write_or_put_off(path, write)
+
+    def failures(self) -> list[str]:
+        """Why files are behind the run, if any are."""
+        of_logs = [log.failure for log in (*self._tables, self.events) if log.failure]
+        return of_logs + [reason for _, reason in self._put_off.values()]
 
     def read_checkpoint(self) -> State | None:
         """None if the run was stopped before its first checkpoint."""
-        if not self._any_result():
-            return None
-        state = migrate.read(self._checkpoint, "checkpoint")
-        with self.blaming_checkpoint():
-            agent = state["loop"]["agent"]
-            agent["experience"] = pieces.attach(self._pieces, agent["experience"])
-        return state
+        return self.checkpoints.read() if self._any_result() else None
 
-    def require_checkpoint(self) -> State:
+    def use_checkpoint(self, function: Callable[[State], _Result]) -> _Result:
+        """`function` of it. The run may be under way."""
         self.read_settings()
-        if (state := self.read_checkpoint()) is None:
+        if not self._any_result():
             raise MexError(f"{self.path} has no checkpoint yet.")
-        return state
-
-    def blaming_checkpoint(self) -> AbstractContextManager[None]:
-        return storage.blaming(self._checkpoint, "checkpoint")
-
-    def write_checkpoint(self, state: State) -> None:
-        agent, in_use = state["loop"]["agent"], set[str]()
-        agent["experience"] = pieces.write(self._pieces, agent["experience"], in_use)
-        storage.write(self._checkpoint, "checkpoint", state)
-        pieces.remove_unused(self._pieces, in_use)
+        with self.checkpoints.blaming():
+            return self.checkpoints.use(function)
 
     def write_policy(self, policy: State) -> None:
-        storage.write(self._policy, "policy", policy)
+        self._write_or_put_off(self._policy, partial(storage.write, self._policy, "policy", policy))
 
     def reading_policy(self) -> AbstractContextManager[State]:
         return reading_policy(self._policy)
@@ -184,7 +200,8 @@ class RunFolder:
         return None
 
     def write_best_policy(self, policy: State, score: Score) -> None:
-        storage.write(self._best_policy, "policy", policy | {"score": score._asdict()})
+        state = policy | {"score": score._asdict()}
+        self._write_or_put_off(self._best_policy, partial(storage.write, self._best_policy, "policy", state))
 
     def read_summary(self) -> Summary | None:
         """None if it is absent or damaged: it can be made again from the checkpoint."""
@@ -197,14 +214,16 @@ class RunFolder:
         return None
 
     def write_summary(self, summary: Summary) -> None:
-        with storage.replacing(self._summary) as file:
-            file.write(json.dumps(summary, indent=2).encode() + b"\n")
+        """It vouches for the policies. Without it, resuming writes them again."""
+        if self._put_off.keys().isdisjoint((self._policy, self._best_policy)):
+            write = partial(_write_text, self._summary, json.dumps(summary, indent=2) + "\n")
+            self._write_or_put_off(self._summary, write, excuse=storage.Unwritten)
 
     def saved_logs(self) -> State:
-        """Copies for a checkpoint, from which `rewind_logs` can restore rows."""
+        """A checkpoint's entries, from which the logs can be restored."""
         return {
-            log.path.name: storage.bytes_as_tensor(log.saved_copy())
-            for log in (self.episodes, self.regret, self.evaluations, self.figures)
+            "logs": {log.path.name: storage.bytes_as_tensor(bytes(log.text)) for log in self._tables},
+            "unwritten_events": self.events.unwritten(),
         }
 
     def rewind_logs(self, rows: Rows, measured: bool, saved: State, and_until_step: int = -1) -> None:
@@ -219,8 +238,16 @@ class RunFolder:
         with storage.writing(self._summary):
             self._summary.unlink(missing_ok=True)
         self.write_settings(settings)
-        event_log.cut_back(self.path, {})
         self.rewind_logs(Rows(), measured=False, saved={})
+        self.catch_up()
+
+
+def _write_text(path: Path, text: str) -> None:
+    def attempt() -> None:
+        with storage.replacing(path) as file:
+            file.write(text.encode())
+
+    storage.patiently(attempt)
 
 
 def _saved_copy(log: EpisodeLog, saved: State) -> bytes:

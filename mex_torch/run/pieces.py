@@ -7,6 +7,9 @@ them, and old ones go only after it, so a checkpoint on disk always has all of i
 import hashlib
 import math
 import re
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +23,12 @@ from mex_torch.errors import MexError
 FOLDER = "replay"
 
 _PIECE_BYTES = 2**20
-_NAME = re.compile(r"[0-9a-f]{32}(\.partial)?")
+_SPARE = re.compile(r"checkpoint-(\d+)")
+_NAME = re.compile(rf"([0-9a-f]{{32}}|{_SPARE.pattern})(\.partial)?")
+
+
+class Missing(MexError):
+    """A piece is not there, or is not what its name says."""
 
 
 def _name(data: Any) -> str:
@@ -28,7 +36,18 @@ def _name(data: Any) -> str:
 
 
 def is_piece(name: str) -> bool:
+    """Or a spare checkpoint, which is kept among them."""
     return _NAME.fullmatch(name) is not None
+
+
+def spare_name(steps: int) -> str:
+    return f"checkpoint-{steps}"
+
+
+def spares(folder: Path) -> list[Path]:
+    """From the latest."""
+    by_step = {int(found[1]): path for path in folder.glob("*") if (found := _SPARE.fullmatch(path.name))}
+    return [by_step[step] for step in sorted(by_step, reverse=True)]
 
 
 def write(folder: Path, state: Any, names: set[str]) -> Any:
@@ -57,30 +76,49 @@ def write(folder: Path, state: Any, names: set[str]) -> Any:
 
 def remove_unused(folder: Path, names: set[str]) -> None:
     if folder.is_dir() and not folder.is_symlink():
-        with storage.writing(folder):
-            for path in folder.iterdir():
-                if is_piece(path.name) and path.name not in names:
+        for path in folder.glob("*"):
+            if is_piece(path.name) and path.name not in names:
+                with suppress(OSError):  # a reader has it open, and the next checkpoint removes it
                     path.unlink()
 
 
-def attach(folder: Path, state: Any) -> Any:
-    """Undoes `write`. No piece is read until it is used."""
-    if isinstance(state, dict):
-        return (
-            _Stored(folder, **state)
-            if "pieces" in state
-            else {key: attach(folder, each) for key, each in state.items()}
-        )
+def attach(folder: Path, state: Any, names: set[str], held: dict[str, bytes] | None) -> Any:
+    """Undoes `write`. A piece is read when it is used, or at once into `held` if there is one."""
     if isinstance(state, list) and state and isinstance(state[0], dict):
-        return [attach(folder, each) for each in state]
-    return state
+        return [attach(folder, each, names, held) for each in state]
+    if not isinstance(state, dict):
+        return state
+    if "pieces" not in state:
+        return {key: attach(folder, each, names, held) for key, each in state.items()}
+    names.update(state["pieces"])
+    for name in state["pieces"]:
+        if held is not None and name in held:
+            continue
+        if not (is_piece(name) and (folder / name).is_file()):
+            raise _missing(folder / name)
+        if held is not None:
+            held[name] = _read(folder, name)
+    return _Stored(partial(_read, folder) if held is None else held.__getitem__, **state)
+
+
+def _read(folder: Path, name: str) -> bytes:
+    with suppress(FileNotFoundError):
+        if _name(data := storage.patiently((folder / name).read_bytes)) == name:
+            return data
+    raise _missing(folder / name)
+
+
+def _missing(path: Path) -> Missing:
+    return Missing(
+        f"{path}, which holds part of the checkpoint's replay, is missing or damaged. Restore it from a copy."
+    )
 
 
 class _Stored:
     """It has as much of a tensor as loading needs: a length, slices of rows, `numpy` and `tolist`."""
 
-    def __init__(self, folder: Path, pieces: list[str], rows: int, rest: Tensor) -> None:
-        self._folder, self._pieces, self._rows, self._rest = folder, pieces, rows, rest.numpy()
+    def __init__(self, read: Callable[[str], bytes], pieces: list[str], rows: int, rest: Tensor) -> None:
+        self._bytes_of, self._pieces, self._rows, self._rest = read, pieces, rows, rest.numpy()
 
     def __len__(self) -> int:
         return self._rows * len(self._pieces) + len(self._rest)
@@ -94,14 +132,7 @@ class _Stored:
     def _read(self, index: int) -> np.ndarray:
         if index == len(self._pieces):
             return self._rest
-        path = self._folder / self._pieces[index]
-        if not (
-            is_piece(self._pieces[index]) and path.is_file() and _name(data := path.read_bytes()) == path.name
-        ):
-            raise MexError(
-                f"{path}, which holds part of the checkpoint's replay, is missing or damaged. "
-                "Restore it from a copy."
-            )
+        data = self._bytes_of(self._pieces[index])
         return np.frombuffer(data, self._rest.dtype).reshape(self._rows, *self._rest.shape[1:])
 
     def numpy(self) -> np.ndarray:

@@ -4,6 +4,7 @@ import copy
 import signal
 import time
 import tomllib
+import warnings
 from contextlib import closing, suppress
 from functools import partial
 
@@ -12,7 +13,7 @@ from mex_torch.agents.policy import Policy
 from mex_torch.envs.normalisers import Statistics
 from mex_torch.errors import Diverged, MexError
 from mex_torch.measure.evaluation import Evaluation
-from mex_torch.run import event_log
+from mex_torch.run import figure_log
 from mex_torch.run.board import Board
 from mex_torch.run.callbacks import Callback, Event, decoded, log_scalar
 from mex_torch.run.envs import Envs
@@ -51,6 +52,7 @@ class Runner:
         self._board: Board | None = None
         self._event_sizes: dict[str, int] = {}
         self._saved_logs: State = {}
+        self._unwritten_events: State = {}
         self._saved_normalisers: Statistics = []
         self._unlogged_rewards: list[float] = []
         self._saved_step = self._logged_step = 0
@@ -77,6 +79,7 @@ class Runner:
             self.policy.normalisers = self._saved_normalisers
             if guarded := self._evaluator.guarded():
                 self.policy = guarded.policy
+            self._warn_of_failures()
             return
         if concluded:
             self._keep_conclusion(concluded)
@@ -84,34 +87,33 @@ class Runner:
         try:
             with self._signals:
                 self._rewind_folder()
-                with (
-                    closing(Board(folder, loop.agent, loop.steps, self._unlogged_rewards)) as self._board,
-                    closing(ProgressDisplay(loop.steps, settings.steps, quiet)) as progress,
-                ):
+                self._board = Board(folder, loop.agent, loop.steps, self._unlogged_rewards)
+                with closing(ProgressDisplay(loop.steps, settings.steps, quiet)) as progress:
                     self._train_or_save(self._board, progress)
         except (Signalled, KeyboardInterrupt):
             number = self._signals.received or signal.SIGINT
             raise Interrupted(folder.path, loop.steps, self._saved_step, number) from None
 
     def _keep_conclusion(self, summary: Summary) -> None:
-        """The run finished at its checkpoint, so what the same file logged after that is to stay."""
+        """The run finished at its checkpoint, so the evaluations that followed are not made again."""
         if has_same_evaluation(summary, self._settings):
             self._evaluation = final_evaluation(summary)
-        sizes = event_log.file_sizes(self.folder.path)
-        self._event_sizes = {name: size for name, size in sizes.items() if name in self._event_sizes}
         self._evaluator.waiting.clear()
 
     def _rewind_logs(self, concluded: Summary | None) -> None:
         folder, steps, is_measured = self.folder, self.loop.steps, self._settings.measure == "regret"
         folder.rewind_logs(self._saved_rows, is_measured, self._saved_logs, steps if concluded else -1)
+        folder.events.rewind(self._event_sizes, self._unwritten_events, keeps_later=bool(concluded))
         final = concluded and final_evaluation(concluded)
-        if final and steps not in folder.evaluations.read(["step"], at_least=0):
+        if final and folder.evaluations.last_step() < steps:
             folder.evaluations.append(steps, final.mean, final.cut_short)
-        self._saved_logs = {}
+        if final and final.info and folder.figures.last_step() < steps:
+            folder.figures.add(steps, figure_log.tagged(figure_log.EVALUATION, final.info))
+        self._saved_logs, self._unwritten_events = {}, {}
+        folder.catch_up()
 
     def _rewind_folder(self) -> None:
         self.folder.write_settings(self._settings)
-        event_log.cut_back(self.folder.path, self._event_sizes)
         if self.loop.steps == 0:
             self._save()
             self._rewind_logs(None)
@@ -255,8 +257,12 @@ class Runner:
         summary |= dict(zip(("best_step", "best_return", "best_cut_short"), best, strict=False))
         if self._evaluation:
             board.record_result(loop.steps, self._evaluation.mean)
-        board.events.sync()
+        self.folder.catch_up()
+        if self.folder.failures():
+            with suppress(MexError):  # as on a full disk. The training itself is saved
+                self.folder.checkpoints.amend(self.folder.saved_logs())
         self.folder.write_summary(summary)
+        self._warn_of_failures()
         self.policy = (evaluator.guarded() or final).policy
         return summary
 
@@ -267,13 +273,21 @@ class Runner:
 
     def _save(self) -> None:
         self.loop.agent.learner.check_health()
-        if self._board:
-            self._board.events.sync()
+        self.folder.catch_up()
         policy = self._evaluator.policy_file(self._evaluator.snapshot())
-        self.folder.write_checkpoint(self.state_dict() | {"normalisers": policy["normalisers"]})
+        self.folder.checkpoints.write(self.state_dict() | {"normalisers": policy["normalisers"]})
         if not self._evaluator.guarded():
             self.folder.write_policy(policy)
         self._saved_step = self.loop.steps
+        if self.loop.steps < self._settings.steps:  # otherwise the end of the run does
+            self._warn_of_failures()
+
+    def _warn_of_failures(self) -> None:
+        for reason in self.folder.failures():
+            warnings.warn(
+                f"{reason} Nothing is lost: it is written once that is possible, or by --resume.",
+                stacklevel=1,
+            )
 
     def state_dict(self) -> State:
         return {
@@ -282,10 +296,10 @@ class Runner:
             "loop": self.loop.state_dict(),
             "seconds": time.monotonic() - self._clock_zero,
             "bad_episodes": self._goal.bad_episodes,
-            "logs": self.folder.saved_logs(),
+            **self.folder.saved_logs(),
             "evaluations": self.folder.evaluations.rows,
             "figures": self.folder.figures.rows,
-            "event_sizes": event_log.file_sizes(self.folder.path),
+            "event_sizes": dict(self.folder.events.sizes),
             "unlogged_rewards": self._board.unlogged_rewards if self._board else [],
             "evaluation": self._evaluation._asdict() if self._evaluation else None,
             "waiting": self._evaluator.state_dict(),
@@ -308,6 +322,7 @@ class Runner:
         self._saved_rows = Rows(self.loop.episodes, state["evaluations"], state["figures"])
         self._evaluator.guarded_until = state["policy_guarded_until"]
         self._event_sizes = dict(state["event_sizes"])
+        self._unwritten_events = copy.deepcopy(state.get("unwritten_events", {}))
         self._unlogged_rewards = list(state["unlogged_rewards"])
         if state["evaluation"] and all(
             getattr(stored, name) == getattr(settings, name) for name in EVALUATION

@@ -42,9 +42,9 @@ def load(run_dir: str | PathLike[str], encoder: Any = None) -> Policy:
 def load_agent(run_dir: str | PathLike[str], device: str = "cpu", encoder: Any = None) -> Agent:
     """The agent at a run's checkpoint, with its optimism and its replay. The run is not changed."""
     folder, module = RunFolder(Path(run_dir)), make_encoder(encoder)
-    checkpoint = folder.require_checkpoint()
-    with folder.blaming_checkpoint():
-        return Agent.from_state_dict(checkpoint["loop"]["agent"], checkpoint["settings"], device, module)
+    return folder.use_checkpoint(
+        lambda stored: Agent.from_state_dict(stored["loop"]["agent"], stored["settings"], device, module)
+    )
 
 
 def load_with_its_encoder(run_dir: Path, best: bool, encoder: str | None, trust: bool) -> Policy:

@@ -13,6 +13,7 @@ from mex_torch.run.envs import Envs
 from mex_torch.run.folder import RunFolder
 from mex_torch.run.logged_data import LoggedData
 from mex_torch.settings import ENV, Settings
+from mex_torch.storage import State
 
 _SHAPES = (
     "hidden",
@@ -53,7 +54,7 @@ def start(agent: Agent, envs: Envs, data: LoggedData | None) -> None:
 
 
 def _inherit(agent: Agent, envs: Envs, folder: RunFolder) -> None:
-    stored, checkpoint, settings = folder.read_settings(), folder.require_checkpoint(), agent.settings
+    stored, settings = folder.read_settings(), agent.settings
     if stored.agent.partition("-")[2] != settings.agent.partition("-")[2]:
         raise MexError(f"{settings.agent} cannot start from {folder.path}, which is of {stored.agent}.")
     if bool(stored.encoder) != bool(settings.encoder):
@@ -63,7 +64,8 @@ def _inherit(agent: Agent, envs: Envs, folder: RunFolder) -> None:
             raise MexError(
                 f"A run that starts from {folder.path} needs its {name}, {getattr(stored, name)!r}."
             )
-    with folder.blaming_checkpoint():
+
+    def take(checkpoint: State) -> None:
         state = checkpoint["loop"]["agent"]
         if not agent.can_start_from(state):
             raise MexError(
@@ -73,3 +75,5 @@ def _inherit(agent: Agent, envs: Envs, folder: RunFolder) -> None:
         if checkpoint["normalisers"] and settings.envs > 1:
             raise MexError(f"The normalisers of {folder.path} can be carried to only one env. Drop --envs.")
         normalisers.restore(envs.training, checkpoint["normalisers"])
+
+    folder.use_checkpoint(take)

@@ -134,7 +134,7 @@ def _open_run(
     if isinstance(place, RunFolder):
         resources.enter_context(place.locked())
         if (checkpoint := place.read_checkpoint()) is not None:
-            with place.blaming_checkpoint():
+            with place.checkpoints.blaming():
                 stored_task, stored = dict(checkpoint["task"]), checkpoint["loop"]["agent"]
                 stored_layout, logged = dict(stored["observations"]), int(stored["experience"]["logged"])
     seeds, envs = split_seed(settings.seed), Envs(source, settings, stored_task, resources)
@@ -172,7 +172,7 @@ def _open_run(
         folder.require_unused()
     runner = Runner(loop, envs, folder, callbacks, DeferredSignals())
     if checkpoint is not None:
-        with folder.blaming_checkpoint():
+        with folder.checkpoints.blaming():
             runner.load_state_dict(checkpoint)
     return runner
 

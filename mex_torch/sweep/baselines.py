@@ -3,14 +3,14 @@
 import copy
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, cast
 
 import gymnasium
 
-from mex_torch.agents.agent import torch_threads
 from mex_torch.agents.policy import Policy
+from mex_torch.agents.agent import torch_threads
 from mex_torch.envs import normalisers, randomness
 from mex_torch.envs.api import numbers_in
 from mex_torch.envs.identity import check_same_task
@@ -47,10 +47,13 @@ def train_baseline(path: Path, given: dict[str, Any], on_step: Callable[[int], N
         if not folder.is_started:
             folder.require_unused()
         folder.start_over(settings)
-        with closing(event_log.EventLog(path, 0)) as events:
-            summary = watcher.train(events)
-            events.sync()
-        folder.write_summary(summary)
+        folder.events.begin(0)
+        summary = watcher.train(folder.events)
+        folder.catch_up()
+        if not folder.failures():
+            folder.write_summary(summary)
+        if failures := folder.failures():
+            raise MexError(f"{failures[0]} A baseline has no checkpoint to restore it from, so sweep again.")
 
 
 def _model(env: gymnasium.Env, settings: Settings) -> Any:

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -65,7 +66,11 @@ class LocalWorker:
             descriptor, permit = tempfile.mkstemp(prefix="mex-torch-")
             os.close(descriptor)
             self._permit = Path(permit)  # the worker runs for as long as this file exists
-            log = (first / LOG_FILE).open("ab")
+            try:
+                log = (first / LOG_FILE).open("ab")
+            except OSError as error:  # its errors and warnings reach the sweep all the same
+                warnings.warn(f"Could not write {first / LOG_FILE}: {error.strerror}.", stacklevel=1)
+                log = Path(os.devnull).open("ab")  # noqa: SIM115
         with log:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-u", "-m", "mex_torch.sweep.worker"],

@@ -8,13 +8,13 @@ from mex_torch import storage
 from mex_torch.envs.importing import package_paths
 from mex_torch.envs.registry import MODEL_FILES
 from mex_torch.errors import MexError
-from mex_torch.run import event_log, pieces
+from mex_torch.run import checkpoints, event_log, pieces
 from mex_torch.settings import Settings
 
 Files = dict[str, bytes]
 
 # A summary vouches for a checkpoint, and a checkpoint for the logs. So they are read first, and written last.
-_VOUCHING = ("summary.json", "checkpoint.pt")
+_VOUCHING = ("summary.json", checkpoints.STAND_IN, checkpoints.FILE)
 _LARGEST_USER_FILES = 2**26
 
 

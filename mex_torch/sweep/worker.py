@@ -46,7 +46,8 @@ def main() -> None:
             os.write(answers, json.dumps([str(folder), news]).encode() + b"\n")
 
     def on_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-        print(f"warning: {message}", file=sys.stderr)
+        with suppress(OSError):  # a log that cannot be written must not end the run
+            print(f"warning: {message}", file=sys.stderr)
         if str(message) not in warned and len(warned) < _WARNINGS_SENT:
             warned.append(str(message))
             answer(next(iter(runs)), warnings=warned)
