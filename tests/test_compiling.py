@@ -219,6 +219,23 @@ def test_with_no_compiler_a_run_is_replayed(train, soon, monkeypatch, tmp_path):
     assert_same_run(plain, resume(begun, steps=240, compile="auto").run_dir)
 
 
+def test_a_resume_with_no_compiler_says_so_and_does_not_stick(train, soon, left_to_torch, monkeypatch):
+    folder = train("CartPole-v1", steps=210, **SMALL).run_dir
+    with monkeypatch.context() as patch, pytest.warns(UserWarning, match="Compiling failed.*o'brien"):
+        patch.setenv("CC", "/no/such/o'brien/cc")
+        resume(folder, steps=235)
+    left_to_torch.clear()
+    resume(folder, steps=240)
+    assert recorded_choice(folder) == "auto" and left_to_torch
+
+
+def test_c_is_never_given_the_memory_of_another_device(monkeypatch):
+    monkeypatch.setattr(accelerate, "compiled", None)
+    monkeypatch.setattr(accelerate, "to_tensor", lambda value, device: torch.tensor(value))
+    with pytest.raises(UserWarning, match=r"Compiling failed.*mps"):
+        Accelerated(lambda x: 3 * x, torch.device("mps"), is_pure=True, compiles=True)(np.float32(2))
+
+
 def test_what_is_built_is_cached_and_a_damaged_or_unwritable_cache_is_harmless(monkeypatch, tmp_path):
     builds, run = [], compiling._run
     monkeypatch.setattr(
@@ -234,7 +251,7 @@ def test_what_is_built_is_cached_and_a_damaged_or_unwritable_cache_is_harmless(m
     assert (triple("first"), triple("first"), sum(builds)) == (6, 6, 1)
     (built,) = tmp_path.glob("first/mex-torch/*")
     (tmp_path / "damaged/mex-torch").mkdir(parents=True)
-    (tmp_path / "damaged/mex-torch" / built.name).write_bytes(b"")
+    (tmp_path / "damaged/mex-torch" / built.name).write_bytes(built.read_bytes()[: built.stat().st_size // 4])
     (tmp_path / "a file").touch()
     assert (triple("damaged"), triple("a file"), sum(builds)) == (6, 6, 3)
 

@@ -2,12 +2,14 @@
 
 import json
 import shutil
+from contextlib import nullcontext
 
 import gymnasium
 import numpy as np
 import pytest
+from gymnasium import spaces
 from helpers import SMALL, TESTS, assert_same_run, episodes, resume
-from tasks import Cue, Walk
+from tasks import Cue, OneStep, Walk
 
 import mex_torch
 from mex_torch import MexError
@@ -86,6 +88,27 @@ def test_a_start_that_does_not_fit_is_refused(train, tmp_path, old, new, message
     with pytest.raises(MexError, match=message):
         train(**{"env": None, "init": folder, "run_dir": tmp_path / "new"} | new)
     assert not (tmp_path / "new").exists()
+
+
+TORQUE = spaces.Box(-1, 1, (1,))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "fits"),
+    [
+        (spaces.MultiDiscrete([2, 3]), spaces.MultiDiscrete([3, 2]), False),
+        (spaces.MultiDiscrete([2, 3]), spaces.Discrete(6), False),
+        (spaces.Box(-1, 1, (2, 3)), spaces.Box(-1, 1, (3, 2)), False),
+        (spaces.Dict(a=TORQUE, b=TORQUE), spaces.Dict(a=TORQUE, c=TORQUE), False),
+        (spaces.Tuple([TORQUE, spaces.Discrete(2)]), spaces.Tuple([spaces.Discrete(2), TORQUE]), False),
+        (spaces.Dict(a=TORQUE), spaces.Dict(a=spaces.Box(0, 5, (1,), np.float64)), True),
+    ],
+    ids=str,
+)
+def test_actions_must_have_the_same_structure_but_not_the_same_bounds(train, old, new, fits):
+    folder = train(OneStep(old), steps=1, eval_episodes=0).run_dir
+    with nullcontext() if fits else pytest.raises(MexError, match="other shapes"):
+        train(OneStep(new), init=folder, steps=1, eval_episodes=0)
 
 
 @pytest.mark.parametrize(("anchor_weight", "is_kept"), [(10, True), (0, False)])

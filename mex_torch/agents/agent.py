@@ -1,9 +1,10 @@
 """`mex_torch.Agent`: a learner for a loop of your own, on Gymnasium's own observations and actions."""
 
+import copy
+import io
 import math
 import tomllib
-from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Iterable
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
@@ -17,11 +18,14 @@ from mex_torch.agents.accelerate import can_compile
 from mex_torch.agents.learner import Learner
 from mex_torch.agents.own_encoder import encoder_setting, make_encoder
 from mex_torch.agents.policy import Policy
+from mex_torch.agents.reused_arrays import ReusedArrays, Shown
 from mex_torch.agents.table import agent_defaults, check_agent_name
+from mex_torch.agents.torch_state import plain_modes, torch_for
 from mex_torch.agents.unused import unused_by_agent, warn_of_unused
 from mex_torch.agents.values import ActionValues, leverage_of, usual_actions, values_of
 from mex_torch.data.memory import MemoryEstimate, fitting_in_memory
 from mex_torch.data.replay import Transition
+from mex_torch.envs.action_layouts import structure
 from mex_torch.envs.actions import actions_from_layout, actions_of
 from mex_torch.envs.api import checked_flag, checked_reward
 from mex_torch.envs.observations import Observations
@@ -31,20 +35,19 @@ from mex_torch.settings import Settings, resolve
 from mex_torch.settings.seeds import split_seed
 from mex_torch.storage import State
 
-_UNCHANGED = nullcontext()
-
 # The rest of the settings are the agent's own.
 _OF_A_RUN = (
     *("env", "env_kwargs", "wrappers", "steps", "measure", "goal", "envs", "data", "init"),
     *("eval_every", "eval_episodes", "eval_max_steps", "checkpoint_every", "map_features"),
 )
+_OWN_ATTRIBUTES = {"settings", "spaces", "learner", "_reused"}
 
 
 class Agent:
     """An agent that you drive: `act`, step your env, and `observe`. It needs no env and no step budget.
 
     `name` and `settings` are as for `mex_torch.train`. `horizon` tells it the env's time limit.
-    A call that raises `MexError` for bad input changes nothing.
+    A call that raises `MexError` for bad input changes nothing. A copy or a pickle of it is independent.
     """
 
     def __init__(
@@ -56,10 +59,8 @@ class Agent:
         resolved = resolve(settings | {"agent": name, "seed": seed, "encoder": encoder_setting(encoder)})
         spaces = spaces_of(observation_space, action_space, resolved, encoder)
         if "replay_size" not in settings:  # with no budget to go by, the default is what is sure to fit
-            estimate = MemoryEstimate(spaces.observations, spaces.actions, resolved)
-            estimate.bytes_per_row = max(estimate.bytes_per_row, spaces.observations.dtype.itemsize)
-            size = estimate.fitting(resolved.replay_size)
-            resolved = resolved.model_copy(update={"replay_size": size or 1})
+            resolved = resolved.model_copy(update={"replay_size": _fitting_replay_size(resolved, spaces)})
+        resolved = with_compiling_settled(resolved)
         self._set_up(resolved.model_copy(update={"steps": resolved.replay_size}), spaces)
         warn_of_unused(self.settings, settings, unused_by_agent(self.learner))
 
@@ -73,34 +74,26 @@ class Agent:
     def _set_up(self, settings: Settings, spaces: Spaces, logged: int = 0) -> None:
         check_agent_name(settings.agent)
         _check_device(settings.device)
-        if settings.device.startswith("cuda"):
-            torch.backends.cudnn.deterministic = True  # or a run on images would not resume exactly
-        if settings.compile == "auto" and not can_compile(torch.device(settings.device)):
-            settings = settings.model_copy(update={"compile": False})  # saved, so that resuming stays exact
         self.settings = settings.with_defaults(agent_defaults(settings, spaces))
         self.spaces = spaces
-        with fitting_in_memory():
+        with torch_for(settings), fitting_in_memory():
             self.learner = Learner(
                 spaces,
                 self.settings.model_copy(update={"steps": settings.steps + logged}),
                 split_seed(settings.seed).agent,
             )
-        self._honours_masks = settings.action_mask == "honour" and spaces.actions.takes_masks
-        self._mask_key = spaces.observations.mask_key
-        self._acted_under: dict[int, tuple[bytes, np.ndarray]] = {}  # by stream: an observation, and its mask
+        self._reused = ReusedArrays(spaces.observations, spaces.actions)
 
     def act(self, observation: Any, action_mask: Any = None, env_index: int = 0) -> Any:
         """The action to try, which explores. `action_mask` has a 1 for each action that is allowed.
 
         With several copies of the env, `env_index` says which one this is.
         """
-        record, stream = self.spaces.observations.encode_one(observation), self._stream(env_index)
-        if (forbidden := self._forbidden(observation, action_mask)) is None:
-            self._acted_under.pop(stream, None)
-        else:
-            self._acted_under[stream] = record.tobytes(), forbidden
-        with torch_threads(self.settings.threads):
-            return self.spaces.actions.decode(self.learner.act(record, forbidden, stream))
+        shown, stream = self._with_forbidden(self._shown(observation, action_mask)), self._stream(env_index)
+        with torch_for(self.settings):
+            action = self.learner.act(shown.record, shown.forbidden, stream)
+        self._reused.note_action(stream, shown, action)
+        return self.spaces.actions.decode(action)
 
     def observe(
         self,
@@ -117,13 +110,16 @@ class Agent:
         """Learn from one step, whoever chose its action, and make the updates that are due.
 
         An observation that is not that env's previous `next_observation` begins a new episode. Without
-        `action_mask`, the one that `act` was given for this observation is used.
+        `action_mask`, the one that `act` was given for this observation is used. If the env has since
+        written over either, it learns from what `act` saw.
         """
-        step = observation, action, reward, next_observation, terminated, truncated
-        stream = self._stream(env_index)
-        transition = self.transition(*step, action_mask, next_action_mask, self._acted_under.get(stream))
-        self._acted_under.pop(stream, None)
-        with torch_threads(self.settings.threads):
+        stream, ends = self._stream(env_index), _checked_ends(terminated, truncated)
+        given = self._shown(observation, action_mask)
+        following = self._with_forbidden(self._shown(next_observation, next_action_mask), any(ends))
+        before = self._with_forbidden(self._reused.before_step(stream, given, action, following, any(ends)))
+        transition = self._transition(before, action, reward, following, ends)
+        with torch_for(self.settings):
+            self._reused.note_step(stream, given, before, following, any(ends))
             self.learner.observe(transition, stream)
 
     def transition(
@@ -136,21 +132,36 @@ class Agent:
         truncated: Any,
         action_mask: Any = None,
         next_action_mask: Any = None,
-        acted_under: tuple[bytes, np.ndarray] | None = None,
     ) -> Transition:
-        """One step in the env's own terms, checked and encoded."""
-        observations, actions = self.spaces.observations, self.spaces.actions
-        record, following = observations.encode_one(observation), observations.encode_one(next_observation)
-        ends = checked_flag("terminated", terminated), checked_flag("truncated", truncated)
-        encoded, forbidden = actions.encode(action), self._forbidden(observation, action_mask)
-        if forbidden is None and acted_under and acted_under[0] == record.tobytes():
-            forbidden = acted_under[1]
-        if forbidden is not None and actions.is_among(encoded, forbidden):
+        """One logged step in the env's own terms, checked and encoded."""
+        ends = _checked_ends(terminated, truncated)
+        before = self._with_forbidden(self._shown(observation, action_mask))
+        following = self._with_forbidden(self._shown(next_observation, next_action_mask), any(ends))
+        return self._transition(before, action, reward, following, ends)
+
+    def _transition(
+        self, before: Shown, action: Any, reward: Any, following: Shown, ends: tuple[bool, bool]
+    ) -> Transition:
+        encoded = self.spaces.actions.encode(action)
+        if before.forbidden is not None and self.spaces.actions.is_among(encoded, before.forbidden):
             raise BadData(f"The action {action} is one that action_mask forbids.")
-        next_forbidden = self._forbidden(next_observation, next_action_mask, may_forbid_all=any(ends))
-        return Transition(
-            record, encoded, checked_reward(reward), following, *ends, forbidden, next_forbidden
-        )
+        outcome = checked_reward(reward), following.record, *ends
+        return Transition(before.record, encoded, *outcome, before.forbidden, following.forbidden)
+
+    def _shown(self, observation: Any, mask: Any) -> Shown:
+        """The mask is not read yet, since the env may have written over it."""
+        observations = self.spaces.observations
+        record = observations.encode_one(observation)
+        if self.settings.action_mask != "honour" or not self.spaces.actions.takes_masks:
+            mask = None
+        elif mask is None and not isinstance(observation, np.ndarray) and (key := observations.mask_key):
+            mask = observation[key]
+        return Shown(record, None, observation, mask)
+
+    def _with_forbidden(self, shown: Shown, may_forbid_all: bool = False) -> Shown:
+        if shown.mask is None or shown.forbidden is not None:
+            return shown
+        return shown._replace(forbidden=self.spaces.actions.forbidden(shown.mask, may_forbid_all))
 
     def _stream(self, env_index: Any) -> int:
         if not (isinstance(env_index, int | np.integer) and env_index >= 0):
@@ -170,20 +181,13 @@ class Agent:
         encoded = usual_actions(space) if actions is None else np.array([*map(space.encode, actions)])
         if not (len(records) and len(encoded)):
             raise MexError("Give at least one observation and one action.")
-        with torch_threads(self.settings.threads):
+        with torch_for(self.settings):
             arrays = *values_of(self.learner, records, encoded), leverage_of(self.learner, records, encoded)
         return ActionValues(space.decode_batch(encoded), *(each if is_batch else each[0] for each in arrays))
 
-    def _forbidden(self, observation: Any, mask: Any, may_forbid_all: bool = False) -> np.ndarray | None:
-        if mask is None and self._mask_key and not isinstance(observation, np.ndarray):
-            mask = observation[self._mask_key]
-        if mask is None or not self._honours_masks:
-            return None
-        return self.spaces.actions.forbidden(mask, may_forbid_all)
-
     def policy(self) -> Policy:
         """A snapshot of the policy without its optimism, as `mex_torch.load` gives."""
-        with torch_threads(self.settings.threads):
+        with torch_for(self.settings):
             return self.learner.policy()
 
     def save(self, path: str | PathLike[str]) -> None:
@@ -202,6 +206,11 @@ class Agent:
 
     @classmethod
     def from_state_dict(cls, state: State, settings_text: str, device: str | None, encoder: Any) -> Self:
+        agent = cls.__new__(cls)
+        agent._restore(state, settings_text, device, encoder)
+        return agent
+
+    def _restore(self, state: State, settings_text: str, device: str | None, encoder: Any) -> None:
         settings = resolve(tomllib.loads(settings_text) | ({"device": device} if device else {}))
         if bool(settings.encoder) != (encoder is not None):
             fix = "Pass its encoder again, with encoder=" if settings.encoder else "Drop encoder="
@@ -210,36 +219,69 @@ class Agent:
         observations.countable = state["countable"]
         observations.dtypes = state["observation_dtypes"] or observations.dtypes
         spaces = Spaces(observations, 0, actions, state["time_limit"], make_encoder(encoder))
-        agent = cls.from_settings(settings, spaces, logged=state["experience"]["logged"])
-        agent.load_state_dict(state)
-        return agent
+        size = _restored_replay_size(settings, spaces, state["experience"]["replay"])
+        self._set_up(settings.model_copy(update={"steps": size, "replay_size": size}), spaces)
+        self.load_state_dict(state)
+
+    def __getstate__(self) -> State:
+        encoder = self.spaces.encoder
+        if encoder is not None and any(
+            isinstance(each, torch.jit.ScriptModule) for each in encoder.modules()
+        ):
+            raise MexError("torch cannot pickle this agent's TorchScript encoder. Use save and load instead.")
+        return self._frozen()
+
+    def _frozen(self) -> State:
+        """The learner goes as `save` writes it, since its recorded kernels point into its own memory."""
+        torch.save(self.state_dict(), learned := io.BytesIO())
+        return {
+            "learned": learned.getvalue(),
+            "settings": self.settings.to_toml(),
+            "encoder": self.spaces.encoder,  # only a pattern: the learner trains a copy of it
+            "added": {name: each for name, each in vars(self).items() if name not in _OWN_ATTRIBUTES},
+        }
+
+    def __setstate__(self, frozen: State) -> None:
+        with plain_modes():
+            state = torch.load(io.BytesIO(frozen["learned"]), map_location="cpu", weights_only=True)
+        self._restore(state, frozen["settings"], None, frozen["encoder"])
+        vars(self).update(frozen["added"])
+
+    def __copy__(self) -> Self:
+        twin = type(self).__new__(type(self))
+        twin.__setstate__(self._frozen())
+        twin._reused = copy.copy(self._reused)
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = memo[id(self)] = copy.copy(self)
+        for name in vars(self).keys() - _OWN_ATTRIBUTES:
+            setattr(twin, name, copy.deepcopy(getattr(self, name), memo))
+        return twin
 
     def state_dict(self) -> State:
-        spaces, acted = self.spaces, self._acted_under.items()
-        return self.learner.state_dict() | {
+        with plain_modes():
+            spaces, learned, acted = self.spaces, self.learner.state_dict(), self._reused.state_dict()
+        return learned | {
             "observations": spaces.observations.layout,
             "observation_dtypes": spaces.observations.dtypes,
             "actions": spaces.actions.layout,
             "countable": spaces.observations.countable,
             "time_limit": spaces.time_limit,
-            "acted_under": {
-                stream: [storage.bytes_as_tensor(record), torch.tensor(mask)]
-                for stream, (record, mask) in acted
-            },
+            "acted_under": acted,
         }
 
     def load_state_dict(self, state: State) -> None:
         own = self.spaces.observations.layout, self.spaces.actions.layout
         if (state["observations"], state["actions"]) != own:
             raise MexError("The env's spaces differ from those this run was trained on. Use the same env.")
-        self.learner.load_state_dict(state)
-        for stream, (record, mask) in state["acted_under"].items():
-            self._acted_under[stream] = record.numpy().tobytes(), mask.numpy().copy()
+        with torch_for(self.settings):
+            self.learner.load_state_dict(state)
+        self._reused.load_state_dict(state["acted_under"])
 
     def can_start_from(self, state: State) -> bool:
         """The bounds of continuous actions may differ, as when a motor is made weaker."""
-        stored, own = actions_from_layout(state["actions"]), self.spaces.actions
-        is_alike = type(stored) is type(own) and stored.size == own.size
+        is_alike = structure(state["actions"]) == structure(self.spaces.actions.layout)
         return is_alike and state["observations"] == self.spaces.observations.layout
 
 
@@ -258,19 +300,29 @@ def spaces_of(
     return Spaces(observations, 0, actions_of(action_space), time_limit, module)
 
 
-def torch_threads(count: int) -> AbstractContextManager[None]:
-    """It is entered twice a step, so it does nothing where it can."""
-    return _UNCHANGED if torch.get_num_threads() == count else _changing_threads(count)
+def with_compiling_settled(settings: Settings) -> Settings:
+    """For a new agent. With no compiler it saves `false`, so that it goes on exactly on any machine."""
+    _check_device(settings.device)
+    is_off = settings.compile == "auto" and not can_compile(torch.device(settings.device))
+    return settings.model_copy(update={"compile": False}) if is_off else settings
 
 
-@contextmanager
-def _changing_threads(count: int) -> Iterator[None]:
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
+def _checked_ends(terminated: Any, truncated: Any) -> tuple[bool, bool]:
+    return checked_flag("terminated", terminated), checked_flag("truncated", truncated)
+
+
+def _fitting_replay_size(settings: Settings, spaces: Spaces) -> int:
+    """`replay_size`, or less if that is not sure to fit in memory."""
+    estimate = MemoryEstimate(spaces.observations, spaces.actions, settings)
+    estimate.bytes_per_row = max(estimate.bytes_per_row, spaces.observations.dtype.itemsize)
+    return min(settings.replay_size, estimate.fitting(2 * settings.replay_size) or 1)  # it gives round sizes
+
+
+def _restored_replay_size(settings: Settings, spaces: Spaces, replay: State) -> int:
+    """A run's replay has room only for its steps. An agent has no such budget."""
+    if replay["added"] > (held := len(replay["state"])):
+        return held  # a ring that has gone round cannot grow
+    return max(held, min(settings.steps, settings.replay_size), _fitting_replay_size(settings, spaces))
 
 
 def _check_device(device: str) -> None:

@@ -1,12 +1,15 @@
 """A user's `nn.Module` in place of our encoder."""
 
 import copy
-from typing import Any
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from mex_torch import process
+from mex_torch.agents.torch_state import plain_modes
 from mex_torch.envs.importing import find_callable, wrapper_arguments
 from mex_torch.envs.observations import Observations
 from mex_torch.envs.randomness import seeded_globals
@@ -14,6 +17,8 @@ from mex_torch.errors import MexError
 from mex_torch.networks.mlp import Network
 from mex_torch.settings import PYTHON_OBJECT
 from mex_torch.storage import State
+
+_Module = TypeVar("_Module", bound=nn.Module)
 
 
 def encoder_setting(given: Any) -> Any:
@@ -27,28 +32,43 @@ def make_encoder(given: Any, seed: int = 0) -> nn.Module | None:
         return None
     if given == PYTHON_OBJECT:
         raise MexError("This run's encoder was a Python object. Pass it again, with encoder= or --encoder.")
-    with seeded_globals(seed):
+    if isinstance(given, nn.Module):
+        return given
+    # Under the lock, since a module draws its weights from the global generators.
+    with process.LOCK, seeded_globals(seed), plain_modes():
         if isinstance(given, str):
             positional, keywords = wrapper_arguments(given)
             given = find_callable(given, "encoder")(*positional, **keywords)
-        elif callable(given) and not isinstance(given, nn.Module):
+        elif callable(given):
             given = given()
     if not isinstance(given, nn.Module):
         raise MexError(f"The encoder must be a torch.nn.Module, not {type(given).__name__}.")
     return given
 
 
+def _copied(module: _Module) -> _Module:
+    """With gradients on, the copy of a TorchScript module would pass its gradients to the original."""
+    with torch.no_grad():
+        twin = copy.deepcopy(module)
+    for copied, own in zip(twin.parameters(), module.parameters(), strict=True):
+        copied.requires_grad = own.requires_grad
+    return twin
+
+
 class OwnEncoder(Network):
-    """It trains a copy of `module`, which always runs in evaluation mode so that updates can be repeated."""
+    """It trains a float32 copy of `module`, always in evaluation mode so that updates can be repeated."""
 
     embedding = None
 
     def __init__(self, module: nn.Module, observations: Observations, seed: int = 0) -> None:
         super().__init__()
-        self.module, self._observations = copy.deepcopy(module).cpu().eval(), observations
+        self.module, self._observations = _copied(module).cpu().float().eval(), observations
+        # A lazy module draws its weights at its first call.
+        is_lazy = any(map(nn.parameter.is_lazy, self.parameters()))
+        seeded: AbstractContextManager[None] = seeded_globals(seed) if is_lazy else nullcontext()
         try:
-            with torch.no_grad(), seeded_globals(seed):  # a lazy module draws its weights now
-                features = self(torch.zeros(2, observations.features + observations.pixels))
+            with torch.no_grad(), process.LOCK, seeded:
+                features = self(torch.zeros(2, observations.features + observations.pixels).float())
         except Exception as error:
             raise MexError(
                 f"The encoder failed on a batch of observations: {type(error).__name__}: {error}"
@@ -78,7 +98,14 @@ class OwnEncoder(Network):
                 values = values.permute(0, *(np.argsort(axes) + 1).tolist())
             parts.append(values.clone(memory_format=torch.contiguous_format))  # the module may change it
         features: Tensor = self.module(observations.nest(parts))
-        return features
+        return features.float() if isinstance(features, Tensor) else features
+
+    def frozen_copy(self) -> Self:
+        """A TorchScript module copies its weights by itself, so the list of them must be made again."""
+        twin, trained = _copied(self), set(map(id, self.weights))
+        pairs = zip(twin.parameters(), self.parameters(), strict=True)
+        twin.weights = [copied for copied, own in pairs if id(own) in trained]
+        return twin.requires_grad_(False)
 
     def load_stored(self, weights: State) -> None:
         own = {name: each.shape for name, each in self.state_dict().items()}

@@ -32,6 +32,13 @@ def layout_of(space: spaces.Space) -> Layout:
     return layout
 
 
+def structure(layout: Layout) -> Any:
+    """What each output of a network means: all but the dtypes, and the bounds of continuous components."""
+    parts = {name: layout.get(name) for name in ("kind", "shape", "counts", "starts", "keys")}
+    children = [layout["nesting"]] if "nesting" in layout else layout.get("children", [])
+    return parts, np.shape(layout.get("low", ())), [*map(structure, children)]
+
+
 def _joined(parts: list[Layout]) -> Layout:
     """A continuous component has the count 0."""
     counts, starts, low, high = [], [], [], []

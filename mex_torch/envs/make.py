@@ -2,7 +2,6 @@
 
 import re
 import sys
-import warnings
 from collections.abc import Callable
 from difflib import get_close_matches
 from pathlib import Path
@@ -25,6 +24,7 @@ from mex_torch.envs.registry import MODEL_FILES, find_spec, takes_horizon
 from mex_torch.envs.sampled import SampledEnv
 from mex_torch.envs.vector import as_single
 from mex_torch.errors import MexError
+from mex_torch.process import ignoring_warnings
 from mex_torch.settings import PYTHON_OBJECT, Settings
 
 EnvSource = str | gymnasium.Env | VectorEnv | Callable[..., gymnasium.Env | VectorEnv]
@@ -132,9 +132,8 @@ def _make_registered(env_id: str, kwargs: dict[str, Any], is_new: bool) -> gymna
     if colon:
         import_module(module, f"Cannot make env {env_id!r}")
     try:
-        with warnings.catch_warnings():
-            # Where these matter, an error follows that says so.
-            warnings.filterwarnings("ignore", ".*(is out of date|not in the possible render_modes)")
+        # Where these matter, an error follows that says so.
+        with ignoring_warnings(".*(is out of date|not in the possible render_modes)"):
             kwargs = arguments.prepared(kwargs, _entry_point(name), is_new)
             # Gymnasium's checker would bury our own messages under its warnings and assertions.
             return gymnasium.make(name, **{"disable_env_checker": True} | kwargs)

@@ -7,6 +7,8 @@ import json
 import random
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
 from types import FunctionType, ModuleType, NoneType
 from typing import Any
 
@@ -15,6 +17,7 @@ import numpy as np
 import torch
 from gymnasium.utils import seeding
 
+from mex_torch import process
 from mex_torch.envs.layers import layers
 
 States = dict[str, Any]
@@ -26,6 +29,9 @@ _SEARCH_DEPTH = 3  # as far as `env.game.physics.rng`
 _LEAVES = {NoneType, bool, int, float, str, np.ndarray, FunctionType, property}
 _LARGEST_SEARCHED_CONTAINER = 16
 
+_SEEDED = process.Loans()
+_is_seeded = ContextVar("is_seeded", default=False)  # in this thread
+
 
 @contextmanager
 def seeded_globals(seed: int) -> Iterator[None]:
@@ -33,17 +39,29 @@ def seeded_globals(seed: int) -> Iterator[None]:
 
     Meanwhile they seed any generator that Gymnasium makes without a seed, as when a new space is sampled.
     """
-    unseeded = seeding.np_random
-    seeding.np_random = lambda seed=None: unseeded(int(np.random.randint(2**31)) if seed is None else seed)
-    before = _global_states()
+    token = _is_seeded.set(True)
+    try:
+        with _SEEDED.during(partial(_seed_globals, seed)):
+            yield
+    finally:
+        _is_seeded.reset(token)
+
+
+def _seed_globals(seed: int) -> process.Undo:
+    unseeded, before = seeding.np_random, _global_states()
+
+    def np_random(seed: int | None = None) -> Any:
+        return unseeded(int(np.random.randint(2**31)) if seed is None and _is_seeded.get() else seed)
+
+    def undo() -> None:
+        seeding.np_random = unseeded
+        _set_global_states(before)
+
     np.random.seed(seed)
     random.seed(seed)
     torch.default_generator.manual_seed(seed)
-    try:
-        yield
-    finally:
-        seeding.np_random = unseeded
-        _set_global_states(before)
+    seeding.np_random = np_random
+    return undo
 
 
 class PrivateGlobals:
@@ -112,11 +130,22 @@ def _sources(env: gymnasium.Env) -> dict[str, Any]:
                 seen.add(id(value))
                 if isinstance(value, gymnasium.Space):
                     found.update(_with_parts(f"{path}.{name}", value))
-                elif isinstance(value, GENERATORS) and not isinstance(value, random.SystemRandom):
+                elif _is_generator(value):
                     found[f"{path}.{name}"] = value
                 elif not isinstance(value, type | ModuleType):
                     holders.append((f"{path}.{name}", value))
     return found
+
+
+def _is_generator(value: Any) -> bool:
+    return (
+        not isinstance(value, random.SystemRandom) if isinstance(value, GENERATORS) else _is_emulator(value)
+    )
+
+
+def _is_emulator(value: Any) -> bool:
+    """ALE's. Its sticky actions have a generator, which can be read only with the rest of its state."""
+    return hasattr(type(value), "cloneState")
 
 
 def _with_parts(path: str, space: gymnasium.Space) -> Iterator[tuple[str, gymnasium.Space]]:
@@ -141,6 +170,8 @@ def _state(generator: Any) -> Any:
         return generator.bit_generator.state
     if isinstance(generator, torch.Generator):
         return generator.get_state().numpy()
+    if _is_emulator(generator):
+        return generator.cloneState(include_rng=True).serialize().hex()
     return generator.get_state(legacy=False) if hasattr(generator, "get_state") else generator.getstate()
 
 
@@ -152,7 +183,9 @@ def _set_state(generator: Any, state: Any) -> None:
     elif isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state
     elif isinstance(generator, torch.Generator):
-        generator.set_state(torch.as_tensor(state, dtype=torch.uint8))
+        generator.set_state(torch.as_tensor(state, dtype=torch.uint8, device="cpu"))
+    elif _is_emulator(generator):
+        generator.restoreState(type(generator.cloneState())(bytes.fromhex(state)))
     elif hasattr(generator, "set_state"):
         generator.set_state(state)
     else:

@@ -12,6 +12,7 @@ import torch
 from mex_torch import storage
 from mex_torch.agents.policy import Policy
 from mex_torch.agents.portable import MASK, STATE, PortablePolicy
+from mex_torch.agents.torch_state import require_float32
 from mex_torch.envs import nesting
 from mex_torch.errors import MexError
 
@@ -22,6 +23,7 @@ _LEAST_AGREEMENT = 0.9  # rounding may break a near tie either way
 def export(policy: Policy, path: Path) -> PortablePolicy:
     if path.suffix.lower() != ".onnx" or not path.parent.is_dir():
         raise MexError(f"Cannot write {path}. Give a name that ends in .onnx, in a folder that exists.")
+    require_float32()
     module = PortablePolicy(policy).eval()
     if not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
         raise MexError("Exporting needs ONNX. Run: pip install onnx onnxruntime onnxscript")

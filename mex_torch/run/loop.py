@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mex_torch.agents.agent import Agent
+from mex_torch.agents.torch_state import plain_modes, require_float32
 from mex_torch.agents.values import start_values
 from mex_torch.data.replay import Transition
 from mex_torch.envs.api import blame_env, numbers_in
@@ -84,6 +85,7 @@ class Loop:
 
     def run(self, until: int) -> Iterator[Step]:
         while self.steps < until:
+            require_float32()
             if self._played:
                 yield self._learn_from(self._played.popleft())
                 continue
@@ -126,7 +128,8 @@ class Loop:
     def _learn_from(self, played: _Played) -> Step:
         learner, (index, transition, info, _) = self.agent.learner, played
         self.is_whole, self.steps = False, self.steps + 1
-        learner.observe(transition, index)
+        with plain_modes():  # the env or a callback may have turned gradients off
+            learner.observe(transition, index)
         episode = self._end_episode(played) if transition.is_last else None
         self.is_whole = True
         return Step(self.steps, index, transition, info, learner.terms, episode, learner.measurements)

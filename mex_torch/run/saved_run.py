@@ -5,12 +5,13 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import torch
+from torch import nn
 
 from mex_torch.agents.agent import Agent
 from mex_torch.agents.own_encoder import make_encoder
 from mex_torch.agents.policy import Policy, from_state_dict
 from mex_torch.agents.table import declarations
+from mex_torch.agents.torch_state import plain_modes, torch_threads
 from mex_torch.agents.unused import unused_by_evaluation, warn_of_unused
 from mex_torch.envs.actions import actions_of
 from mex_torch.envs.identity import TaskFiles, check_same_task, env_identity
@@ -35,8 +36,12 @@ def load(run_dir: str | PathLike[str], encoder: Any = None) -> Policy:
     So if it was trained with your own `encoder`, pass that again. Its weights come from the run.
     """
     path, module = Path(run_dir), make_encoder(encoder)
-    with reading_policy(path / POLICY_FILE if path.is_dir() else path) as state:
-        return from_state_dict(state, module)
+    with plain_modes(), reading_policy(path / POLICY_FILE if path.is_dir() else path) as state:
+        policy = from_state_dict(state, module)
+        for part in (policy.encoder, *vars(policy.network).values()):
+            if isinstance(part, nn.Module):
+                part.float()  # it was built in the caller's default dtype
+    return policy
 
 
 def load_agent(run_dir: str | PathLike[str], device: str = "cpu", encoder: Any = None) -> Agent:
@@ -63,7 +68,6 @@ def evaluate_run(
     settings = _settings(stored, changes, gif)
     if not trust:
         trusting.check(settings, {*_TASK, "encoder"} - changes.keys(), run_dir / CONFIG_FILE, is_run=True)
-    torch.set_num_threads(settings.threads)
     encoder = make_encoder(settings.encoder)
     with reading_policy(run_dir / (BEST_POLICY_FILE if best else POLICY_FILE)) as state:
         (policy, training), task = Snapshot.from_state_dict(state, encoder), state["task"]
@@ -71,9 +75,8 @@ def evaluate_run(
     # Built from the run's own seed, so that another --seed gives new episodes of the same task.
     construction = split_seed(stored.seed).construction
     shows_step = not declarations(settings).plans_by_step
-    with closing(
-        make_env(settings.env, settings, construction, task if is_own_task else None, shows_step)
-    ) as env:
+    env = make_env(settings.env, settings, construction, task if is_own_task else None, shows_step)
+    with closing(env), torch_threads(settings.threads):
         trained_on = policy.state_dict()
         layouts = Observations.of(env.observation_space).layout["parts"], actions_of(env.action_space).layout
         if layouts != (trained_on["observations"]["parts"], trained_on["actions"]):

@@ -14,9 +14,11 @@ import gymnasium
 from gymnasium.vector import VectorEnv
 from threadpoolctl import threadpool_limits
 
-from mex_torch.agents.agent import Agent, spaces_of, torch_threads
+from mex_torch import process
+from mex_torch.agents.agent import Agent, spaces_of, with_compiling_settled
 from mex_torch.agents.own_encoder import encoder_setting
 from mex_torch.agents.policy import Policy
+from mex_torch.agents.torch_state import torch_for
 from mex_torch.agents.unused import unused_by_agent, unused_by_evaluation, warn_of_unused
 from mex_torch.envs.known import time_limit
 from mex_torch.envs.make import EnvSource
@@ -38,6 +40,8 @@ from mex_torch.settings.parsing import read_toml
 from mex_torch.settings.seeds import split_seed
 
 AnyPath = str | PathLike[str]
+
+_BLAS_THREADS = process.Loans()
 
 
 @dataclass(frozen=True)
@@ -99,8 +103,9 @@ def train(
         trusting.check(resolved, unnamed & from_init.keys(), Path(resolved.init, CONFIG_FILE), is_run=True)
     source = resolved.env if env is None else env
     place = resumed or (None if run_dir is None else Path(run_dir))
-    with torch_threads(resolved.threads), ExitStack() as resources:
-        resources.enter_context(threadpool_limits(resolved.threads, "blas"))  # or NumPy would take every core
+    # Without a limit, NumPy would take every core.
+    blas = _BLAS_THREADS.during(lambda: threadpool_limits(resolved.threads, "blas").restore_original_limits)
+    with torch_for(resolved), blas, ExitStack() as resources:
         runner = _open_run(source, encoder, resolved, place, callbacks, resources, given)
         runner.run(quiet)
         return Run(runner.folder.path, runner.policy, runner.summary)
@@ -152,6 +157,7 @@ def _open_run(
         spaces = spaces._replace(observations=Observations.of(env.observation_space, limit))
     else:
         logged = data.size if (data := open_data(settings)) else 0
+        settings = with_compiling_settled(settings)
     agent = Agent.from_settings(settings, spaces, logged)
     check_map_features(agent)
     if checkpoint is None:

@@ -10,7 +10,7 @@ from typing import Any, cast
 import gymnasium
 
 from mex_torch.agents.policy import Policy
-from mex_torch.agents.agent import torch_threads
+from mex_torch.agents.torch_state import torch_threads
 from mex_torch.envs import normalisers, randomness
 from mex_torch.envs.api import numbers_in
 from mex_torch.envs.identity import check_same_task

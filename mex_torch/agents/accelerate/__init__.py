@@ -99,6 +99,8 @@ class Accelerated:
                 raise RuntimeError("the replayed kernels gave another result")
         if self._compiles:
             try:
+                if self._device.type not in ("cpu", "cuda"):
+                    raise CompilerError(f"C cannot read the memory of the device {self._device}")
                 with undone(recording):
                     run = (
                         cuda_graph(run, self._device)

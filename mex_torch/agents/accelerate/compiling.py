@@ -4,8 +4,10 @@ import ctypes
 import hashlib
 import os
 import shlex
+import shutil
 import subprocess
 import tempfile
+import zlib
 from contextlib import suppress
 from functools import cache, partial
 from itertools import groupby
@@ -71,13 +73,11 @@ def _address(tensor: Tensor, moved: dict[int, int]) -> int:
 
 
 def _command() -> tuple[str, ...]:
-    return (
-        *shlex.split(os.environ.get("CC") or os.environ.get("CXX") or "cc"),
-        *_FLAGS.split(),
-        "-x",
-        "c",
-        "-",
-    )
+    words = [named := os.environ.get("CC") or os.environ.get("CXX") or "cc"]
+    if not shutil.which(named):
+        with suppress(ValueError):  # a path with an apostrophe
+            words = shlex.split(named)
+    return (*words, *_FLAGS.split(), "-x", "c", "-")
 
 
 def _run(command: tuple[str, ...], source: str) -> str:
@@ -104,12 +104,18 @@ def _target(command: tuple[str, ...]) -> str:
     return _run((*command, "-E", "-dM"), "#include <math.h>")
 
 
+def _cached_name(key: str, library: Path) -> str:
+    return f"{key}-{zlib.crc32(library.read_bytes()):08x}.so"
+
+
 def _library(source: str) -> ctypes.CDLL:
     command = _command()
     key = hashlib.sha256(repr([command, sorted(_target(command).splitlines()), source]).encode()).hexdigest()
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "mex-torch")
     with suppress(OSError):
-        return ctypes.CDLL(str(folder / f"{key}.so"))
+        for path in folder.glob(f"{key}-*.so"):
+            if path.name == _cached_name(key, path):  # loading a truncated one would kill the process
+                return ctypes.CDLL(str(path))
     with suppress(OSError):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     try:
@@ -119,7 +125,7 @@ def _library(source: str) -> ctypes.CDLL:
             library = ctypes.CDLL(str(path))
             with suppress(OSError), path.open("rb") as file:  # with a read-only home, it is built each time
                 os.fsync(file.fileno())
-                path.replace(folder / path.name)
+                path.replace(folder / _cached_name(key, path))
             return library
     except OSError as error:
         raise CompilerError(str(error)) from error

@@ -46,7 +46,11 @@ INLINE float SINH(float x) {
     return fabs(x) < 0.34f ? x * (exp_series(x) + exp_series(-x)) / 2 : (EXP(x) - EXP(-x)) / 2;
 }
 
+#ifdef __AVX__
 #define LANES 8
+#else /* GCC keeps a vector that is wider than the registers in memory */
+#define LANES 4
+#endif
 typedef float vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
 /* A tile of `rows` by `vectors` of a product, summed in registers. Only `columns` of it are stored. */

@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from mex_torch import process
+
 aten = torch.ops.aten
 
 # What they give depends on more than their arguments' shapes and values, or goes back to Python.
@@ -43,7 +45,7 @@ def record(function: Callable[[], Any]) -> Recording:
     """Whatever `function` changes in place is put back. It raises if the kernels would not repeat it."""
     recorder = _Recorder()
     try:
-        with recorder:
+        with process.LOCK, recorder:  # a dispatch mode sets flags for the whole process, and puts them back
             result = function()
         result = tree_map_only(Tensor, Tensor.detach, result)
         tensors = tensors_in([[call.written for call in recorder.calls], result])

@@ -1,6 +1,5 @@
 """Running recorded kernels again, with no autograd and little allocation. It gives the same bits."""
 
-import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -60,10 +59,14 @@ def bind(call: Call) -> Kernel:
         if overload := getattr(call.op.overloadpacket, "grad_input", None):
             candidates.append(partial(overload, *call.args, **call.kwargs, grad_input=out))
         for kernel in candidates:  # torch has no table of the ops that take `out`
-            with suppress(TypeError, RuntimeError, UserWarning), warnings.catch_warnings(action="error"):
-                kernel()
-                if torch.equal(out, compute()):
-                    return kernel
+            with suppress(TypeError, RuntimeError):
+                # An empty tensor takes any shape, where `out` would be resized, with a warning.
+                trial = out.new_empty(0)
+                kernel(**{"grad_input" if kernel.func is overload else "out": trial})
+                if trial.shape == out.shape:
+                    kernel()
+                    if torch.equal(out, compute()):
+                        return kernel
         return lambda: out.copy_(compute())
     wanted = [(index, each) for index, each in enumerate(call.result) if each is not None]
     with suppress(TypeError):
