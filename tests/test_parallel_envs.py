@@ -2,6 +2,9 @@
 
 import os
 import signal
+import subprocess
+import sys
+import threading
 import time
 from functools import partial
 
@@ -9,7 +12,9 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
+from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from gymnasium.wrappers.vector import DictInfoToList
 from helpers import SMALL, assert_same_run, assert_same_story, episodes, resume, saved_step
 from tasks import Doors, Faulty, Walk, signal_at
 
@@ -59,6 +64,7 @@ def in_mode(mode, make=Counter, kind=SyncVectorEnv):
         (Counter, {"envs": 3}),
         *((partial(in_mode, mode), {}) for mode in AutoresetMode),
         (partial(in_mode, AutoresetMode.SAME_STEP, kind=AsyncVectorEnv), {}),
+        *((lambda mode=mode: DictInfoToList(in_mode(mode)), {}) for mode in AutoresetMode),
     ],
 )
 def test_no_transition_crosses_a_reset_and_none_is_lost(train, env, settings):
@@ -146,6 +152,60 @@ def test_a_workers_own_error_keeps_its_type_and_its_traceback(train, tmp_path):
     with pytest.raises(KeyError, match=r"(?s)gear.*in fail"):
         train(lambda: Faulty(Counter(0.002), 4, fail), envs=2, steps=60, run_dir=tmp_path, **SMALL)
     assert saved_step(tmp_path) > 8
+
+
+SCRIPT = """
+import multiprocessing, os, sys, time
+import gymnasium, mex_torch
+
+print("the script runs", flush=True)
+multiprocessing.set_start_method(sys.argv[1])
+
+class Slow(gymnasium.envs.registration.load_env_creator("gymnasium.envs.classic_control:CartPoleEnv")):
+    def step(self, action):
+        time.sleep(0.002)
+        print("a word from the env")
+        return *super().step(action)[:4], {"process": os.getpid()}
+
+class Plain(gymnasium.Wrapper):
+    pass
+
+gymnasium.register("Slow-v0", "__main__:Slow")
+seen = set()
+mex_torch.train(
+    env="Slow-v0", wrappers=["__main__:Plain"], envs=2, steps=60, eval_episodes=0, quiet=True,
+    callbacks=lambda event: seen.add(event.info["process"]),
+)
+print(len(seen), "processes")
+"""
+
+
+@pytest.mark.parametrize("method", ["spawn", pytest.param("forkserver", marks=pytest.mark.slow)])
+def test_a_script_needs_no_main_guard_where_python_does_not_fork(tmp_path, method):
+    (tmp_path / "script.py").write_text(SCRIPT)
+    done = subprocess.run([sys.executable, "script.py", method], cwd=tmp_path, capture_output=True, text=True)
+    assert (done.stdout + done.stderr).count("the script runs") == 1 and "2 processes" in done.stdout, (
+        done.stderr
+    )
+    assert len([*tmp_path.glob("runs/*")]) == 1
+
+
+def test_copies_that_cannot_be_sent_to_a_subprocess_take_turns(train, monkeypatch):
+    lock, settings = threading.Lock(), SMALL | {"envs": 2, "steps": 20}
+    forked = train(lambda: lock and Counter(0.002), **settings).run_dir
+    monkeypatch.setattr("multiprocessing.get_start_method", lambda allow_none: "spawn")
+    with pytest.warns(UserWarning, match="take turns.*cannot pickle"):
+        assert_same_run(train(lambda: lock and Counter(0.002), **settings).run_dir, forked)
+
+
+def test_a_native_vector_env_gets_seeds_that_fit_a_c_int(train):
+    class Native(CartPoleVectorEnv):
+        def reset(self, *, seed=None, options=None):
+            np.int32((seed or 0) + self.num_envs)
+            return super().reset(seed=seed, options=options)
+
+    for seed in range(3):
+        train(Native(2), steps=4, seed=seed, **SMALL)
 
 
 def test_a_dead_process_of_a_vector_env_is_named(train, tmp_path):

@@ -17,6 +17,8 @@ from mex_torch.errors import MexError
 
 # The arguments of its own that make_vec puts in a spec.
 _OF_THE_VECTOR = ("num_envs", "vectorization_mode", "vector_kwargs", "wrappers")
+_SEEDS = 2**31  # a native vector env, such as ALE's, takes a C int for each copy
+_PASSIVE_WRAPPERS = (vector_wrappers.RecordEpisodeStatistics, vector_wrappers.DictInfoToList)
 
 
 def autoreset_mode(vector: VectorEnv) -> AutoresetMode:
@@ -40,6 +42,8 @@ def step(vector: VectorEnv, actions: Sequence[Any]) -> list[tuple[Any, Any, Any,
 
 
 def reset(vector: VectorEnv, seed: int | None, only: Sequence[bool] = ()) -> list[tuple[Any, dict[str, Any]]]:
+    if seed is not None and not type(vector.unwrapped).__module__.startswith("gymnasium."):
+        seed %= _SEEDS - vector.num_envs
     with _naming_deaths(vector):
         observations, info = vector.reset(seed=seed, options={"reset_mask": np.array(only)} if only else None)
     return [
@@ -48,8 +52,10 @@ def reset(vector: VectorEnv, seed: int | None, only: Sequence[bool] = ()) -> lis
     ]
 
 
-def _info_of(info: dict[str, Any], index: int) -> dict[str, Any]:
+def _info_of(info: dict[str, Any] | list[dict[str, Any]], index: int) -> dict[str, Any]:
     """The entry `_key` says which copies have given `key`."""
+    if isinstance(info, list):  # from DictInfoToList
+        return info[index]
     own = {}
     for key, values in info.items():
         is_mask = isinstance(key, str) and key.startswith("_") and key[1:] in info
@@ -107,6 +113,8 @@ class VectorView(gymnasium.Env):
 
 def as_single(vector: VectorEnv, closes: bool = False) -> gymnasium.Env:
     autoreset_mode(vector)
+    if getattr(vector.unwrapped, "batch_size", vector.num_envs) != vector.num_envs:
+        raise MexError("The vector env steps only some of its copies at a time. Drop its batch_size.")
     for layer in _wrappers(vector):
         if isinstance(layer, vector_wrappers.NormalizeObservation | vector_wrappers.NormalizeReward):
             raise MexError(
@@ -121,7 +129,7 @@ def as_single(vector: VectorEnv, closes: bool = False) -> gymnasium.Env:
 def maker_of_one(vector: VectorEnv) -> Callable[[], gymnasium.Env] | None:
     """A function that makes one more copy, if there is a way to."""
     core = vector.unwrapped
-    if any(type(layer) is not vector_wrappers.RecordEpisodeStatistics for layer in _wrappers(vector)):
+    if any(type(layer) not in _PASSIVE_WRAPPERS for layer in _wrappers(vector)):
         return None
     if functions := getattr(core, "env_fns", None):
         return functions[0]

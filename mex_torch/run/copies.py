@@ -3,7 +3,7 @@
 import statistics
 import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any
@@ -15,8 +15,9 @@ from mex_torch.errors import MexError
 from mex_torch.hypotheses.base import Spaces
 from mex_torch.run.driver import Driver, Seen
 from mex_torch.run.envs import Envs
-from mex_torch.run.hosts import Host, RemoteHost, local_host
+from mex_torch.run.hosts import Host, local_host
 from mex_torch.run.player import Player
+from mex_torch.run.remote_host import RemoteHost
 from mex_torch.settings import Settings
 from mex_torch.settings.seeds import split_seed
 from mex_torch.storage import State
@@ -57,12 +58,26 @@ class Copies:
         make = partial(
             _driver, self._envs.make, id(self._envs.training.unwrapped), self._spaces, self._settings
         )
-        is_slow, hosts = statistics.median(self._trial_seconds) > _SLOW_STEP, []
-        for index in range(1, self._settings.envs):
-            seed = (self._seed + index) % 2**32
-            host = RemoteHost(make, seed, index) if is_slow else local_host(make, seed)
-            hosts.append(self._resources.enter_context(closing(host)))
-        self._add(hosts)
+        makers = {
+            index: partial(local_host, make, (self._seed + index) % 2**32)
+            for index in range(1, self._settings.envs)
+        }
+        started = self._in_subprocesses(makers) if statistics.median(self._trial_seconds) > _SLOW_STEP else {}
+        keep = self._resources.enter_context
+        self._add([started.get(index) or keep(closing(maker())) for index, maker in makers.items()])
+
+    def _in_subprocesses(self, makers: Mapping[int, Callable[[], Host]]) -> dict[int, Host]:
+        """Those that can be made there. A copy plays the same in any process."""
+        hosts = {
+            index: self._resources.enter_context(closing(RemoteHost(maker, index, self._settings.wrappers)))
+            for index, maker in makers.items()
+        }
+        failures = {index: failure for index, host in hosts.items() if (failure := host.failure_to_start())}
+        for reason in set(failures.values()):
+            warnings.warn(
+                f"The env's copies take turns in this process, which is slower: {reason}", stacklevel=1
+            )
+        return {index: host for index, host in hosts.items() if index not in failures}
 
     def due(self) -> range:
         """The copies that move in the next round."""
