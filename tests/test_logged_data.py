@@ -3,13 +3,15 @@
 import itertools
 import json
 import pickle
+from contextlib import nullcontext
+from functools import partial
 
 import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
 from helpers import SMALL, assert_same_run, resume
-from tasks import Cue, OneStep, Walk
+from tasks import THREE_CUES, Cue, OneStep, Walk
 
 import mex_torch
 from mex_torch import MexError
@@ -126,6 +128,59 @@ def test_bad_data_are_refused_by_row_and_field_before_anything_is_written(
     with pytest.raises(MexError, match=message):
         train("CartPole-v1", data=saved(columns), run_dir=tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+def test_d4rls_names_are_read_and_next_observations_come_from_the_next_rows(train, saved):
+    columns = played(gymnasium.make("CartPole-v1", max_episode_steps=15), 100)
+    ended, cut = columns.pop("terminations"), columns.pop("truncations")
+    columns |= {"terminals": ended, "timeouts": cut}
+    whole = replay_of(train("CartPole-v1", data=saved(columns), steps=1, **SMALL))
+    assert whole.terminated[:100].tolist() == ended.tolist() and ended.any() and (cut & ~ended).any()
+
+    following = columns.pop("next_observations")
+    replay = replay_of(train("CartPole-v1", data=saved(columns), steps=1, **SMALL))
+    kept = ended | ~np.append(cut[:-1], True)  # no row shows what followed the others
+    count, goes_on = kept.sum(), ~ended[kept]
+    found = replay.observations.take(replay.next_state[:count])["features"]
+    assert len(replay) == count + 1 and (found[goes_on] == following[kept][goes_on]).all()
+    assert replay.step[:count].tolist() == whole.step[:100][kept].tolist()
+    assert replay.terminated[:count].tolist() == ended[kept].tolist()
+
+
+@pytest.mark.parametrize(
+    ("env", "rows"),
+    [("CartPole-v1", slice(None)), ("CartPole-v1", [-1] * 40), ("FrozenLake-v1", [0] * 40)],
+    ids=["copied too late", "never copied", "never copied, and left at the start"],
+)
+def test_a_log_of_one_reused_array_is_refused(train, saved, tmp_path, env, rows):
+    columns = played(gymnasium.make(env), 40)
+    columns["observations"] = columns["next_observations"] = columns["observations"][rows]
+    with pytest.raises(MexError, match="next_observations equals observations in every row"):
+        train(env, data=saved(columns), run_dir=tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(("part", "is_refused"), [([0, 1, 2, 0], True), ([0, 0, 1, 1], False)])
+def test_one_part_may_stay_the_same_for_an_episode_but_not_for_each_step_alone(
+    train, saved, part, is_refused
+):
+    env = Cue(spaces.Dict(a=THREE_CUES, b=THREE_CUES), lambda cue, rng: {"a": cue, "b": cue})
+    columns = {
+        "observations/a": [0, 1, 0, 1],
+        "next_observations/a": [1, 2, 1, 2],
+        "terminations": [0, 1] * 2,
+    }
+    columns |= {"observations/b": part, "next_observations/b": part}
+    columns |= dict.fromkeys(("actions", "rewards", "truncations"), [0] * 4)
+    with pytest.raises(MexError, match="next_observations/b equals") if is_refused else nullcontext():
+        train(env, data=saved(columns), steps=1, eval_episodes=0)
+
+
+@pytest.mark.parametrize("make", [OneStep, partial(OneStep, terminated=False), Cue])
+def test_the_log_of_a_bandit_is_taken_though_no_step_changes_its_observation(train, saved, make):
+    columns = played(make(), 20)
+    columns["next_observations"] = columns["observations"]
+    assert len(replay_of(train(make, data=saved(columns), steps=1, eval_episodes=0))) == 21
 
 
 def test_nothing_is_unpickled(train, saved, tmp_path):

@@ -12,9 +12,11 @@ from mex_torch.agents.agent import Agent
 from mex_torch.data.replay import Transition
 from mex_torch.envs.api import checked_flag, checked_reward
 from mex_torch.errors import BadData, MexError
+from mex_torch.run.overwritten_data import OverwrittenCheck
 from mex_torch.settings import machine
 
 _FIELDS = ("observations", "actions", "rewards", "next_observations", "terminations", "truncations")
+_D4RL_NAMES = {"terminals": "terminations", "timeouts": "truncations"}
 _MASKS = ("action_masks", "next_action_masks")
 
 Columns = dict[str, Any]  # by field: an array, or a dict or tuple of columns
@@ -30,6 +32,7 @@ class LoggedData:
         self.size: int = self._length(self._columns) if self._dataset is None else self._dataset.total_steps
         if not self.size:
             raise MexError(f"{name} holds no transitions.")
+        self.check = OverwrittenCheck(name)
 
     def _length(self, columns: Columns) -> int:
         lengths = {
@@ -51,6 +54,9 @@ class LoggedData:
         return size
 
     def transitions(self, agent: Agent) -> Iterator[Transition]:
+        return self.check.watching(self._transitions(agent), agent.spaces.observations)
+
+    def _transitions(self, agent: Agent) -> Iterator[Transition]:
         if self._dataset is None:
             yield from self._rows(agent, self._columns, "")
             return
@@ -61,14 +67,22 @@ class LoggedData:
             yield from self._rows(agent, columns, f"episode {episode.id}, ")
 
     def _rows(self, agent: Agent, columns: Columns, where: str) -> Iterator[Transition]:
-        for row in range(self._length(columns)):
+        for row in range(size := self._length(columns)):
             values = [
                 _index(columns[field], row) if field in columns else None for field in (*_FIELDS, *_MASKS)
             ]
             try:
+                if "next_observations" not in columns:
+                    # The next row has it, unless the episode ends. After a termination it has no value.
+                    terminated, truncated = map(checked_flag, ("terminated", "truncated"), values[4:6])
+                    if not terminated and (truncated or row + 1 == size):
+                        continue
+                    values[3] = _index(columns["observations"], row + (not terminated))
                 transition = agent.transition(*values)
             except BadData as error:
                 field = _field_at_fault(agent, values)
+                if field not in columns:
+                    field, row = "observations", row + 1
                 raise MexError(
                     f"In {self._name}, {where}row {row:,} of {field} is bad: {str(error).rstrip('.')}."
                 ) from None
@@ -123,9 +137,12 @@ def _npz_columns(path: Path) -> Columns:
                 raise MexError(f"{path} holds {size / 2**30:,.1f} GiB, over half of this machine's memory.")
             for name in file.files:
                 field, *keys = name.split("/")
+                if field in _D4RL_NAMES and _D4RL_NAMES[field] not in file.files:
+                    field = _D4RL_NAMES[field]
                 if field in (*_FIELDS, *_MASKS):
                     _insert(columns, [field, *keys], file[name])
-            if lacking := [field for field in _FIELDS if field not in columns]:
+            optional = ["next_observations"] if _D4RL_NAMES.keys() & file.files else []
+            if lacking := [field for field in _FIELDS if field not in (*columns, *optional)]:
                 found = ", ".join(file.files) or "nothing"
                 raise MexError(
                     f"{path} has no {lacking[0]}. It needs {', '.join(_FIELDS)}; and it has {found}."

@@ -171,6 +171,8 @@ def _open_run(
     envs.make_copy_if_needed()
     resources.enter_context(seeded_globals(seeds.env))
     loop = Loop(agent, envs, resources)
+    if data:
+        data.check.against_env(loop.copies.players[0].observation, envs, spaces)
 
     folder = place if isinstance(place, RunFolder) else RunFolder.create(place, envs.named(settings))
     if folder is not place:
