@@ -13,7 +13,7 @@ import torch
 
 from mex_torch.errors import MexError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 State = dict[str, Any]
 Stamp = tuple[int, int, int]

@@ -144,7 +144,7 @@ def test_flags_win_over_a_config_saved_on_windows():
         ("train --agent mex-fm", "Did you mean 'mex-mf'?"),
         ("train --env CartPol-v1", "Did you mean 'CartPole-v1'?"),
         ("train --env Taxi-v3", "Please use `Taxi-v4`"),
-        ("train --env ALE/Pong-v5", "pip install ale_py, and use --env ale_py:ALE/Pong-v5"),
+        ("train --env ALE/Unknown-v5", "pip install ale_py, and use --env ale_py:ALE/Unknown-v5"),
         ("train --env Mine/Maze-v0", "--env MODULE:Mine/Maze-v0"),
         (
             """train --env FrozenLake-v1 --env-kwargs '{"map_name": "9x9"}'""",
@@ -178,7 +178,8 @@ def test_flags_win_over_a_config_saved_on_windows():
         ("eval absent", "not a run folder"),
     ],
 )
-def test_bad_input_gets_one_line_and_leaves_nothing_behind(arguments, message, capsys):
+def test_bad_input_gets_one_line_and_leaves_nothing_behind(arguments, message, capsys, monkeypatch):
+    monkeypatch.delitem(sys.modules, "ale_py", raising=False)  # another test may have imported it
     Path("typo.toml").write_text("stpes = 3")
     assert main(shlex.split(arguments)) == 1
     (line,) = capsys.readouterr().err.splitlines()

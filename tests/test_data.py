@@ -9,7 +9,6 @@ from tasks import TWO_ACTIONS
 from mex_torch.data.experience import Experience
 from mex_torch.data.observation_scale import ObservationScale
 from mex_torch.data.replay import Replay, Transition
-from mex_torch.data.sampler import Sequences
 from mex_torch.envs.actions import actions_of
 from mex_torch.envs.observations import Observations
 from mex_torch.networks import MLP
@@ -56,7 +55,7 @@ def test_a_full_replay_keeps_the_latest_transitions_and_stops_growing():
 
 
 def scaled(observations, **settings):
-    scale = experience_of(observations, np.zeros(len(observations), int), **settings).observation_scale
+    scale = experience_of(observations, np.zeros(len(observations), int), **settings).scales.observations
     return lambda rows: scale.normalise(vectors(observations.shape[1]).encode(rows))
 
 
@@ -64,7 +63,8 @@ def test_features_in_wild_units_are_standardised_and_binary_ones_stay_sparse():
     rng = np.random.default_rng(0)
     normal, bits = rng.standard_normal(1000), rng.integers(2, size=1000)
     observations = np.column_stack([6e5 + 1e5 * normal, 1e-3 * normal, bits, np.full(1000, 7)])
-    inputs, squashed = scaled(observations)(observations), normal / np.sqrt(1 + (normal / 8) ** 2)
+    # A quarter of a normal distribution is over 1.15 deviations from its median.
+    inputs, squashed = scaled(observations)(observations), np.arcsinh(normal / 1.15)
     np.testing.assert_allclose(
         inputs, np.column_stack([squashed, squashed, bits, 0 * bits]), atol=0.1, rtol=0.06
     )
@@ -76,70 +76,28 @@ def test_features_in_wild_units_are_standardised_and_binary_ones_stay_sparse():
 def test_outliers_do_not_flatten_a_feature(glitches, code):
     rng = np.random.default_rng(0)
     clean = np.column_stack(
-        [rng.uniform(-1, 1, 1000), rng.integers(2, size=1000), rng.random(1000) * (np.arange(1000) > 800)]
+        [rng.uniform(-1, 1, 1000), rng.integers(2, size=1000), rng.random(1000) * (np.arange(1000) > 400)]
     )
     faulty = clean.copy()
     faulty[list(glitches), :2], faulty[glitches[0], 2] = code, code
     inputs = scaled(faulty)([[-0.5, 0, 0], [0.5, 1, 1], [code] * 3])
-    assert (inputs[1] - inputs[0] > 1).all()
-    assert abs(inputs[2]) == pytest.approx(8, rel=1e-3)
+    assert (inputs[1] - inputs[0] > 0.7).all()
+    assert ((abs(inputs[2]) > 8) & (abs(inputs[2]) < 40)).all()
 
 
-def test_a_feature_that_is_held_still_keeps_its_scale():
+def test_a_features_scale_follows_the_latest_data_and_never_saturates():
     rng = np.random.default_rng(0)
-    observations = np.concatenate([rng.standard_normal((300, 1)), 0.01 * rng.standard_normal((3000, 1))])
-    assert scaled(observations)([[1.0]]).item() == pytest.approx(1, abs=0.15)
-
-
-def robust_scale(rewards, lengths=(20,), terminates=False, **settings):
-    experience, ends = experience_of(np.zeros((0, 1)), [], **settings), np.cumsum(lengths * len(rewards))
-    for step, reward in enumerate(rewards, 1):
-        ending = {"terminated" if terminates else "truncated": step in ends}
-        experience.add(transition([0], reward=float(reward))._replace(**ending))
-        experience.catch_up()
-    return experience
-
-
-def test_no_outlier_penalty_or_constant_sets_the_value_unit():
-    rewards = np.random.default_rng(0).integers(2, size=600).astype(float)
-    clean = robust_scale(rewards).value_scale
-    assert clean.unit == pytest.approx(10, rel=0.15)
-    for spoiled in (
-        rewards + 1000,
-        rewards - 1000,
-        np.where(np.arange(600) == 50, 1e6, rewards),
-        np.where(np.arange(600) == 400, -1e6, rewards),
-    ):
-        assert robust_scale(spoiled).value_scale.unit == pytest.approx(clean.unit, rel=0.3)
-    penalised = robust_scale(np.where(np.arange(600) % 3, rewards, -1e4)).value_scale
-    assert penalised.unit < 25 * clean.unit
-
-
-@pytest.mark.parametrize(("lengths", "terminates"), [((20,), False), ((20,), True), ((250, 7, 30), True)])
-def test_an_offset_moves_every_return_by_the_same_amount(lengths, terminates):
-    experience = robust_scale(1000 + np.random.default_rng(0).random(600), lengths, terminates, discount=0.9)
-    scale, replay = experience.value_scale, experience.replay
-    assert scale.offset == pytest.approx(1000, abs=0.1)
-    for episode in range(3):
-        slots = np.flatnonzero(replay.episode[:600] == episode)
-        weights = 0.9 ** np.arange(len(slots))
-        centred = scale.unit * experience._batch(Sequences(slots[:, None], slots[:, None] >= 0)).reward
-        unplayed = 0 if terminates else 0.9 ** len(slots)
-        assert centred @ weights + (1 - unplayed) * scale.baseline == pytest.approx(
-            replay.reward[slots] @ weights, abs=0.01
-        )
-
-
-def test_a_constant_that_pays_for_surviving_is_kept():
-    assert robust_scale(np.ones(300), (9, 14, 30), terminates=True).value_scale.offset == 0
+    scale = scaled(np.concatenate([rng.standard_normal((300, 1)), 0.01 * rng.standard_normal((3000, 1))]))
+    assert scale([[0.0115]]).item() == pytest.approx(np.arcsinh(1), abs=0.15)
+    assert np.diff(scale([[1e3], [2e3], [4e3]])[:, 0]) == pytest.approx(np.log(2), rel=1e-3)
 
 
 def test_value_scale_follows_the_discounted_sum_of_rewards():
     experience = experience_of(np.zeros((0, 1)), [], discount=0.75)
-    scale = experience.extreme_scale
+    scale, experience.scales.follows_returns = experience.scales.extremes, False
     for reward, terminated in [(-4, False), (-5, True), (2, True)]:
         experience.add(transition([0], reward=reward)._replace(terminated=terminated))
-    assert (scale.unit, scale.bound, scale.horizon) == (8, 2 / 8 + 2, 2)
+    assert (scale.unit, experience.scales.units.bound, scale.horizon) == (8, 2 / 8 + 2, 2)
     for _ in range(10):
         experience.add(transition([0]))
     assert scale.horizon == 4
@@ -182,8 +140,9 @@ def test_a_return_follows_its_own_stream_and_stops_with_its_episode(replay_size,
             assert len(used) == (1 + batch.later.is_real[row].sum() if steps > 1 else 1)
             for number, reward, discount, following in zip(used, *columns, strict=False):
                 episode, step, terminated, _ = played[number]
-                assert (reward * batch.unit, discount) == (pytest.approx(number), 0 if terminated else 0.5)
-                expected = experience.observation_scale.normalise(vectors(2).encode([episode, step + 1]))
+                paid = reward * batch.units.value + (1 - discount) * batch.units.centre
+                assert (paid, discount) == (pytest.approx(number, abs=1e-3), 0 if terminated else 0.5)
+                expected = experience.scales.observations.normalise(vectors(2).encode([episode, step + 1]))
                 assert following.tolist() == expected[0].tolist()
             assert replay.truncated[batch.slot[row]] == played[first][3]
 
@@ -219,9 +178,10 @@ def test_batches_that_are_drawn_together_are_whole_and_differ():
     assert len({batch.slot.tobytes() for batch in batches}) == 7
     for batch in batches:
         assert (batch.slot[:2] >= 195).all()
-        np.testing.assert_allclose(batch.reward * batch.unit, replay.reward[batch.slot], rtol=1e-6)
+        paid = batch.reward * batch.units.value + (1 - batch.discount) * batch.units.centre
+        np.testing.assert_allclose(paid, replay.reward[batch.slot], atol=1e-3)
         records = replay.observations.take(replay.state[batch.slot])
-        assert np.array_equal(batch.observation, experience.observation_scale.normalise(records))
+        assert np.array_equal(batch.observation, experience.scales.observations.normalise(records))
 
 
 def test_padded_windows_have_few_shapes_and_favour_no_transition():

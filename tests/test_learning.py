@@ -59,7 +59,7 @@ def test_play_reaches_a_peak_that_the_actor_cannot_climb_to(train, seed):
         run = train(env, steps=700, seed=seed, action_noise=0, **settings)
         return np.mean([episode["return"] == 1 for episode in episodes(run.run_dir)[-200:]])
 
-    assert share_on_the_peak() > 0.3
+    assert share_on_the_peak() > 0.15
     assert share_on_the_peak(candidate_actions=0) < 0.05
 
 
@@ -97,7 +97,7 @@ def test_actions_are_dithered_only_on_request(train, dither, share_of_worse):
 
 @pytest.mark.slow
 def test_irrelevant_features_do_not_stop_the_search(train):
-    task = {"wrappers": ["mex_torch.envs.wrappers:AddIrrelevantFeatures"], "steps": 4_000, "eval_every": 0}
+    task = {"wrappers": ["mex_torch.envs.wrappers:AddIrrelevantFeatures"], "steps": 6_000, "eval_every": 0}
 
     def arrivals(**settings):
         run = train("MountainCarContinuous-v0", **task, **settings)

@@ -24,7 +24,7 @@ def test_leverage_of_recurring_states_is_the_matrix_formula(dense):
 
     features = np.eye(80)[2 * states + actions]
     expected = np.linalg.inv(0.008 * np.eye(80) + features.T @ features).diagonal().reshape(40, 2)
-    np.testing.assert_allclose(leverage.of_all_actions(np.arange(700)), expected[states], rtol=1e-5)
+    np.testing.assert_allclose(leverage.at(np.arange(700)), expected[states], rtol=1e-5)
 
 
 def test_evicted_transitions_are_no_longer_counted():
@@ -39,7 +39,7 @@ def test_leverage_of_continuous_states_fades_with_data(dimensions):
     def mean_leverage(size):
         rng = np.random.default_rng(0)
         experience = experience_of(rng.standard_normal((size, dimensions)), rng.integers(2, size=size))
-        return experience.leverage.of_all_actions(np.arange(size)).mean()
+        return experience.leverage.at(np.arange(size)).mean()
 
     assert mean_leverage(15_000) < 0.5 * mean_leverage(2_500)
 
@@ -47,9 +47,7 @@ def test_leverage_of_continuous_states_fades_with_data(dimensions):
 def test_leverage_is_highest_far_from_the_data():
     rng = np.random.default_rng(0)
     observations = rng.standard_normal((3000, 2))
-    leverage = experience_of(observations, rng.integers(2, size=3000)).leverage.of_all_actions(
-        np.arange(3000)
-    )
+    leverage = experience_of(observations, rng.integers(2, size=3000)).leverage.at(np.arange(3000))
     distance = np.linalg.norm(observations, axis=1)
     assert leverage[distance > 2.5].mean() > 5 * leverage[distance < 1].mean()
 
@@ -151,20 +149,19 @@ def test_optimism_is_blind_to_ignored_features_and_to_no_others():
     assert slopes.any(dim=0).tolist() == [True] * 2 + [False] * 16
 
 
-def test_no_network_sees_noise_until_there_are_several_gains_and_then_its_weights_start_at_zero():
+def test_q_sees_the_features_that_no_action_affects():
     env = AddIrrelevantFeatures(gymnasium.make("MountainCar-v0"), white=1, drifting=1)
-    settings = {"hidden": [8], "updates_per_step": 0.02, "replay_size": 3_000, "learning_rate": 1e-5}
-    agent = Agent("mex-mf", env.observation_space, env.action_space, dither=1, **settings)
-    scale, (observation, _) = agent.learner.experience.observation_scale, env.reset(seed=0)
-    for step in range(3_000):
+    agent = Agent(
+        "mex-mf", env.observation_space, env.action_space, hidden=[8], updates_per_step=0.1, dither=1
+    )
+    observation, _ = env.reset(seed=0)
+    for step in range(700):
         following, *_ = env.step(action := agent.act(observation))
-        agent.observe(observation, action, step > 1_450 and step % 50 == 0, following, False, False)
+        agent.observe(observation, action, -(step % 300 == 0), following, False, False)
         observation = following
-        if step > 1_400 and scale.normalise(agent.spaces.observations.encode(observation))[0, 2:].any():
-            break
-    assert 2_300 < step < 2_450  # ten horizons of guided steps
-    sizes = agent.learner.hypothesis.online.layers[0][0][0].abs().amax(dim=1)
-    assert sizes[2:].max() < 1e-3 and sizes[:2].min() > 0.01
+    assert agent.learner.experience.leverage.embedding.ignored.tolist() == [False, False, True, True]
+    here, there = agent.values(np.float32([observation, observation + np.array([0, 0, 1, 1])])).value
+    assert (here != there).all()
 
 
 def test_once_rewards_guide_balls_are_no_finer_than_a_neighbourhood():
@@ -232,9 +229,9 @@ def test_optimism_fades_as_the_root_of_the_count_where_rewards_are_noisy(deviati
         agent.observe(0, int(step % 17 == 0), rng.normal(step % 17 == 0, deviation), 0, True, False)
     experience = agent.learner.experience
     counts = np.array([1_600, 100])
-    bonus = experience.leverage.of_all_actions(np.array([0]))[0] * counts.sum() / (8 * counts)
+    bonus = experience.leverage.at(np.array([0]))[0] * counts.sum() / (8 * counts)
     without_noise = counts.sum() / (8 * counts**2)
-    standard_error = deviation / experience.value_scale.unit / np.sqrt(counts)
+    standard_error = deviation / experience.scales.units.value / np.sqrt(counts)
     # One for the return, and two for the action's own reward.
     np.testing.assert_allclose(bonus, without_noise + 3 * standard_error, rtol=0.25)
 
@@ -247,5 +244,5 @@ def test_one_unlucky_reward_is_outweighed_by_optimism(own_noise, is_retried):
     for _ in range(300):
         agent.observe(0, 0, rng.normal(0.3, 0.3), 0, True, False)
     experience = agent.learner.experience
-    bonus = experience.leverage.of_all_actions(np.array([0]))[0, 0] / 8
-    assert (bonus * experience.value_scale.unit > 0.5) == is_retried
+    bonus = experience.leverage.at(np.array([0]))[0, 0] / 8
+    assert (bonus * experience.scales.units.value > 0.8) == is_retried  # the way up to the usual reward

@@ -165,7 +165,7 @@ def test_a_step_on_v_alone_raises_it(value_and_weights):
 
 def kernel_of(agent):
     counts, batch = agent.learner.hypothesis.counts, latest(agent)
-    prediction = agent.learner.hypothesis.model(batch.unit, reward_deviation(batch.horizon))
+    prediction = agent.learner.hypothesis.model(batch.units.value, reward_deviation(batch.units.horizon))
     # The table numbers states as it meets them.
     true_state = {counts.find(agent.spaces.observations.encode_one(state)): state for state in range(3)} | {
         END: 3
@@ -210,7 +210,7 @@ def network_forecast(steps, eta):
 
     def features(values):
         return torch.from_numpy(
-            agent.learner.experience.observation_scale.normalise(
+            agent.learner.experience.scales.observations.normalise(
                 agent.spaces.observations.encode(values[:, None].numpy())
             )
         )
@@ -218,12 +218,16 @@ def network_forecast(steps, eta):
     batch = latest(agent)._replace(observation=features(x), action=action[:, None])
     with torch.no_grad():
         forecast = agent.learner.hypothesis.model(batch)
-    scale = (forecast.typical_change / features(torch.tensor([0.0, 1.0])).diff(dim=0)).item()
+    (centre,), (deviation,) = agent.learner.experience.scales.observations.features.statistics
+    following = features(x) + forecast.typical_change * forecast.change.mean(dim=0)[..., 0]
+    noise = forecast.typical_change * forecast.log_deviation.exp().mean(dim=0)[..., 0]
+    ends, units = forecast.end_logit.sigmoid(), batch.units
+    centred = forecast.reward.lerp(forecast.last_reward, ends) * units.value
     columns = [
-        x[:, None] + scale * forecast.change.mean(dim=0)[..., 0],
-        scale * forecast.log_deviation.exp().mean(dim=0)[..., 0],
-        forecast.last_reward.lerp(forecast.reward, (-forecast.end_logit).sigmoid()) * batch.unit,
-        forecast.end_logit.sigmoid(),
+        centre + deviation * following.sinh(),
+        deviation * following.cosh() * noise,
+        centred + (1 - agent.settings.discount * (1 - ends)) * units.centre,
+        ends,
     ]
     truth = [(x + action) / 2, torch.full_like(x, 0.2), x, torch.full_like(x, 0.1)]
     return torch.stack(columns, dim=-1).transpose(0, 1), torch.stack(truth, dim=-1)

@@ -11,7 +11,7 @@ from helpers import leaves
 
 from mex_torch import Agent
 from mex_torch.agents.values import start_values
-from mex_torch.data.batch import Batch, Later
+from mex_torch.data.batch import Batch, Later, Units
 from mex_torch.data.tensors import to_tensors
 from mex_torch.hypotheses import bellman
 from mex_torch.hypotheses.discrete_q import DiscreteQ
@@ -20,13 +20,10 @@ from mex_torch.objective import Terms, objective
 from mex_torch.settings import Settings
 
 
-def bandit_batch(actions, rewards, leverage, **fields):
+def bandit_batch(actions, rewards, leverage, data_size=None, unit=1.0, horizon=1.0):
     """All the data of a one-state problem whose episodes last one step."""
-    size = len(actions)
-    state, scalars = (
-        torch.ones(size, 1),
-        {"data_size": size, "horizon": 1, "bound": 3, "unit": 1, "knee": 1, "ceiling": 1e6},
-    )
+    size, one = len(actions), torch.tensor(1.0)
+    state = torch.ones(size, 1)
     return Batch(
         observation=state,
         action=torch.tensor(actions),
@@ -34,8 +31,14 @@ def bandit_batch(actions, rewards, leverage, **fields):
         next_observation=state,
         discount=torch.zeros(size),
         leverage=torch.tensor(leverage).expand(size, -1),
+        slot=torch.arange(size),
+        imitation=torch.zeros(size),
+        units=Units(unit * one, 0 * one, horizon * one, one, 3 * one, 1e6 * one, -one, None, None),
+        data_size=(data_size or size) * one,
+        pairs=one,
+        annealing=one,
+        optimism_discount=one,
         start_observation=state[:1],
-        **{name: torch.tensor(float(value)) for name, value in (scalars | fields).items()},
     )
 
 
@@ -47,7 +50,7 @@ def maximiser(batch, **settings):
         optimiser = Adam(hypothesis.parameters(), learning_rate, settings)
         for _ in range(300):
             optimiser.ascend(objective(hypothesis.terms(batch), settings.eta).sum())
-    return [each[0].tolist() for each in hypothesis._by_action(batch.observation[:1], None, batch.knee)]
+    return [each[0].tolist() for each in hypothesis._by_action(batch.observation[:1], None, batch.units)]
 
 
 @pytest.mark.parametrize("eta", [0.1, 1.0, math.inf])
@@ -76,15 +79,13 @@ def test_leverage_term_reaches_its_tabular_fixed_point(eta):
     assert plain == pytest.approx(widened([0.4, 0.5], 0.7), abs=0.01)
 
 
-def test_only_the_leverage_term_raises_an_untried_action():
-    batch = bandit_batch([0, 0], [1.0, 1.0], [1 / 2, 100.0])
-    (_, optimistic), (_, plain) = maximiser(batch)
-    assert optimistic - plain >= Settings().value_headroom
-    assert maximiser(batch, eta=math.inf)[0][1] == plain
-
-    (tried, untried), _ = maximiser(batch, value_term="literal")
-    assert tried == pytest.approx(1 + 1 / (2 * 2), abs=0.01)
-    assert untried < tried
+@pytest.mark.parametrize(("value_term", "raises_both"), [("leverage", True), ("literal", False)])
+def test_only_the_leverage_term_raises_every_untried_action(value_term, raises_both):
+    """The literal term reaches only the action that happens to be greedy."""
+    batch = bandit_batch([0, 0], [1.0, 1.0], [1 / 2, 100.0, 100.0])
+    optimistic, plain = np.array(maximiser(batch, value_term=value_term))[:, 1:]
+    assert (optimistic - plain >= Settings().value_headroom).all() == raises_both
+    assert maximiser(batch, eta=math.inf)[0][1:] == plain.tolist()
 
 
 def test_values_above_the_bound_get_no_gradient():
@@ -161,29 +162,17 @@ def test_a_return_stops_before_the_first_action_that_is_off_policy():
     assert (reward, discount, last) == ([31, 6, 1, 6], [0.125, 0.25, 0.5, 0.25], [2, 1, 0, 1])
 
 
-@pytest.mark.parametrize(("gap", "returns"), [(None, [11, 1, 1]), (0.05, [11, 11, 1])])
+@pytest.mark.parametrize(("gap", "returns"), [(0, [11, 1, 1]), (0.05, [11, 11, 1])])
 def test_a_return_may_run_on_past_an_action_that_nearly_ties_with_the_best(gap, returns):
     """The later actions are the best, one that is 0.04 behind it, and one that is 0.06 behind."""
-    q = DiscreteQ(1, 3, Settings(eta=math.inf, gap_widening=0, members=1, prior_scale=0), torch.Generator())
+    plain = {"eta": math.inf, "gap_widening": 0, "members": 1, "prior_scale": 0, "advantage_power": 0}
+    q = DiscreteQ(1, 3, Settings(trace_shortfall=gap, **plain), torch.Generator())
     with torch.no_grad():
-        q.online.layers[-1][1].copy_(torch.tensor([0, -0.04, -0.06]))
+        q.online.layers[-1][1].copy_(torch.tensor([0, -0.04, -0.06, 0]))
     ones = torch.ones(3, 1)
     later = Later(torch.arange(3)[:, None], 10 * ones, ones[..., None], 0 * ones, ones > 0, None)
     batch = bandit_batch([0] * 3, [1.0] * 3, [1.0] * 3)._replace(discount=torch.ones(3), later=later)
-    assert q._fit(batch._replace(trace_gap=gap and torch.tensor(gap))).surprise.tolist() == returns
-
-
-@pytest.mark.parametrize(
-    ("size", "states", "reward", "has_gap"),
-    [(8, 10**9, 1.0, True), (4, 10**9, 1.0, False), (8, 3, 1.0, False), (8, 10**9, 0.0, False)],
-)
-def test_near_ties_count_only_with_many_features_new_states_and_dense_rewards(size, states, reward, has_gap):
-    agent = Agent("mex-mf", spaces.Box(0, 1, (size,)), spaces.Discrete(2), warm_up_steps=100, hidden=[4])
-    observations = np.random.default_rng(0).integers(states, size=(100, 2, 1)).repeat(size, axis=2) / states
-    for step, each in enumerate(observations):
-        agent.observe(each[0], step % 2, reward * (1 + step % 3), each[1], step % 7 == 0, False)
-    batch = next(agent.learner.hypothesis.sample(agent.learner.experience, 1))
-    assert (batch.trace_gap is not None) == has_gap
+    assert q._fit(batch).surprise.tolist() == returns
 
 
 @pytest.mark.parametrize("name", ["mex-mf", "mex-rnn", "ucb-mf"])

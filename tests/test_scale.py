@@ -7,11 +7,9 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
+from gymnasium.wrappers import TransformReward
 from helpers import board
 from tasks import ONE_TORQUE, OneStep
-
-from mex_torch import Agent
-from mex_torch.agents.values import start_values
 
 
 class Sign(gymnasium.Env):
@@ -130,50 +128,53 @@ def test_a_huge_loss_counts_once_it_has_recurred(train, losses, action):
     assert train(OneStep(reward=reward), steps=1_200, eval_episodes=0).policy.predict(0)[0] == action
 
 
-@pytest.mark.parametrize(("leap", "is_kept"), [(3, True), (1e9, False)])
-def test_values_keep_their_meaning_when_a_far_larger_reward_is_found(leap, is_kept):
-    agent = Agent("mex-mf", *[spaces.Discrete(2)] * 2, eta=math.inf, knee_leap=leap, replay_size=1_000)
-    for step in range(450):
-        agent.observe(0, step % 2, -0.001, 0, True, False) if step % 3 else agent.observe(
-            0, 0, 0, 0, True, False
-        )
-    for _ in range(4):
-        agent.observe(1, 0, 1.0, 0, True, False)
-    value = start_values(agent.learner, agent.spaces.observations.encode_one(0), None).plain
-    assert (abs(value) < 0.1) == is_kept
+class Brink(gymnasium.Env):
+    """Pushing is costly, and so is going over the edge, which ends the episode. Keeping still earns 0."""
+
+    observation_space, action_space = spaces.Box(-2, 2, (1,)), ONE_TORQUE
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place = self.np_random.uniform(-0.1, 0.1)
+        return np.float32([self.place]), {}
+
+    def step(self, action):
+        self.place = max(-1.0, self.place + 0.2 * float(action[0]))
+        falls = self.place > 0.5
+        return np.float32([self.place]), -float(falls) - float(action[0]) ** 2, falls, False, {}
 
 
-@pytest.mark.parametrize("agent_name", ["mex-mf", "mex-rnn", "mex-mb"])
-@pytest.mark.parametrize("follows", [True, False])
-def test_a_change_of_the_features_scale_does_not_change_the_policy(monkeypatch, agent_name, follows):
-    rng, line = np.random.default_rng(0), spaces.Box(-np.inf, np.inf, (2,))
-    agent = Agent(
-        agent_name,
-        line,
-        ONE_TORQUE,
-        warm_up_steps=50,
-        learning_rate=1e-9,
-        updates_per_step=0.02,
-        output_init=1,
-    )
-    if not follows:
-        monkeypatch.setattr(agent.learner.hypothesis, "rescale_inputs", lambda *_: None)
-
-    def actions_after(observations):
-        for observation in observations.astype(np.float32):
-            agent.observe(observation, np.float32([0]), 1.0, observation, False, True)
-        return agent.policy().predict(np.float32([[-0.5, 0.5], [0, 0], [1, -1]]))[0]
-
-    before = actions_after(rng.standard_normal((150, 2)))
-    after = actions_after(rng.normal([2, 0], [2, 1], (300, 2)))
-    assert (abs(after - before).max() < 0.02) == follows
+@pytest.mark.slow
+def test_the_cost_of_action_noise_does_not_make_it_end_its_episodes(train):
+    assert train(Brink, horizon=50, steps=3_000).summary["eval_return"] > -0.3
 
 
-@pytest.mark.parametrize(("large_gains", "sets_the_unit"), [(3, False), (30, True)])
-def test_a_small_easy_gain_does_not_hide_a_large_one_that_recurs(large_gains, sets_the_unit):
-    agent = Agent("mex-mf", spaces.Discrete(2), spaces.Discrete(2), warm_up_steps=10_000)
-    for step in range(1_000):
-        reward = 1.0 if step % 20 == 5 and step < 20 * large_gains else 0.005 * (step % 2)
-        agent.observe(0, 0, reward, 0, step % 20 == 19, False)
-    scale = agent.learner.experience.robust_scale
-    assert (scale.knee_in_rewards >= 1) == (scale.unit >= 1) == sets_the_unit
+@pytest.mark.parametrize("fault", [3e5, pytest.param(-3e5, marks=pytest.mark.slow)])
+def test_one_faulty_reward_changes_nothing(train, fault):
+    def faulty():
+        steps = itertools.count()
+        return TransformReward(Sign(), lambda reward: fault if next(steps) == 700 else reward)
+
+    assert train(faulty, steps=2_500, eval_episodes=30).summary["eval_return"] > 9.3
+
+
+class Dose(gymnasium.Env):
+    """The right dose is 7,000 + 30x. The cost is the squared error."""
+
+    observation_space, action_space = spaces.Box(-1, 1, (1,)), spaces.Box(-20_000, 20_000, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.x = self.np_random.uniform(-1, 1, 1).astype(np.float32)
+        return self.x, {}
+
+    def step(self, action):
+        return self.x, -float(np.square(action[0] - 7_000 - 30 * self.x[0])), True, False, {}
+
+
+@pytest.mark.parametrize(("settings", "is_precise"), [({}, True), ({"action_radius": 1e9}, False)])
+@pytest.mark.slow
+def test_control_is_precise_however_wide_the_bounds_are(train, settings, is_precise):
+    """The best constant dose costs 300."""
+    run = train(Dose, steps=12_000, eval_episodes=100, **settings)
+    assert (run.summary["eval_return"] > -30) == is_precise

@@ -22,8 +22,10 @@ STORE = TESTS / "stored_runs"
 STORED_RUNS = sorted(path.parent for path in STORE.rglob("checkpoint.pt"))
 FINISHED_RUNS = [each for each in STORED_RUNS if (each / "summary.json").exists()]
 VECTOR, INTERRUPTED = STORE / "format2/vector-env", STORE / "format2/interrupted"
+GUARDED = STORE / "format2/resumed-from-format1"  # its policy.pt is older than its checkpoint
 STACKED = STORE / "format1/stacked-frames"
-STORED_SWEEPS = sorted(path.parent for path in STORE.rglob("suite.toml"))
+WITH_RETIRED = STORE / "format2/sweep-constants"
+STORED_SWEEPS = sorted({path.parent for path in STORE.rglob("suite.toml")} - {WITH_RETIRED})
 # Format 1's own records of episodes, its scales' statistics, and the random priors of its optimistic heads.
 REWORKED = {
     "windows",
@@ -38,6 +40,9 @@ REWORKED = {
 }
 REWORKED |= {"discount", "features", "members", "reference", "frequencies", "phases", "amplitudes"}
 REWORKED |= {"leverage"}  # it is counted afresh from the replay
+# Format 2's units, and what it knew of the rewards. The values that they give have a test.
+IN_NEW_UNITS = {"robust_scale", "statistics", "held_scale", "next_calibration", "effort_range", "lucky"}
+IN_NEW_UNITS |= {"largest_effort"}
 
 
 def name_of(path):
@@ -97,6 +102,20 @@ def test_a_stored_run_that_was_interrupted_finishes(tmp_path):
     assert [row["step"] for row in rows] == np.cumsum([row["length"] for row in rows]).tolist()
 
 
+@pytest.mark.parametrize("stored", sorted(set(FINISHED_RUNS) - {GUARDED}), ids=name_of)
+def test_a_stored_checkpoint_gives_the_policy_that_was_saved_with_it(stored):
+    agent = agent_of(stored)
+    replay, saved = agent.learner.experience.replay, mex_torch.load(stored, agent.settings.encoder or None)
+    records = replay.observations.take(replay.state[: min(len(replay), 50)])
+
+    def outputs(policy):
+        features = policy.encoder(torch.from_numpy(policy.scale.normalise(records))).numpy()
+        return policy._outputs(records, features, None, None)[0]
+
+    ours, theirs = outputs(agent.policy()), outputs(saved)
+    np.testing.assert_allclose(ours, theirs[:, -ours.shape[1] :], rtol=1e-3, atol=1e-5)
+
+
 def test_a_stored_policy_ignores_the_features_that_were_hidden_from_it():
     policy = mex_torch.load(STORE / "format2/hidden-features")
     observations = np.random.default_rng(0).uniform(-2, 2, (200, 8)).astype(np.float32)
@@ -114,19 +133,21 @@ def test_a_stored_agent_file_has_its_values_and_goes_on_learning():
 
 
 def is_carried_over(old, new):
-    """Whole, or for a network with two heads, as its first members' plain head."""
+    """Whole; or as a network's last layer or its moments, which gain a shared output; or as a plain head."""
     if not isinstance(old, list):
         return type(new) is not list and old == new
     if repr(old) == repr(new) or np.ndim(old) != 3 or np.ndim(new) != 3:
         return repr(old) == repr(new)
     old, new = np.array(old)[: len(new)], np.array(new)
     plain = old[..., old.shape[2] // 2 :]
-    if old.shape == new.shape and not np.array_equal(
-        old, new
-    ):  # a critic's weights undo the gain on its action
-        gain = np.sqrt(old.shape[1] - 1).clip(1, 3)
-        return np.array_equal(old[:, :-1], new[:, :-1]) and np.allclose(old[:, -1], gain * new[:, -1])
-    return np.array_equal(old, new) or np.array_equal(plain, new)
+    if old.shape == new.shape and not np.array_equal(old, new):
+        gain = np.sqrt(old.shape[1] - 1).clip(1, 3)  # a critic's weights undo the gain on its action
+        if np.array_equal(old[:, :-1], new[:, :-1]) and np.allclose(old[:, -1], gain * new[:, -1]):
+            return True
+    gain = (2 / max(1, new.shape[2] - 1)) ** 0.25
+    rescaled = [] if new[..., -1].any() else [new[..., :-1] * gain**power for power in (1, -1, -2)]
+    pairs = [(before, after) for before in (old, plain) for after in (new, *rescaled)]
+    return any(a.shape == b.shape and np.allclose(a, b, rtol=1e-6, atol=0) for a, b in pairs)
 
 
 @pytest.mark.parametrize("stored", FINISHED_RUNS, ids=name_of)
@@ -137,7 +158,7 @@ def test_a_stored_agent_is_loaded_whole(stored, tmp_path):
     resume(folder, env=env_of(stored))
     before, after = (torch.load(each / "checkpoint.pt") for each in (stored, folder))
     assert after["state"]["seconds"] > before["state"]["seconds"], "it was saved again"
-    reworked = REWORKED if before["format"] == 1 else set()
+    reworked = {1: REWORKED | IN_NEW_UNITS, 2: IN_NEW_UNITS}.get(before["format"], set())
     if stored == STACKED:  # its observations have a test of their own
         del before["state"]["loop"]["agent"]["experience"]["replay"]["observations"]["rows"]
     before, after = (leaves(each["state"]["loop"]["agent"]) for each in (before, after))

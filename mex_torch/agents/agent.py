@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from gymnasium import Space
 
-from mex_torch import storage
+from mex_torch import migrate, storage
 from mex_torch.agents.accelerate import can_compile
 from mex_torch.agents.learner import Learner
 from mex_torch.agents.own_encoder import encoder_setting, make_encoder
@@ -200,7 +200,7 @@ class Agent:
         """It goes on exactly as the saved one would have. No stored code is run, so pass any `encoder`."""
         if Path(path).is_dir():
             raise MexError(f"{path} is a folder. For the agent of a run, use mex_torch.load_agent.")
-        _, state = storage.read(Path(path), "agent")
+        state = migrate.read(Path(path), "agent")
         with storage.blaming(Path(path), "agent"):
             return cls.from_state_dict(state, state["settings"], device, encoder)
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mex_torch.agents.accelerate import Accelerated
 from mex_torch.agents.update import Trained, update
-from mex_torch.data.batch import Batch
+from mex_torch.data.batch import Batch, Units
 from mex_torch.hypotheses.base import View
 
 
@@ -35,7 +35,7 @@ def _act(
     inputs: Tensor,
     forbidden: Any,
     memory: Any,
-    knee: Tensor,
+    units: Units,
     is_plain: Tensor,
     extras: Any,
     *,
@@ -44,7 +44,12 @@ def _act(
     features = state.perception.encoder(inputs)
     return state.f.act(
         view._replace(
-            features=features, forbidden=forbidden, memory=memory, knee=knee, is_plain=is_plain, extras=extras
+            features=features,
+            forbidden=forbidden,
+            memory=memory,
+            units=units,
+            is_plain=is_plain,
+            extras=extras,
         )
     )
 

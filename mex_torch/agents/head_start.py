@@ -25,7 +25,6 @@ _AFRESH = (
 def preload(learner: Learner, transitions: Iterable[Transition]) -> None:
     """Stores logged transitions before any step of its own. Their updates come with its first steps."""
     experience, replay = learner.experience, learner.experience.replay
-    statistics = experience.observation_scale.features.statistics
     for transition in transitions:
         step = replay.steps_before(transition.observation)
         if not step and replay.in_progress:
@@ -38,8 +37,6 @@ def preload(learner: Learner, transitions: Iterable[Transition]) -> None:
         replay.abandon_episode()
     learner.catch_up()
     experience.judge_logged_data()
-    learner.follow_scale(statistics)
-    learner.hold_scale()
 
 
 def inherit(learner: Learner, state: State) -> None:
@@ -48,8 +45,8 @@ def inherit(learner: Learner, state: State) -> None:
     if not learner.hypothesis.can_be_inherited:
         raise MexError("That run learned a table, which is its data. Use --data, or start afresh.")
     learner.load_networks(state | {name: _inherited(state[name]) for name in ("perception", "hypothesis")})
-    learner.experience.inherit(state["experience"])
-    learner.hold_scale()
+    learner.experience.scales.inherit(state["experience"]["scales"])
+    learner.units = learner.experience.scales.units
 
 
 def _inherited(state: State) -> State:

@@ -22,7 +22,6 @@ from mex_torch.data.batch import Batch
 from mex_torch.data.experience import Experience
 from mex_torch.data.loops import are_loops_futile
 from mex_torch.data.memory import fitting_in_memory
-from mex_torch.data.observation_scale import ObservationScale
 from mex_torch.data.replay import Transition
 from mex_torch.data.tensors import to_tensors
 from mex_torch.hypotheses.base import Hypothesis, Spaces, View
@@ -73,17 +72,12 @@ class Learner:
         self.terms: Terms | None = None  # of the latest update
         self._memories: dict[int, np.ndarray] = {}  # the hypothesis's recurrent state, by stream
         self._mask_model: MaskModel | None = None
-        # A policy that is held reads observations as it did when its round began.
-        self._held_scale: ObservationScale | None = None
-        self.hold_scale()
 
     def _adopt(self, hypothesis: Hypothesis) -> None:
         settings = self.settings
         self.hypothesis, self.rule = hypothesis, self._new_rule()
-        experience = self.experience
-        experience.value_scale = (
-            experience.robust_scale if hypothesis.has_robust_units else experience.extreme_scale
-        )
+        self.experience.scales.follows_returns = hypothesis.has_robust_units
+        self.units = self.experience.scales.units
         self._weights = [each for each in self._perception.encoder.parameters() if each.requires_grad]
         self._weights += hypothesis.parameters()
         self._state = Trained(
@@ -108,21 +102,19 @@ class Learner:
             self._compiles = True
             self._accelerate()
 
-    def hold_scale(self) -> None:
-        if self.rounds.holds_policy:
-            self._held_scale = copy.deepcopy(self.experience.observation_scale)
-
     @property
     def is_warming_up(self) -> bool:
-        if self.experience.has_inherited:
+        if self.experience.scales.has_inherited:
             return False
         if self.rounds.holds_policy:
             return not self.updates
         return self.experience.replay.added < self.settings.warm_up_steps
 
     @property
-    def _has_learned(self) -> bool:
-        return bool(self.updates) or self.experience.has_inherited
+    def runs_past_time_limits(self) -> bool:
+        """Whether its values do."""
+        scales = self.experience.scales
+        return self.hypothesis.bootstraps and not (scales.follows_returns and scales.has_deadline)
 
     def act(self, observation: np.ndarray, forbidden: np.ndarray | None, stream: int = 0) -> np.ndarray:
         """The encoded action to play. A stream is one copy of the env."""
@@ -132,7 +124,7 @@ class Learner:
         view = self._host_view(observation, forbidden, step, stream)
         extras = self.hypothesis.acting_extras(self.experience, stream)
         action = self._functions.act.as_array(
-            view.features, view.forbidden, view.memory, view.knee, view.is_plain, extras, view=view
+            view.features, view.forbidden, view.memory, view.units, view.is_plain, extras, view=view
         )
         if health.came_from_nan(action, forbidden):
             raise health.diverged(self.experience.replay.added)
@@ -146,7 +138,7 @@ class Learner:
             self.abandon_episode(stream)
         has_memory = self.hypothesis.has_memory
         view = self._host_view(transition.observation, None, step, stream) if has_memory else None
-        self.store(transition, step, stream)
+        self.store(transition, step, stream, is_optimistic=not self._plays_plain(stream, step))
         if view and not transition.terminated:
             self._memories[stream] = self._functions.remember.as_array(
                 view.features, view.memory, transition.action, view=view
@@ -160,9 +152,9 @@ class Learner:
             self.experience.replay.abandon_episode(stream)
             self._learn(True, stream)
 
-    def store(self, transition: Transition, step: int, stream: int = 0) -> None:
+    def store(self, transition: Transition, step: int, stream: int = 0, is_optimistic: bool = False) -> None:
         """Adds the transition, which is that step of its episode, to the data. It makes no update."""
-        self.experience.add(transition, stream)
+        self.experience.add(transition, stream, is_optimistic)
         self.hypothesis.observe(transition, step, self._latest)
 
     def _learn(self, ends_episode: bool, stream: int) -> None:
@@ -174,11 +166,9 @@ class Learner:
         ends_round = ends_episode and self.rounds.end_episode(replay.episodes_ended, replay.longest_episode)
         ends_burst = self.schedule.ends_burst(self.hypothesis)
         learns = ends_round if self.rounds.holds_policy else ends_burst
-        statistics = (self._held_scale or self.experience.observation_scale).features.statistics
         if ends_burst or learns:
-            self.catch_up()
+            self.catch_up(rescales=learns)  # a policy that is held keeps its scales
         if learns:
-            self.follow_scale(statistics)
             # Choose between a table and networks only after the warm-up.
             if replay.added >= settings.warm_up_steps and not self.hypothesis.suits_data():
                 self._hand_over()
@@ -186,34 +176,23 @@ class Learner:
                 for batch in self.hypothesis.sample(self.experience, due - self.updates):
                     self.update(batch)
                 self._compile_if_due()
-            self.hold_scale()
         self.hypothesis.prepare(self.rule.choose, ends_episode, ends_round)
 
-    def catch_up(self) -> None:
+    def catch_up(self, rescales: bool = True) -> None:
         """Counts the transitions that have been stored since the last call."""
-        scale = self.experience.robust_scale
-        before, steps = scale.knee_in_rewards, self.experience.replay.added - self.experience.counted
+        scales = self.experience.scales
+        steps = self.experience.replay.added - self.experience.counted
         ignored = self.experience.leverage.embedding.ignored.tobytes()
-        self.experience.catch_up()
+        self.experience.catch_up(rescales)
+        self.units = scales.units if rescales else self.units
         if ignored != self.experience.leverage.embedding.ignored.tobytes():
             self._ignore_features()
         self.schedule.add_steps(self.hypothesis, steps)
-        if self._has_learned and 0 < before * self.settings.knee_leap < scale.knee_in_rewards:
-            self.hypothesis.shrink_values(before / scale.knee_in_rewards)
 
     def _ignore_features(self) -> None:
         if self._perception.passes_features:
             ignored = self.experience.leverage.embedding.ignored
             self.hypothesis.ignore_features(torch.tensor(ignored, device=self._device))
-
-    def follow_scale(self, earlier: np.ndarray) -> None:
-        """The networks last read features that were scaled by the `earlier` statistics."""
-        change = self.experience.observation_scale.features.change_since(earlier)
-        if change and self._has_learned and self._perception.passes_features:
-            factor, shift = (torch.tensor(each, dtype=torch.float32, device=self._device) for each in change)
-            self.hypothesis.rescale_inputs(factor, shift)
-            if self._mask_model:
-                self._mask_model.network.rescale_inputs(factor, shift)
 
     def update(self, sample: Batch) -> None:
         functions, replay = self._functions, self.experience.replay
@@ -229,7 +208,7 @@ class Learner:
         self.updates += 1
         if replay.masked and self.updates % self.settings.mask_fit_every == 0:
             self._fit_masks = self._fit_masks or functions.accelerated(self._masks().fit)
-            self._fit_masks(batch.observation, batch.forbidden)
+            self._fit_masks(batch.observation, batch.forbidden, batch.options and batch.options.now)
         if self.updates % _UPDATES_BETWEEN_CHECKS == 0:
             self.check_health()
 
@@ -257,19 +236,20 @@ class Learner:
         if not health.is_healthy(self.terms, self._weights, len(self.experience.replay)):
             raise health.diverged(self.experience.replay.added)
 
+    def _plays_plain(self, stream: int, step: int) -> bool:
+        return not self.rounds.holds_policy and self.schedule.is_plain_episode(stream, step)
+
     def _host_view(self, records: np.ndarray, forbidden: np.ndarray | None, step: int, stream: int) -> View:
         """A view with arrays in place of tensors, whose features have not been through the encoder."""
-        scale, values = self._held_scale or self.experience.observation_scale, self.experience.value_scale
+        scale = self.experience.scales.observations
         memory: Any = self._memories.get(stream) if step else None
         arrays: Any = scale.normalise(records), None if forbidden is None else forbidden[None]
         return View(
             records,
             arrays[0],
             arrays[1],
-            values.unit,
-            values.horizon,
-            np.float64(self.experience.robust_scale.knee),
-            np.bool_(not self.rounds.holds_policy and self.schedule.is_plain_episode(stream)),
+            self.units,
+            np.bool_(self._plays_plain(stream, step)),
             step,
             memory,
         )
@@ -277,11 +257,17 @@ class Learner:
     @torch.no_grad()
     def view(self, records: np.ndarray, forbidden: np.ndarray | None, step: int = 0, stream: int = 0) -> View:
         view = self._host_view(records, forbidden, step, stream)
-        inputs, mask, memory = to_tensors((view.features, view.forbidden, view.memory), self._device)
-        return view._replace(features=self._perception.encoder(inputs), forbidden=mask, memory=memory)
+        inputs, mask, memory, units = to_tensors(
+            (view.features, view.forbidden, view.memory, view.units), self._device
+        )
+        return view._replace(
+            features=self._perception.encoder(inputs), forbidden=mask, memory=memory, units=units
+        )
 
     def measurements(self) -> dict[str, float]:
-        return self.hypothesis.measurements() | self.rule.measurements()
+        return (
+            self.hypothesis.measurements() | self.rule.measurements() | self.experience.scales.measurements()
+        )
 
     def policy(self) -> Policy:
         """A snapshot that later training does not change."""
@@ -293,7 +279,7 @@ class Learner:
         return Policy(
             observations,
             self._spaces.actions,
-            copy.deepcopy(experience.observation_scale),
+            copy.deepcopy(experience.scales.observations),
             self._perception.average.network.frozen_copy().cpu(),
             network,
             self._mask_model.network.frozen_copy().cpu() if self._mask_model else None,
@@ -314,7 +300,6 @@ class Learner:
             "experience": self.experience.state_dict(),
             "memories": {stream: torch.from_numpy(each) for stream, each in self._memories.items()},
             "exploration_step": self.rounds.h,
-            "held_scale": self._held_scale.state_dict() if self._held_scale else None,
             "rng": self._rng.bit_generator.state,
             "generator": self._generator.get_state(),
         }
@@ -342,7 +327,6 @@ class Learner:
         self.experience.load_state_dict(state["experience"])
         self._compile_if_due()
         self._memories = {stream: each.numpy().copy() for stream, each in state["memories"].items()}
-        if self._held_scale:
-            self._held_scale.load_state_dict(state["held_scale"])
+        self.units = self.experience.scales.units
         self._rng.bit_generator.state = state["rng"]
         self._generator.set_state(state["generator"].clone())

@@ -20,9 +20,12 @@ class MaskModel:
         self.network = MLP([features, *settings.hidden, actions], 1, generator, settings).to(settings.device)
         self._optimiser = Adam(self.network.parameters(), settings.mask_learning_rate, settings)
 
-    def fit(self, observation: Tensor, forbidden: Tensor) -> None:
-        log_odds = self.network(observation)[0]
-        self._optimiser.ascend(-binary_cross_entropy_with_logits(log_odds, forbidden.float()))
+    def fit(self, observation: Tensor, forbidden: Tensor, options: Tensor | None) -> None:
+        """With `options`, `forbidden` marks their padding, and every action that they lack is forbidden."""
+        log_odds, forbidden = self.network(observation)[0], forbidden.float()
+        if options is not None:
+            forbidden = torch.ones_like(log_odds).scatter_add(1, options, forbidden - 1)
+        self._optimiser.ascend(-binary_cross_entropy_with_logits(log_odds, forbidden))
 
     def state_dict(self) -> State:
         return {"network": self.network.state_dict(), "optimiser": self._optimiser.state_dict()}

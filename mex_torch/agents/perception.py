@@ -70,5 +70,5 @@ class Perception(nn.Module):
         if not self.encodes:
             return batch
         if self.encoder.weights:
-            self.average.update(self.encoder)
+            self.average.update(self.encoder.weights)
         return batch._replace(observation=batch.observation.detach())

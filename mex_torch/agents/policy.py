@@ -12,6 +12,7 @@ from mex_torch import storage
 from mex_torch.agents import table  # noqa: F401 (it registers each family's kind of network)
 from mex_torch.agents.own_encoder import OwnEncoder
 from mex_torch.agents.perception import encoder_inputs
+from mex_torch.agents.torch_state import plain_modes
 from mex_torch.data.observation_scale import ObservationScale
 from mex_torch.envs import normalisers
 from mex_torch.envs.actions import Actions, actions_from_layout
@@ -70,9 +71,10 @@ class Policy:
         is_batch = observations.is_batch(observation)
         records = observations.encode(observation) if is_batch else observations.encode_one(observation)
         features = self.scale.normalise(records)
-        if observations.images or observations.indices or isinstance(self.encoder, OwnEncoder):
-            features = self.encoder(torch.from_numpy(features)).numpy()
-        outputs, memory = self._outputs(records, features, state, episode_start)
+        with plain_modes():
+            if observations.images or observations.indices or isinstance(self.encoder, OwnEncoder):
+                features = self.encoder(torch.from_numpy(features)).numpy()
+            outputs, memory = self._outputs(records, features, state, episode_start)
         forbidden = None
         if space.takes_masks:
             if action_masks is None and self.mask_key:

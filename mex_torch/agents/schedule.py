@@ -8,6 +8,7 @@ from mex_torch.settings import Settings
 from mex_torch.storage import State
 
 _LONGEST_LOGGED_BURST = 256
+_LONGEST_TURN = 1_000  # steps. A longer episode takes turns with itself
 
 
 class Schedule:
@@ -60,17 +61,19 @@ class Schedule:
 
     def _usual(self, f: Hypothesis, added: int) -> float:
         steps = added - self._start
-        return steps - f.adapts_update_rate * max(0, steps - self._settings.full_rate_steps) / 2
+        if not f.adapts_update_rate:
+            return steps
+        return self._settings.update_rate * (steps - max(0, steps - self._settings.full_rate_steps) / 2)
 
     def end_episode(self, stream: int) -> None:
         self._episodes[stream] = self._episodes.get(stream, 0) + 1
 
-    def is_plain_episode(self, stream: int = 0) -> bool:
+    def is_plain_episode(self, stream: int = 0, step: int = 0) -> bool:
         """Q's own mistakes are corrected only where it plays. It plays more as optimism finds less."""
         experience, every = self._experience, self._settings.plain_every
-        if not (every and experience.robust_scale.has_gained):
+        if not every or experience.is_searching:
             return False
-        turn, place = divmod(self._episodes.get(stream, 0) + stream, every)
+        turn, place = divmod(self._episodes.get(stream, 0) + stream + step // _LONGEST_TURN, every)
         if place == every - 1:
             return True
         rest = math.isqrt(experience.leverage.episodes_without_news // self._settings.optimism_patience)

@@ -26,6 +26,7 @@ def update(state: Trained, batch: Batch, eta: Tensor) -> tuple[Terms, Batch]:
     f.calibrate(batch)
     terms = f.terms(batch)  # V_f and L(f)
     optimiser.ascend(objective(terms, eta.to(terms.value.device)).sum(), batch.annealing)
+    f.regularise(terms, batch)
     batch = perception.upkeep(batch)
     f.upkeep(batch)  # target networks, actors and averages
     return Terms(terms.value.detach(), terms.mean_loss.detach(), terms.data_size), batch

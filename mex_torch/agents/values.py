@@ -39,12 +39,12 @@ def usual_actions(actions: Actions) -> np.ndarray:
 @torch.no_grad()
 def values_of(learner: Learner, records: np.ndarray, actions: np.ndarray) -> tuple[np.ndarray, ...]:
     """The value and the optimism, for encoded observations and actions."""
-    encoded, scale, found = torch.from_numpy(actions), learner.experience.value_scale, []
+    encoded, units, found = torch.from_numpy(actions), learner.units, []
     for chunk in _chunks(records, len(actions)):
         view = learner.view(chunk, None)
         both = learner.hypothesis.action_values(view, encoded.to(view.features.device))
-        f, q = (scale.unit * each.cpu().double().numpy() for each in both)
-        found.append((q + scale.baseline, f - q))
+        f, q = (float(units.value) * each.cpu().double().numpy() for each in both)
+        found.append((q + float(units.centre), f - q))
     return tuple(map(np.concatenate, zip(*found, strict=True)))
 
 
@@ -62,8 +62,8 @@ def start_values(
 ) -> StartValues:
     """The discounted return predicted from that step of the stream's episode, in the env's rewards."""
     values = learner.hypothesis.start_values(learner.view(observation, forbidden, step, stream))
-    scale = learner.experience.value_scale
-    return StartValues(*(value * scale.unit + scale.baseline for value in values))
+    units = learner.units
+    return StartValues(*(float(value * units.value + units.centre) for value in values))
 
 
 @torch.no_grad()

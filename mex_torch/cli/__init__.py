@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from mex_torch.cli.arguments import HELP_ALL, parser
 from mex_torch.errors import MexError, unknown_name
+from mex_torch.settings.retired import refuse_retired
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -22,8 +23,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         parsed, unknown = parser(lists_constants=HELP_ALL in argv).parse_known_args(argv)
         arguments = vars(parsed)
         flags = arguments.pop("flags")
-        if unknown:
-            raise unknown_name("option", unknown[0].partition("=")[0], flags)
+        if options := [each.partition("=")[0] for each in unknown]:
+            refuse_retired(options)
+            raise unknown_name("option", options[0], flags)
         return arguments.pop("command")(**arguments)
     except MexError as error:
         print("error:", *str(error).splitlines(), *getattr(error, "__notes__", ()), file=sys.stderr)

@@ -1,5 +1,6 @@
 """What one update learns from."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -33,6 +34,13 @@ class Later(NamedTuple):
     next_forbidden: Tensor | None
 
 
+class Options(NamedTuple):
+    """The allowed actions, listed where they are few. A batch's actions and masks then refer to the lists."""
+
+    now: Tensor  # [batch, places]
+    following: Tensor  # [batch, return steps, places]
+
+
 class Outcome(NamedTuple):
     """What follows a batch's actions in an optimistic model."""
 
@@ -41,8 +49,22 @@ class Outcome(NamedTuple):
     discount: Tensor
 
 
+class Units(NamedTuple):
+    """The scales that a batch is in. Each is a scalar, unless its shape is given."""
+
+    value: Tensor  # one value unit, in the env's rewards
+    centre: Tensor  # the value that counts as 0, in the env's rewards
+    horizon: Tensor
+    knee: Tensor  # further than this from 0, a Q-network's output is logarithmic
+    bound: Tensor  # no hypothesis may predict a larger value
+    ceiling: Tensor  # the rewards so far could add up to no larger value
+    worst: Tensor  # no reward so far is below it
+    action_centre: Tensor  # [action size]: of the range that recent continuous actions cover
+    action_radius: Tensor  # [action size]: 1 if that is all of their bounds
+
+
 class Batch(NamedTuple):
-    """Observations are normalised, and rewards and `bound` are in value units.
+    """Transitions, and their units. Observations are normalised, and rewards are in value units.
 
     It is sampled as arrays, and an update gets it as tensors. In an imagined batch, `reward`,
     `next_observation` and `discount` have an axis for heads after the first.
@@ -52,26 +74,19 @@ class Batch(NamedTuple):
     action: Tensor  # [batch] indices, or [batch, action size] in [−1, 1]
     reward: Tensor  # [batch]
     next_observation: Tensor  # [batch, features]
-    discount: Tensor  # [batch]; zero where the episode terminated
+    discount: Tensor  # [batch]; zero where the episode ended
     leverage: Tensor  # [batch, action bins]: u(s, ·), and zero for forbidden actions
+    slot: Tensor  # [batch]: a number that stays with each transition
+    imitation: Tensor  # [batch]: how much an actor is to imitate its action
+    units: Units
     data_size: Tensor  # []: transitions in the replay
-    horizon: Tensor  # []
-    bound: Tensor  # []
-    unit: Tensor  # []: one value unit, in the env's rewards
-    knee: Tensor | None = None  # []: the value above which a Q-network's output is logarithmic
-    ceiling: Tensor | None = None  # []: the data support no larger value
-    worst: Tensor | None = None  # []: no reward so far is below it
-    has_terminated: Tensor | None = None  # []: whether any episode has
-    pairs: Tensor | None = None  # []: the states and actions that leverage tells apart
-    annealing: Tensor | None = None  # []: the share of the learning rate to use
-    optimism_discount: Tensor | None = None  # []: a further one for D, if `leverage` is episodic
-    optimism_is_off: Tensor | None = None  # []: given only while `leverage` is too weak to be worth learning
-    is_noiseless: Tensor | None = None  # []: given only while targets must not pay for noise on the actions
-    trace_gap: Tensor | None = None  # []: given only while returns may run on past a nearly greedy action
-    is_imitated: Tensor | None = None  # [batch]: whether it is a demonstration, while those are all there is
-    slot: Tensor | None = None  # [batch]: a number that stays with each transition
+    pairs: Tensor  # []: the states and actions that leverage tells apart
+    annealing: Tensor  # []: the share of the learning rate to use
+    optimism_discount: Tensor  # []: multiplies D's discount
+    # Whether the rest are there follows from the spaces, the flags and the hypothesis class.
     forbidden: Tensor | None = None  # [batch, actions], if the env masks actions
     next_forbidden: Tensor | None = None
+    options: Options | None = None
     start_observation: Tensor | None = None  # [starts, features]: recent ones, for the literal value term
     start_forbidden: Tensor | None = None
     group: Tensor | None = None  # [batch], for the trajectory average: the same for a round's same step
@@ -80,6 +95,29 @@ class Batch(NamedTuple):
     windows: Windows | None = None  # for a hypothesis with memory
     unencoded: Tensor | None = None  # [batch, ·]: the indices and pixels behind `observation`, once encoded
     extras: Any = None  # tuples of tensors that the hypothesis drew for this update, such as noise
+
+
+# The fields that have no axis for the batch.
+_SHARED = {
+    "units",
+    "data_size",
+    "pairs",
+    "annealing",
+    "optimism_discount",
+    "start_observation",
+    "start_forbidden",
+}
+
+
+def split(joined: Any, count: int) -> Iterator[Any]:
+    """A batch, or a part of one, into `count` equal ones."""
+
+    def parts(name: str, field: Any) -> Any:
+        if field is None or name in _SHARED:
+            return [field] * count
+        return split(field, count) if isinstance(field, tuple) else field.reshape(count, -1, *field.shape[1:])
+
+    return map(joined._make, zip(*map(parts, joined._fields, joined), strict=True))
 
 
 def within_windows(batch: Batch, features: Tensor) -> Batch:

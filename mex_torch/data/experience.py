@@ -1,5 +1,6 @@
 """All the data an agent has, served as batches in the networks' units."""
 
+import math
 from collections import deque
 from collections.abc import Iterator
 from typing import Any
@@ -7,49 +8,24 @@ from typing import Any
 import numpy as np
 import torch
 
-from mex_torch.data.batch import Batch, Later, Windows
-from mex_torch.data.counted_replay import CountedReplay
+from mex_torch.data.batch import Batch, Later, Windows, split
+from mex_torch.data.choices import choices
 from mex_torch.data.device_rows import DeviceRows
+from mex_torch.data.guidance import Guidance
+from mex_torch.data.leverage import EpisodicLeverage, Leverage
+from mex_torch.data.memory import MemoryEstimate
 from mex_torch.data.observation_table import ObservationTable
 from mex_torch.data.one_hot_rows import OneHotRows
-from mex_torch.data.replay import Episode, Transition
+from mex_torch.data.replay import Replay, Transition
 from mex_torch.data.sampler import Sampler, Sequences
+from mex_torch.data.scales import Scales
 from mex_torch.envs.actions import Actions
 from mex_torch.envs.observations import Observations
 from mex_torch.settings import Settings
 from mex_torch.storage import State, bytes_as_tensor
 
 _NUMBERS_DRAWN_AT_ONCE = 2**17  # more would not stay in the processor's cache
-
-
-# The fields that have no axis for the batch.
-_SHARED = {
-    "data_size",
-    "horizon",
-    "bound",
-    "unit",
-    "knee",
-    "ceiling",
-    "worst",
-    "has_terminated",
-    "pairs",
-    "annealing",
-    "optimism_discount",
-    "is_noiseless",
-    "start_observation",
-    "start_forbidden",
-}
-
-
-def _split(joined: Any, count: int) -> Iterator[Any]:
-    """A batch, or its later steps, into `count` equal ones."""
-
-    def parts(name: str, field: Any) -> Any:
-        if field is None or name in _SHARED:
-            return [field] * count
-        return _split(field, count) if name == "later" else field.reshape(count, -1, *field.shape[1:])
-
-    return map(joined._make, zip(*map(parts, joined._fields, joined), strict=True))
+_STEPS_BETWEEN_RESERVATIONS = 100
 
 
 def _is_remote(device: torch.device) -> bool:
@@ -57,8 +33,8 @@ def _is_remote(device: torch.device) -> bool:
     return device.type not in ("cpu", "mps")
 
 
-class Experience(CountedReplay):
-    """A counted replay that batches are drawn from."""
+class Experience:
+    """A replay, with its scales and counts. Transitions are stored one by one, and counted in bursts."""
 
     def __init__(
         self,
@@ -68,10 +44,22 @@ class Experience(CountedReplay):
         rng: np.random.Generator,
         in_windows: bool = False,
     ) -> None:
-        super().__init__(observations, actions, settings, rng, has_memory=in_windows)
+        self._settings, self.rng = settings, rng
         self._in_windows, self._observation_dtype = in_windows, observations.dtype
-        self._discounts = np.array([settings.discount, 0], np.float32)
-        self.sampler = Sampler(self.replay, self.leverage, self.guidance, settings, rng, in_windows)
+        self.uses_leverage = settings.eta < math.inf and settings.value_term == "leverage"
+        capacity = min(settings.replay_size, settings.steps)
+        self.memory = MemoryEstimate(observations, actions, settings)
+        self.memory.check(capacity)
+        self.replay = Replay(capacity, observations, actions, settings.discount)
+        self.scales = Scales(self.replay, observations, actions, settings)
+        self.guidance = Guidance(self.replay, self.scales, settings)
+        self.leverage = Leverage(self.replay, self.guidance, observations, actions.bins, settings, in_windows)
+        self.episodic = EpisodicLeverage(self.replay, self.guidance, settings, settings.envs)
+        self.sampler = Sampler(self.replay, self.leverage, settings, rng, in_windows)
+        self.logged = 0  # transitions that came before the agent's own
+        self.are_demonstrations = False  # whether those mostly led to gains
+        self.counted = 0  # the transitions that the leverage has taken in
+        self._next_redraw = 1
         device = torch.device(settings.device)
         table, self._device_rows = self.replay.observations, None
         if _is_remote(device) and not observations.indices and isinstance(table, ObservationTable):
@@ -81,21 +69,78 @@ class Experience(CountedReplay):
         self._starts: deque[tuple[bytes, np.ndarray]] = deque(maxlen=settings.remembered_starts)
         self._width = observations.features + observations.pixels + actions.bins  # of a batch's row
 
-    def add(self, transition: Transition, stream: int = 0) -> Episode:
-        episode = super().add(transition, stream)
+    @property
+    def counts_within_episodes(self) -> bool:
+        return self.uses_leverage and self.episodic.applies
+
+    @property
+    def leverage_is_negligible(self) -> bool:
+        """Never under ps or ucb, whose D also holds a random draw or a constraint."""
+        settings = self._settings
+        if not self.uses_leverage or settings.members > 1 or settings.prior_scale or settings.radius:
+            return False
+        # Dense rewards leave no need for a search, so then only the cells' resolution counts.
+        strength = self.leverage.resolution if self.guidance.is_dense else self.leverage.strength
+        return strength < settings.least_strength * min(1.0, settings.eta)
+
+    @property
+    def is_searching(self) -> bool:
+        """Whether there is nothing to exploit yet. Exact counts cover all there is, whatever it costs."""
+        return not (self.guidance.has_gained if self.leverage.is_exact else self.guidance.steps)
+
+    @property
+    def follows_demonstrations(self) -> bool:
+        """True from loading demonstrations until the agent has enough positive rewards of its own."""
+        return self.are_demonstrations and self.guidance.are_few and not self.replay.oldest
+
+    def judge_logged_data(self) -> None:
+        """They are demonstrations if they mostly led to positive rewards."""
+        self.are_demonstrations = self.guidance.has_gained and not self.guidance.is_scarce
+
+    def add(self, transition: Transition, stream: int = 0, is_optimistic: bool = False) -> None:
+        """`catch_up` must follow before any batch is drawn, and before the replay has gone round once."""
+        episode = self.replay.add(transition, stream, is_optimistic)
+        self.scales.extremes.update(transition, episode)
+        if self.replay.added % _STEPS_BETWEEN_RESERVATIONS == 0:
+            self.replay.reserve(self._rows_per_transition)
         if episode.steps == 1:
             forbidden = transition.forbidden
             forbidden = np.zeros(self.replay.actions, np.bool_) if forbidden is None else forbidden
             self._starts.append((transition.observation.tobytes(), forbidden))
         self.sampler.add()
-        return episode
 
-    def catch_up(self) -> None:
+    def catch_up(self, rescales: bool = True) -> None:
+        """Takes the new transitions into the counts and the scales. Many cost little more than one."""
+        replay = self.replay
+        if rescales:
+            self.scales.follow(need=1.0 if self.is_searching else self.guidance.need)
+        if self.counted == replay.added:
+            return
         if self._device_rows:
-            self._device_rows.store(self._rows_between(self.counted, self.replay.added))
+            self._device_rows.store(self._rows_between(self.counted, replay.added))
         if self._one_hot.is_usable:
-            self._one_hot.store(self._rows_between(self.counted, self.replay.added))
-        super().catch_up()
+            self._one_hot.store(self._rows_between(self.counted, replay.added))
+        numbers, self.counted = np.arange(self.counted, replay.added), replay.added
+        self.guidance.count(numbers)
+        if replay.added < self._next_redraw:
+            self.leverage.count(numbers)
+            self.episodic.count(len(numbers))
+        else:
+            self.leverage.redraw(self.scales.observations, self.rng)
+            self.leverage.measure_noise(self.scales)
+            self.episodic.judge(observations_recur=self.leverage.is_exact)
+            # Each time the data grow by half, which spreads a redraw's cost evenly over the steps.
+            self._next_redraw = replay.added + len(replay) // 2 + 1
+
+    @property
+    def _rows_per_transition(self) -> float:
+        return max(1.0, len(self.replay.observations) / len(self.replay))
+
+    def check_memory(self) -> None:
+        """The episodes so far show how many observations a full replay will hold."""
+        if self.replay.added < self.replay.capacity:
+            self.memory.bytes_per_row = self.replay.observations.bytes_per_row
+            self.memory.check(self.replay.capacity, self._rows_per_transition, self.leverage.cells)
 
     def _rows_between(self, first: int, end: int) -> np.ndarray:
         """Of the observations of the transitions with those numbers."""
@@ -103,21 +148,28 @@ class Experience(CountedReplay):
         return np.union1d(self.replay.state[slots], self.replay.next_state[slots])
 
     def batches(
-        self, count: int, return_steps: int = 1, padded: bool = False, sparse: bool = False
+        self,
+        count: int,
+        return_steps: int = 1,
+        padded: bool = False,
+        sparse: bool = False,
+        lists_actions: bool = False,
     ) -> Iterator[Batch]:
         """Each transition comes with up to `return_steps − 1` later ones, unless the loss is by groups.
 
         With `padded`, a batch of windows has `batch_size` of their scored transitions, and a recurring shape.
         With `sparse`, wide one-hot observations may come as the places of their ones, which an `MLP` takes.
+        With `lists_actions`, a batch in which few actions are allowed has `options`.
         """
         size, sampler = self._settings.batch_size, self.sampler
         return_steps = return_steps if sampler.has_fixed_shapes else 1
         if self._in_windows:
             yield from (
-                self._window_batch(return_steps, padded and sampler.has_fixed_shapes) for _ in range(count)
+                self._window_batch(return_steps, padded and sampler.has_fixed_shapes, lists_actions)
+                for _ in range(count)
             )
         elif not sampler.has_fixed_shapes:
-            yield from (self._batch(sampler.steps(size)) for _ in range(count))
+            yield from (self._batch(sampler.steps(size), lists_actions=lists_actions) for _ in range(count))
         else:
             sparse = sparse and self._one_hot.is_usable
             at_once = max(
@@ -125,11 +177,16 @@ class Experience(CountedReplay):
             )
             for first in range(0, count, at_once):
                 together = min(count - first, at_once)
-                yield from _split(
-                    self._batch(sampler.steps(size, return_steps, together), sparse=sparse), together
+                yield from split(
+                    self._batch(
+                        sampler.steps(size, return_steps, together),
+                        sparse=sparse,
+                        lists_actions=lists_actions,
+                    ),
+                    together,
                 )
 
-    def _window_batch(self, return_steps: int, padded: bool) -> Batch:
+    def _window_batch(self, return_steps: int, padded: bool, lists_actions: bool) -> Batch:
         size = self._settings.batch_size
         windows = self.sampler.windows(size, padded=padded)
         is_first = self.replay.step[windows.slots[:, 0]] == 0
@@ -143,7 +200,10 @@ class Experience(CountedReplay):
         window, step = np.divmod(places[:, None], width)
         steps = step + np.arange(return_steps)
         within = window, steps.clip(max=width - 1)
-        batch = self._batch(Sequences(windows.slots[within], windows.scored[within] & (steps < width)))
+        batch = self._batch(
+            Sequences(windows.slots[within], windows.scored[within] & (steps < width)),
+            lists_actions=lists_actions,
+        )
         return batch._replace(windows=self._windows(windows, is_first, window * width + within[1]))
 
     def latest(self) -> Batch:
@@ -157,70 +217,63 @@ class Experience(CountedReplay):
 
     def _inputs(self, rows: np.ndarray, is_counted: bool = True) -> Any:
         if self._device_rows and is_counted:
-            return self._device_rows.inputs(rows, self.observation_scale)
-        return self.observation_scale.normalise(self.replay.observations.take(rows))
+            return self._device_rows.inputs(rows, self.scales.observations)
+        return self.scales.observations.normalise(self.replay.observations.take(rows))
 
-    def _batch(self, sequences: Sequences, is_counted: bool = True, sparse: bool = False) -> Batch:
-        replay, values, path, slots = self.replay, self.value_scale, sequences.slots, sequences.slots[:, 0]
+    def _batch(
+        self, sequences: Sequences, is_counted: bool = True, sparse: bool = False, lists_actions: bool = False
+    ) -> Batch:
+        replay, config, path, slots = self.replay, self._settings, sequences.slots, sequences.slots[:, 0]
         rows = self.rows_of(path)
         inputs = self._one_hot.places[rows] if sparse else self._inputs(rows.ravel(), is_counted)
         inputs = inputs.reshape(*rows.shape, -1)
-        # A truncated episode could have gone on, so only termination stops the bootstrap.
-        actions, terminated = replay.action.take(path, axis=0), replay.terminated.take(path)
-        discounts, forbidden = (
-            self._discounts.take(terminated),
-            replay.forbidden(path, 1) if replay.masked else None,
-        )
-        rewards = values.centred(replay.reward.take(path), terminated)
-        if self.uses_leverage and values is self.robust_scale:
-            rewards = self.guidance.with_cheaper_effort(rewards, terminated)
-        rewards = (np.maximum(rewards, values.reward_floor) / values.unit).astype(np.float32)
+        rewards, discounts = (each.astype(np.float32) for each in self.scales.outcomes(path))
+        actions, forbidden, next_forbidden, options = choices(replay, path, discounts > 0, lists_actions)
+        leverage = np.zeros((1, replay.actions), np.float32)
+        if is_counted:
+            counts = self.episodic if self.counts_within_episodes else self.leverage
+            leverage = counts.at(slots, options and options[0])
+        if forbidden is not None and actions.ndim == 2:  # each is a bin
+            leverage[forbidden] = 0
         fields: dict[str, Any] = {
             "observation": inputs[:, 0],
             "action": actions[:, 0],
             "reward": rewards[:, 0],
             "next_observation": inputs[:, 1],
             "discount": discounts[:, 0],
-            "leverage": self._leverage_at(slots) if is_counted else np.zeros((1, replay.actions), np.float32),
+            "leverage": leverage,
+            "slot": slots,
+            "imitation": (slots < self.logged * self.follows_demonstrations).astype(np.float32),
+            "units": self.scales.units,
             "data_size": np.float64(len(replay)),
-            "horizon": np.float64(values.horizon),
-            "bound": np.float64(values.bound),
-            "unit": np.float64(values.unit),
-            "knee": np.float64(self.robust_scale.knee),
-            "ceiling": np.float64(self.robust_scale.ceiling),
-            "worst": np.float64(self.robust_scale.worst),
-            "has_terminated": np.bool_(self.robust_scale.has_terminated),
             "pairs": np.float64(self.leverage.pairs),
             "annealing": np.float32(self._annealing),
-            "slot": slots,
+            "optimism_discount": np.float32(config.episodic_discount if self.counts_within_episodes else 1),
+            "forbidden": forbidden,
+            "next_forbidden": None if next_forbidden is None else next_forbidden[:, 0],
+            "options": options,
             "group": self.sampler.group_labels(slots),
         }
-        if self.counts_within_episodes:
-            fields["optimism_discount"] = np.float32(self._settings.episodic_discount)
-        if self.noise_is_costly:
-            fields["is_noiseless"] = np.True_
-        if self.follows_demonstrations:
-            fields["is_imitated"] = slots < self.logged
         if path.shape[1] > 1:
-            columns: tuple[Any, ...] = actions, rewards, inputs[:, 1:], discounts, sequences.scored, forbidden
+            columns: tuple[Any, ...] = (
+                actions,
+                rewards,
+                inputs[:, 1:],
+                discounts,
+                sequences.scored,
+                next_forbidden,
+            )
             fields["later"] = Later._make(each if each is None else each[:, 1:] for each in columns)
-        if forbidden is not None:
-            fields |= {"forbidden": replay.forbidden(slots, 0), "next_forbidden": forbidden[:, 0]}
-            if actions.ndim == 2:  # each is a bin
-                fields["leverage"][fields["forbidden"]] = 0
-        if self._settings.value_term == "literal":
+        if config.value_term == "literal":
             fields |= self._start_fields()
         return Batch(**fields)
-
-    def _leverage_at(self, slots: np.ndarray) -> np.ndarray:
-        return (self.episodic if self.counts_within_episodes else self.leverage).of_all_actions(slots)
 
     @property
     def _annealing(self) -> float:
         """Adam's noise must fall as evidence grows, or it topples a good policy."""
-        if self.value_scale is not self.robust_scale:  # these classes keep changing what they fit
+        if not self.scales.follows_returns:  # these classes keep changing what they fit
             return 1.0
-        return float((1 + self.guidance.steps / self._settings.annealing_steps) ** -0.5)
+        return float((1 + self.replay.added / self._settings.annealing_steps) ** -0.5)
 
     def _start_fields(self) -> dict[str, Any]:
         """Until there are enough, they repeat, so that the shape is fixed."""
@@ -229,7 +282,10 @@ class Experience(CountedReplay):
         ]
         records = np.frombuffer(bytearray().join(record for record, _ in starts), self._observation_dtype)
         forbidden = np.array([mask for _, mask in starts]) if self.replay.masked else None
-        return {"start_observation": self.observation_scale.normalise(records), "start_forbidden": forbidden}
+        return {
+            "start_observation": self.scales.observations.normalise(records),
+            "start_forbidden": forbidden,
+        }
 
     def _windows(self, windows: Sequences, is_first: np.ndarray, places: np.ndarray) -> Windows:
         replay, slots, rows = self.replay, windows.slots, self.rows_of(windows.slots)
@@ -246,10 +302,28 @@ class Experience(CountedReplay):
 
     def state_dict(self) -> State:
         starts = [[bytes_as_tensor(record), torch.tensor(forbidden)] for record, forbidden in self._starts]
-        return super().state_dict() | {"starts": starts, "is_one_hot": self._one_hot.is_usable}
+        return {
+            **{
+                name: getattr(self, name).state_dict()
+                for name in ("replay", "scales", "guidance", "leverage", "episodic")
+            },
+            "next_redraw": self._next_redraw,
+            "counted": self.counted,
+            "logged": self.logged,
+            "are_demonstrations": self.are_demonstrations,
+            "starts": starts,
+            "is_one_hot": self._one_hot.is_usable,
+        }
 
     def load_state_dict(self, state: State) -> None:
-        super().load_state_dict(state)
+        for name in ("replay", "scales", "guidance", "episodic"):
+            getattr(self, name).load_state_dict(state[name])
+        if state["leverage"] is not None:
+            self.leverage.load_state_dict(state["leverage"])
+        elif len(self.replay):
+            self.leverage.redraw(self.scales.observations, self.rng)
+        self._next_redraw, self.counted, self.logged = state["next_redraw"], state["counted"], state["logged"]
+        self.are_demonstrations = state["are_demonstrations"]
         self.sampler.rebuild()
         if self._device_rows:
             self._device_rows.reload()

@@ -18,8 +18,19 @@ from mex_torch.storage import State
 _SPARE_ROWS = 0.125
 
 _MOST_ACTION_FEATURES = 32
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
 
-_COLUMNS = ("state", "action", "reward", "next_state", "terminated", "truncated", "episode", "step")
+_COLUMNS = (
+    "state",
+    "action",
+    "reward",
+    "next_state",
+    "terminated",
+    "truncated",
+    "episode",
+    "step",
+    "optimistic",
+)
 
 
 class Transition(NamedTuple):
@@ -69,7 +80,7 @@ class Replay:
         )
         self.state, self.next_state = np.zeros((2, capacity), np.int64)
         self.episode, self.step = np.zeros((2, capacity), np.int64)
-        self.terminated, self.truncated = np.zeros((2, capacity), np.bool_)
+        self.terminated, self.truncated, self.optimistic = np.zeros((3, capacity), np.bool_)
         self.action = np.zeros(capacity, actions.dtype)
         self.reward = np.zeros(capacity, np.float64)
         self._forbidden_bits = np.zeros((capacity, 2, (actions.size + 7) // 8), np.uint8)
@@ -104,7 +115,7 @@ class Replay:
             episode.steps if episode.latest < self.oldest or self.observations.holds(row, observation) else 0
         )
 
-    def add(self, transition: Transition, stream: int = 0) -> Episode:
+    def add(self, transition: Transition, stream: int = 0, is_optimistic: bool = False) -> Episode:
         """It continues the stream's episode, if one is in progress. Returns that episode."""
         if stream not in self.in_progress:
             self.in_progress[stream] = Episode(self.episodes_begun)
@@ -120,6 +131,7 @@ class Replay:
         self.action[slot], self.reward[slot] = transition.action, transition.reward
         self.terminated[slot], self.truncated[slot] = transition.terminated, transition.truncated
         self.episode[slot], self.step[slot] = episode.number, episode.steps
+        self.optimistic[slot] = is_optimistic
         follows = self.episodes.append(self.added, after=episode.latest)
         self.masked |= transition.forbidden is not None or transition.next_forbidden is not None
         if self.masked:
@@ -143,6 +155,20 @@ class Replay:
         """[batch, actions]: in the state (side 0), or in the next state (side 1)."""
         return np.unpackbits(self._forbidden_bits[slots, side], axis=-1, count=self.actions).view(np.bool_)
 
+    def count_allowed(self, slots: np.ndarray, side: int) -> np.ndarray:
+        return self.actions - np.bitwise_count(self._forbidden_bits[slots, side]).sum(axis=-1, dtype=np.int64)
+
+    def allowed(self, slots: np.ndarray, side: int, places: int) -> np.ndarray:
+        """[..., places]: the first of the actions that are allowed, and then −1."""
+        bits = ~self._forbidden_bits[slots.ravel(), side]
+        rows, octets = np.nonzero(bits)
+        found, bit = np.nonzero(np.unpackbits(bits[rows, octets][:, None], axis=1))
+        rows, actions = rows[found], 8 * octets[found] + bit
+        place = np.arange(len(rows)) - np.searchsorted(rows, rows)
+        kept, listed = (place < places) & (actions < self.actions), np.full((slots.size, places), -1)
+        listed[rows[kept], place[kept]] = actions[kept]
+        return listed.reshape(*slots.shape, places)
+
     def action_features(self, slots: np.ndarray) -> np.ndarray:
         """[batch, ·]: continuous actions as they are, or discrete ones one-hot in a limited width."""
         actions = self.action[slots]
@@ -153,6 +179,12 @@ class Replay:
     def slots(self, steps_back: np.ndarray) -> np.ndarray:
         """Where the transitions are that came `steps_back` before the latest."""
         return (self.added - 1 - steps_back) % self.capacity
+
+    def fair_sample(self, most: int, latest: int | None = None) -> np.ndarray:
+        """Slots among the `latest`, spaced by the golden ratio, which no episode length aliases with."""
+        return self.slots(
+            np.unique((np.arange(most) * _GOLDEN_RATIO % 1 * (latest or len(self))).astype(int))
+        )
 
     def in_order(self) -> tuple[np.ndarray, np.ndarray]:
         """The numbers of all that are held, from the oldest, and their slots."""

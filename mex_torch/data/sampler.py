@@ -11,7 +11,6 @@ from typing import NamedTuple
 import numpy as np
 
 from mex_torch.data.chains import Chains
-from mex_torch.data.guidance import Guidance
 from mex_torch.data.leverage import Leverage
 from mex_torch.data.replay import Replay
 from mex_torch.settings import Settings
@@ -34,13 +33,11 @@ class Sampler:
         self,
         replay: Replay,
         leverage: Leverage,
-        guidance: Guidance,
         settings: Settings,
         rng: np.random.Generator,
         in_windows: bool,
     ) -> None:
         self._replay, self._leverage, self._settings, self._rng = replay, leverage, settings, rng
-        self._guidance = guidance
         self._length, self._stride = settings.sequence_length, settings.sequence_length // 2
         self._window_starts = deque[int]() if in_windows else None  # each one's first scored transition
         self._groups = Chains(replay.capacity) if settings.bellman_loss == "average" else None
@@ -129,16 +126,15 @@ class Sampler:
         return np.unique(self._group_keys(slots), return_inverse=True)[1] if self._groups else None
 
     def _choose(self, size: int, batches: int) -> np.ndarray:
-        """[batches, size]. Some are recent, rare or lucky: uniform batches are slow to notice a discovery."""
+        """[batches, size]. Some are recent or rare, since uniform batches are slow to notice news."""
         settings, stored, draw = self._settings, len(self._replay), self._rng.integers
         recent_count = int(size * settings.recent_share)
         recent = self._replay.slots(draw(min(stored, settings.recent_steps), size=(batches, recent_count)))
         rare_count = int(int(size * settings.rare_share) * self._leverage.strength)
         candidates = draw(stored, size=(batches * rare_count, settings.rare_candidates))
         rare = candidates[np.arange(len(candidates)), self._leverage.visits(candidates).argmin(axis=1)]
-        lucky = self._guidance.lead_ups(self._rng, batches, int(size * settings.lucky_share))
-        uniform = draw(stored, size=(batches, size - recent_count - rare_count - lucky.shape[1]))
-        return np.concatenate([recent, rare.reshape(batches, rare_count), lucky, uniform], axis=1)
+        uniform = draw(stored, size=(batches, size - recent_count - rare_count))
+        return np.concatenate([recent, rare.reshape(batches, rare_count), uniform], axis=1)
 
     def _starts_window(self, step: np.ndarray) -> np.ndarray:
         return (step == 0) | ((step >= self._length) & ((step - self._length) % self._stride == 0))

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from torch import Tensor, nn
 
-from mex_torch.data.batch import Batch
+from mex_torch.data.batch import Batch, Units
 from mex_torch.data.experience import Experience
 from mex_torch.data.replay import Transition
 from mex_torch.envs.actions import Actions
@@ -37,9 +37,7 @@ class View(NamedTuple):
     record: np.ndarray  # as the env gave it, for classes that tell observations apart exactly
     features: Tensor  # [1, features]
     forbidden: Tensor | None  # [1, actions]
-    unit: float  # one value unit, in the env's rewards
-    horizon: float = 1.0
-    knee: Any = 1.0  # as in `Batch`
+    units: Units
     is_plain: Any = False  # whether this episode is to be played without optimism, if the class can
     step: int = 0  # within its episode
     memory: Tensor | None = None  # what `remember` gave at the step before
@@ -67,11 +65,11 @@ class Hypothesis(ABC):
     can_be_inherited = True  # whether a new run can start from its weights, without its data
     bootstraps = True  # whether its values run on past a time limit
     plans_by_step = False  # if so, it need not be shown the step when regret is measured
-    has_robust_units = False  # if so, its value unit is a typical return, and rewards may be far larger
+    has_robust_units = False  # if so, its units follow recent returns, and rewards may be far larger
     adapts_update_rate = False  # if so, it makes more updates while it searches, and fewer once data abound
     learns_in_bursts = True  # otherwise each step's updates come before the next action
-    # Whether `calibrate`, `terms`, `upkeep`, `plan`, `excess`, `act` and `remember` read and change only
-    # tensors, whose shapes recur. They then run faster. A subclass does not inherit it.
+    # Whether `calibrate`, `terms`, `regularise`, `upkeep`, `plan`, `excess`, `act` and `remember` read and
+    # change only tensors, whose shapes recur. They then run faster. A subclass does not inherit it.
     is_pure = False
     updates_before_compiling = 500  # by then, compiling would have repaid most of its time
 
@@ -113,11 +111,8 @@ class Hypothesis(ABC):
     def calibrate(self, batch: Batch) -> None:  # noqa: B027
         """Updates any scale that `terms` must have from this very batch."""
 
-    def shrink_values(self, factor: float) -> None:  # noqa: B027
-        """The knee has leapt. A Q-network's outputs, times `factor`, mean what they did before."""
-
-    def rescale_inputs(self, factor: Tensor, shift: Tensor) -> None:  # noqa: B027
-        """The features' scale has changed. `factor·x + shift` is what each leading one, `x`, was before."""
+    def regularise(self, terms: Terms, batch: Batch) -> None:  # noqa: B027
+        """The step of a prior, which follows that of the gradient."""
 
     def ignore_features(self, ignored: Tensor) -> None:  # noqa: B027
         """`ignored` marks those of the leading features that no action affects."""

@@ -25,7 +25,9 @@ def among_allowed(q: Tensor, forbidden: Tensor | None) -> Tensor:
 def bellman_target(next_value: Tensor, batch: Batch) -> Tensor:
     """`r + γ·V(s′)`, from a frozen network. [..., batch, heads] → the same."""
     size = len(batch.reward)
-    return batch.reward.view(size, -1) + batch.discount.view(size, -1) * next_value.clamp(max=batch.bound)
+    return batch.reward.view(size, -1) + batch.discount.view(size, -1) * next_value.clamp(
+        max=batch.units.bound
+    )
 
 
 def as_value(output: Tensor, knee: Any) -> Tensor:
@@ -39,9 +41,8 @@ def relative_error(output: Tensor, target: Tensor, batch: Batch) -> Tensor:
     Its weight does not depend on the target, so Q settles at the target's mean. There no error is over the
     count of the data, so the limit only spares Adam while Q is far from an outlier.
     """
-    q, limit = as_value(output.detach(), batch.knee), 4 * batch.data_size
-    assert batch.knee is not None
-    error = (q - target) * (q.square() + batch.knee.square()).rsqrt()
+    q, limit = as_value(output.detach(), batch.units.knee), 4 * batch.data_size
+    error = (q - target) * (q.square() + batch.units.knee.square()).rsqrt()
     return output - (output.detach() - error.clamp(min=-limit).clamp(max=limit))
 
 
@@ -92,13 +93,13 @@ def squared_average_error(errors: Tensor, group: Tensor, weights: Tensor | None 
 
 def leverage_value(q: Tensor, leverage: Tensor, batch: Batch, config: QConfig = _DEFAULTS) -> Tensor:
     """`leverage_weight/H · Σ_data Σ_a u(s,a)·min(Q(s,a), bound)`. [members, batch, actions] → [members]."""
-    weight = config.leverage_weight / batch.horizon * batch.data_size / len(leverage)
-    return weight * (leverage * q.clamp(max=batch.bound)).sum(dim=(1, 2))
+    weight = config.leverage_weight / batch.units.horizon * batch.data_size / len(leverage)
+    return weight * (leverage * q.clamp(max=batch.units.bound)).sum(dim=(1, 2))
 
 
 def literal_value(start_value: Tensor, batch: Batch) -> Tensor:
     """`V_f(s₁)`, averaged over recent first states. [members, starts] → [members]."""
-    return start_value.clamp(max=batch.bound).mean(dim=1)
+    return start_value.clamp(max=batch.units.bound).mean(dim=1)
 
 
 def authors_value(greedy_value: Tensor, q: Tensor, batch: Batch, config: QConfig = _DEFAULTS) -> Tensor:
@@ -106,5 +107,5 @@ def authors_value(greedy_value: Tensor, q: Tensor, batch: Batch, config: QConfig
 
     The authors work in the env's reward units, so this does too, and then rescales as L is rescaled.
     """
-    gap = ((q - greedy_value[..., None]) * batch.unit).logsumexp(dim=-1)
-    return -config.authors_weight * batch.data_size / batch.unit**2 * gap.mean(dim=1)
+    gap = ((q - greedy_value[..., None]) * batch.units.value).logsumexp(dim=-1)
+    return -config.authors_weight * batch.data_size / batch.units.value**2 * gap.mean(dim=1)

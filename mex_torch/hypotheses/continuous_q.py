@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mex_torch.data.batch import Batch
+from mex_torch.data.batch import Batch, Units
 from mex_torch.data.experience import Experience
 from mex_torch.data.leverage import action_bins
-from mex_torch.hypotheses import bellman
+from mex_torch.hypotheses import action_range, bellman
 from mex_torch.hypotheses.base import View
 from mex_torch.hypotheses.q_function import Fit, Optimism, QFunction
 from mex_torch.networks import MLP, Average
@@ -35,6 +35,7 @@ class Noise(NamedTuple):
     target: Any  # [batch, actions]: standard normal
     probes: Any  # [every second state, actions]: uniform in [0, 1), for V's sum over all actions
     actor_rows: Any  # the states that the actors learn from, or none if it is not their turn
+    optimism_rows: Any  # the states that D learns from, or none while it is negligible
 
 
 def action_gain(features: int, actions: int, config: QConfig) -> float:
@@ -79,72 +80,77 @@ class ContinuousQ(QFunction):
             chain(*(each.weights for each in actors)), settings.actor_rate * settings.learning_rate, settings
         )
 
-    def _pairs(self, observation: Tensor, action: Tensor) -> Tensor:
+    def _pairs(self, observation: Tensor, action: Tensor, units: Units) -> Tensor:
         """A critic's inputs. `action` may have a leading axis of members."""
-        return torch.cat([observation.expand(*action.shape[:-1], -1), self._action_gain * action], dim=-1)
+        scaled = self._action_gain * action_range.as_input(action, units)
+        return torch.cat([observation.expand(*action.shape[:-1], -1), scaled], dim=-1)
 
     def sample(self, experience: Experience, count: int) -> Iterator[Batch]:
-        """A negligible D is switched off, if action noise is left to explore."""
-        is_off: Any = np.bool_(self._settings.action_noise and experience.leverage_is_negligible)
+        """A negligible D is not trained, if action noise is left to explore."""
+        is_off = self._is_off(experience)
         for batch in super().sample(experience, count):
-            yield batch._replace(optimism_is_off=is_off) if is_off else batch
+            rows = batch.extras.optimism_rows[: 0 if is_off else None]
+            yield batch._replace(extras=batch.extras._replace(optimism_rows=rows))
+
+    def _is_off(self, experience: Experience) -> bool:
+        return bool(self._settings.action_noise and experience.leverage_is_negligible)
+
+    def _learns_optimism(self, batch: Batch) -> bool:
+        return self.has_optimism and len(batch.extras.optimism_rows) > 0
 
     def draw_noise(self, rng: np.random.Generator, batch_size: int) -> Noise:
         self._updates += 1
-        rows = np.arange(0 if self._updates % self._settings.actor_delay else batch_size)
-        target = rng.standard_normal((batch_size, self._actions), np.float32)
-        return Noise(target, rng.random(((batch_size + 1) // 2, self._actions), np.float32), rows)
+        rows, target = np.arange(batch_size), rng.standard_normal((batch_size, self._actions), np.float32)
+        probes = rng.random(((batch_size + 1) // 2, self._actions), np.float32)
+        return Noise(target, probes, rows[:0] if self._updates % self._settings.actor_delay else rows, rows)
 
     def acting_extras(self, experience: Experience, stream: int) -> tuple[np.ndarray, np.ndarray]:
         config, rng = self._settings, experience.rng
-        gain = 1.0 if experience.robust_scale.has_terminated else config.endless_noise_gain
-        uniform = rng.random((config.candidate_actions, self._actions), np.float32)
-        return uniform, gain * rng.standard_normal(self._actions, np.float32)
+        candidates = config.candidate_actions if self.has_optimism and not self._is_off(experience) else 0
+        uniform = rng.random((candidates, self._actions), np.float32)
+        return uniform, rng.standard_normal(self._actions, np.float32)
 
     def _fit(self, batch: Batch) -> Fit:
-        config, outputs = self._settings, self.online(self._pairs(batch.observation, batch.action))[..., 0]
+        config, units = self._settings, batch.units
+        outputs = self.online(self._pairs(batch.observation, batch.action, units))[..., 0]
         with torch.no_grad():
             following, forbidden = bellman.next_observations(batch)
             unsquashed = self.actor(following.flatten(end_dim=1))[0].unflatten(0, following.shape[:2])
-            actions = self._squash(unsquashed, forbidden)
+            actions = self._action(unsquashed, forbidden, units)
             reward, discount, last = bellman.multi_step(batch, self._is_on_policy(batch, actions))
-            action = bellman.at_step(actions, last)
-            if batch.is_noiseless is None:
-                noise, limit = config.target_noise * batch.extras.target, config.target_noise_limit
-                action = self._squash.smoothed(action, noise.clamp(-limit, limit))
-            twins = bellman.as_value(
-                self.target(self._pairs(bellman.at_step(following, last), action))[..., 0], batch.knee
-            )
-            assert batch.has_terminated is not None
-            # Overestimates are ruinous where a fall ends the episode. Elsewhere pessimism slows learning.
-            next_value = torch.where(batch.has_terminated, twins.amin(dim=0), twins.mean(dim=0))
-            target, q = (
-                reward + discount * next_value.clamp(max=batch.ceiling),
-                bellman.as_value(outputs[0], batch.knee),
-            )
+            noise = config.action_noise * units.action_radius * batch.extras.target
+            action = self._squash.smoothed(bellman.at_step(actions, last), noise)
+            twins = self.target(self._pairs(bellman.at_step(following, last), action, units))[..., 0]
+            next_output = twins.mean(dim=0).lerp(twins.amin(dim=0), config.twin_pessimism)
+            next_value = bellman.as_value(next_output, units.knee)
+            target = reward + discount * next_value.clamp(max=units.ceiling)
+            q = bellman.as_value(outputs[0], units.knee)
         return Fit(bellman.relative_error(outputs, target, batch), target - q, q, unsquashed[:, 0])
+
+    def _action(self, outputs: Tensor, forbidden: Tensor | None, units: Units) -> Tensor:
+        return self._squash(action_range.before_tanh(outputs, units), forbidden)
 
     def _is_on_policy(self, batch: Batch, actions: Tensor) -> Tensor | None:
         """Of each later action. The actor's `actions` are at `bellman.next_observations`."""
-        if batch.later is None or batch.is_noiseless is not None:
+        if batch.later is None:
             return None
-        assert batch.has_terminated is not None
-        config = self._settings
-        reach = config.trace_distance * (1 - ~batch.has_terminated * (1 - config.endless_trace_share))
-        return self._squash.squared_distance(batch.later.action, actions[:, :-1]) <= reach.square()
+        taken, own = (each / batch.units.action_radius for each in (batch.later.action, actions[:, :-1]))
+        return self._squash.squared_distance(taken, own) <= self._settings.trace_distance**2
 
     def _optimism(self, batch: Batch, fit: Fit) -> Optimism:
         size, probes = len(batch.action), self.uniform_actions(batch.extras.probes, _halved(batch.forbidden))
         observations = torch.cat([batch.observation, batch.observation[::2]])
-        d = self.optimism(self._pairs(observations, torch.cat([batch.action, probes])))
+        d = self.optimism(self._pairs(observations, torch.cat([batch.action, probes]), batch.units))
         with torch.no_grad():
             target = self._optimism_target(batch, fit)
         return Optimism(self._value(fit.q, d, probes, batch), d[:, :size, 0] - target)
 
-    def _q(self, observation: Tensor, action: Tensor, knee: Any) -> Tensor:
+    def _q(self, observation: Tensor, action: Tensor, units: Units) -> Tensor:
         """[..., batch], by the first twin."""
-        inputs = self._pairs(observation, action)
-        return bellman.as_value(self.online.first(inputs.flatten(end_dim=-2)).view(inputs.shape[:-1]), knee)
+        inputs = self._pairs(observation, action, units)
+        return bellman.as_value(
+            self.online.first(inputs.flatten(end_dim=-2)).view(inputs.shape[:-1]), units.knee
+        )
 
     def _policies(self, observation: Tensor, known: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Before their tanh: f's actions, [members, batch, actions], and Q's, [1, batch, actions]."""
@@ -154,22 +160,23 @@ class ContinuousQ(QFunction):
     def _next_values(self, observation: Tensor, batch: Batch, known: Tensor | None) -> tuple[Tensor, Tensor]:
         """The maximum is over the two actors' actions, and Q's own is taken to be Q's best."""
         optimistic, plain = (
-            self._squash(each, batch.next_forbidden) for each in self._policies(observation, known)
+            self._action(each, batch.next_forbidden, batch.units)
+            for each in self._policies(observation, known)
         )
-        knee = batch.knee
-        value = self._q(observation, plain[0], knee)
-        loss = (self._q(observation, optimistic, knee) - value).clamp(max=0)
+        units = batch.units
+        value = self._q(observation, plain[0], units)
+        loss = (self._q(observation, optimistic, units) - value).clamp(max=0)
         at_optimistic, at_plain = (
-            self._limited(self.optimism_target(self._pairs(observation, each))[..., 0])
+            self._limited(self.optimism_target(self._pairs(observation, each, units))[..., 0])
             for each in (optimistic, plain)
         )
         return value, at_plain + (loss + at_optimistic - at_plain).relu()
 
-    def _f(self, observation: Tensor, action: Tensor, knee: Any) -> Tensor:
+    def _f(self, observation: Tensor, action: Tensor, units: Units) -> Tensor:
         """[members, batch], with a gradient to D alone."""
         return (
-            self._q(observation, action, knee).detach()
-            + self.optimism(self._pairs(observation, action))[..., 0]
+            self._q(observation, action, units).detach()
+            + self.optimism(self._pairs(observation, action, units))[..., 0]
         )
 
     def _value(self, q: Tensor, d: Tensor, probes: Tensor, batch: Batch) -> Tensor:
@@ -177,7 +184,7 @@ class ContinuousQ(QFunction):
         size, config = len(batch.action), self._settings
 
         def greedy(observation: Tensor, forbidden: Tensor | None) -> Tensor:
-            return self._squash(self._policies(observation)[0], forbidden).detach()
+            return self._action(self._policies(observation)[0], forbidden, batch.units).detach()
 
         match config.value_term:
             case "leverage":
@@ -190,17 +197,17 @@ class ContinuousQ(QFunction):
                 assert batch.start_observation is not None
                 start = batch.start_observation.detach()
                 return bellman.literal_value(
-                    self._f(start, greedy(start, batch.start_forbidden), batch.knee), batch
+                    self._f(start, greedy(start, batch.start_forbidden), batch.units), batch
                 )
             case "authors":
                 states, forbidden = batch.observation[::2], _halved(batch.forbidden)
                 others = (
-                    self._f(states, each, batch.knee)
+                    self._f(states, each, batch.units)
                     for each in (greedy(batch.next_observation[::2], forbidden), probes)
                 )
                 three = torch.stack([q[::2] + d[:, :size:2, 0], *others], dim=-1)
                 return bellman.authors_value(
-                    self._f(states, greedy(states, forbidden), batch.knee), three, batch, config
+                    self._f(states, greedy(states, forbidden), batch.units), three, batch, config
                 )
 
     def trains_actor(self, batch: Batch) -> bool:
@@ -210,7 +217,8 @@ class ContinuousQ(QFunction):
         super().upkeep(batch)
         if self.trains_actor(batch):
             self.actor_optimiser.ascend(self._actors_objective(batch), batch.annealing)
-            self.average.update(self.actor)
+            # As the policy is saved, so that a change of range does not move it.
+            self.average.update(action_range.folded(self.actor.weights, batch.units))
 
     def _clear_optimism(self) -> None:
         super()._clear_optimism()
@@ -218,46 +226,55 @@ class ContinuousQ(QFunction):
 
     def _actors_objective(self, batch: Batch) -> Tensor:
         """Values count by their relative change, so that a few huge ones do not drown the rest."""
+        units = batch.units
 
         def penalised(value: Tensor, unsquashed: Tensor) -> Tensor:
             # Times the horizon, so that one action's effect on the value is of order 1 on any task.
             penalty = self._settings.saturation_penalty * unsquashed.square().sum(dim=-1).mean()
-            return batch.horizon * value.mean() - penalty
+            return units.horizon * value.mean() - penalty
 
         def plain_value(actions: Tensor) -> Tensor:
-            pairs = self._pairs(batch.observation[: actions.shape[2]], actions)
-            return batch.horizon * self.online(pairs.flatten(end_dim=2)).mean(dim=0).view(pairs.shape[:3])
+            pairs = self._pairs(batch.observation[: actions.shape[2]], actions, units)
+            return units.horizon * self.online(pairs.flatten(end_dim=2)).mean(dim=0).view(pairs.shape[:3])
 
         def optimistic_value(actions: Tensor) -> Tensor:
             first = states[: actions.shape[2]]
-            q = self._q(first, actions, batch.knee)
-            d = self.optimism(self._pairs(first, actions).flatten(1, 2)).view(q.shape)
-            return batch.horizon * (q + d) * (1 + q[:, :1].square()).rsqrt()
+            q = self._q(first, actions, units)
+            d = self.optimism(self._pairs(first, actions, units).flatten(1, 2)).view(q.shape)
+            return units.horizon * (q + d) * (1 + q[:, :1].square()).rsqrt()
 
         plain, draws = self.actor(batch.observation)[0], batch.extras.probes
-        objective = penalised(
-            self.online(self._pairs(batch.observation, self._squash(plain, batch.forbidden))), plain
-        )
+        action = self._action(plain, batch.forbidden, units)
+        twins = self.online(self._pairs(batch.observation, action, units))
+        objective = penalised(twins, plain) + (plain * self._pull(batch, action, twins[0])).sum(dim=1).mean()
         objective = objective - self._squash.ranking_loss(plain[None], batch.forbidden, draws, plain_value)
+        unsquashed = action_range.before_tanh(plain, units)
         if self.anchor and self.anchor_critics:
             old = self.anchor(batch.observation)[0].detach()
-            drift, pairs = (
-                plain.tanh() - old.tanh(),
-                self._pairs(batch.observation, self._squash(old, batch.forbidden)),
-            )
+            drift = (unsquashed.tanh() - old.tanh()) / units.action_radius
+            pairs = self._pairs(batch.observation, self._squash(old, batch.forbidden), units)
             revaluation = (self.online.first(pairs) - self.anchor_critics.first(pairs))[:, 0]
             objective = objective - self._anchor_errors(drift, revaluation, batch).square().sum(dim=1).mean()
-        if batch.is_imitated is not None:
-            misfits = self._squash.misfit(plain, batch.action) * batch.is_imitated
+        if self._settings.data:
+            misfits = self._squash.misfit(unsquashed, batch.action) * batch.imitation
             objective = objective - self._settings.imitation_weight * misfits.mean()
         if not self._learns_optimism(batch):
             return objective
         states, forbidden = batch.observation[::2], _halved(batch.forbidden)
         optimistic = plain[::2].detach() + self.optimistic_actor(states)
-        q = self._q(states, self._squash(optimistic, forbidden), batch.knee)
-        f = q + self.optimism(self._pairs(states, self._squash(optimistic, forbidden)))[..., 0]
+        action = self._action(optimistic, forbidden, units)
+        q = self._q(states, action, units)
+        f = q + self.optimism(self._pairs(states, action, units))[..., 0]
         objective = objective - self._squash.ranking_loss(optimistic, forbidden, draws, optimistic_value)
         return objective + penalised(f * (1 + q.detach().square()).rsqrt(), optimistic)
+
+    @torch.no_grad()
+    def _pull(self, batch: Batch, action: Tensor, output: Tensor) -> Tensor:
+        """Towards each replayed action that Q prefers to the actor's, which may lie beyond a valley."""
+        units = batch.units
+        lead = (self.online.first(self._pairs(batch.observation, batch.action, units)) - output).relu()
+        way = ((batch.action - action) / units.action_radius).clamp(-1, 1)
+        return self._settings.self_imitation / self._actions * units.horizon * lead * way * way.abs()
 
     def act(self, view: View) -> Tensor:
         """The best of the actor's action and a few uniform ones, with a little noise.
@@ -266,33 +283,37 @@ class ContinuousQ(QFunction):
         optimism would grow until it spoiled the fit.
         """
         uniform, normal = view.extras
-        actions = torch.cat([self.greedy_action(view)[None], self.uniform_actions(uniform, view.forbidden)])
-        f = self._q(view.features, actions, view.knee)
-        if self.has_optimism:
-            f = f + ~view.is_plain * self._playing(self.optimism(self._pairs(view.features, actions)))[:, 0]
-        best = actions.index_select(0, f.argmax(dim=0, keepdim=True))[0]
-        return self._squash.explored(best, self._settings.action_noise, normal, view.forbidden)
+        action, units = self.greedy_action(view), view.units
+        if len(uniform):
+            actions = torch.cat([action[None], self.uniform_actions(uniform, view.forbidden)])
+            d = self._playing(self.optimism(self._pairs(view.features, actions, units)))[:, 0]
+            best = (self._q(view.features, actions, units) + d).argmax(dim=0, keepdim=True)
+            action = torch.where(view.is_plain, action, actions.index_select(0, best)[0])
+        return self._squash.explored(
+            action, self._settings.action_noise, normal, units.action_radius, view.forbidden
+        )
 
-    def greedy(self, observation: Tensor, forbidden: Tensor | None, knee: Any) -> tuple[Tensor, Tensor]:
+    def greedy(self, observation: Tensor, forbidden: Tensor | None, units: Units) -> tuple[Tensor, Tensor]:
         optimistic, plain = self._policies(observation)
-        return self._squash(self._playing(optimistic), forbidden), self._squash(plain[0], forbidden)
+        optimistic, plain = self._playing(optimistic), plain[0]
+        return self._action(optimistic, forbidden, units), self._action(plain, forbidden, units)
 
-    def values(self, observation: Tensor, forbidden: Tensor | None, knee: Any) -> tuple[Tensor, Tensor]:
-        optimistic, plain = self.greedy(observation, forbidden, knee)
-        f = self._q(observation, optimistic, knee)
+    def values(self, observation: Tensor, forbidden: Tensor | None, units: Units) -> tuple[Tensor, Tensor]:
+        optimistic, plain = self.greedy(observation, forbidden, units)
+        f = self._q(observation, optimistic, units)
         if self.has_optimism:
-            f = f + self._playing(self.optimism(self._pairs(observation, optimistic)))[:, 0]
-        return f, self._q(observation, plain, knee)
+            f = f + self._playing(self.optimism(self._pairs(observation, optimistic, units)))[:, 0]
+        return f, self._q(observation, plain, units)
 
     def uniform_actions(self, draws: Tensor, forbidden: Tensor | None) -> Tensor:
         return self._squash.uniform(draws, forbidden)
 
     def action_values(self, view: View, actions: Tensor) -> tuple[Tensor, Tensor]:
         states, actions = view.features, actions[:, None].expand(-1, len(view.features), -1)
-        f = q = self._q(states, actions, view.knee).T
+        f = q = self._q(states, actions, view.units).T
         if self.has_optimism:
             f = q + torch.cat(
-                [self._playing(self.optimism(self._pairs(states, each))) for each in actions], 1
+                [self._playing(self.optimism(self._pairs(states, each, view.units))) for each in actions], 1
             )
         return f, q
 

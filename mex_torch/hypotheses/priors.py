@@ -38,11 +38,13 @@ class WithPrior(MaskedMLP):
             settings.prior_scale * settings.prior_deviation * math.sqrt(2 / settings.prior_waves)
         )
 
-    def forward(self, inputs: Tensor) -> Tensor:
+    def forward(self, inputs: Tensor, columns: Tensor | None = None) -> Tensor:
         # Kept within the unit ball, or the prior would get rougher with each further feature.
         bounded = inputs * (1 + inputs.square().sum(dim=-1, keepdim=True)).rsqrt()
         waves = torch.baddbmm(self.phases, bounded.expand(self.members, -1, -1), self.frequencies).cos()
-        return torch.baddbmm(super().forward(inputs), waves, self.amplitudes)
+        prior = waves @ self.amplitudes
+        prior = prior if columns is None else prior.gather(2, columns.expand(self.members, -1, -1))
+        return super().forward(inputs, columns) + prior
 
 
 def optimism_network(sizes: list[int], settings: Settings, generator: torch.Generator) -> MaskedMLP:

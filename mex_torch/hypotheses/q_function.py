@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from mex_torch.data.batch import Batch
+from mex_torch.data.batch import Batch, Units
 from mex_torch.data.experience import Experience
 from mex_torch.hypotheses import bellman
 from mex_torch.hypotheses.base import Choose, Hypothesis, StartValues, View
@@ -22,10 +22,13 @@ from mex_torch.hypotheses.likelihood import confidence_radius, reward_deviation
 from mex_torch.hypotheses.priors import Members, optimism_network
 from mex_torch.hypotheses.reference import Reference
 from mex_torch.networks import MLP, action_features
-from mex_torch.networks.mlp import MaskedMLP, rescale_inputs
+from mex_torch.networks.mlp import MaskedMLP
 from mex_torch.objective import Terms
 from mex_torch.settings import Settings
 from mex_torch.settings.constants import QConfig
+
+_LARGEST_ERROR = 9.0  # in spreads of returns, squared. A rare outcome is not to pass for noise everywhere
+_MOST_SHRINKAGE = 0.2  # of Adam's step. Errors are large at first too, when weights must grow
 
 
 class Fit(NamedTuple):
@@ -44,11 +47,6 @@ class Optimism(NamedTuple):
     errors: Tensor  # [members, batch]: D − its target
 
 
-def _discounted(gain: Tensor, batch: Batch) -> Tensor:
-    """Within an episode, what is new changes with each step, so D cannot see far."""
-    return gain if batch.optimism_discount is None else batch.optimism_discount * gain
-
-
 class QFunction(Hypothesis):
     """`Q + D`, each fitted to its own Bellman equation. With no optimism and no prior, there is no D."""
 
@@ -57,6 +55,7 @@ class QFunction(Hypothesis):
     online: MLP  # Q
     target: MLP
     _takes_sparse = False  # whether nothing but an MLP's first layer reads the observations
+    _lists_actions = False  # whether it takes batches with `options`
 
     def __init__(self, features: int, actions: int, settings: Settings, generator: torch.Generator) -> None:
         self._features, self._actions, self._settings = features, actions, settings
@@ -92,16 +91,23 @@ class QFunction(Hypothesis):
         return chain(self.online.parameters(), self.optimism.parameters() if self.has_optimism else ())
 
     def _learns_optimism(self, batch: Batch) -> bool:
-        return self.has_optimism and batch.optimism_is_off is None
+        return self.has_optimism
 
     def terms(self, batch: Batch) -> Terms:
         fit = self._fit(batch)
         mean_loss = self._mean_loss(fit.errors, batch).sum(dim=0, keepdim=True)
+        noise = self._noise(fit.errors[0].detach())
         if not self._learns_optimism(batch):
-            return Terms(torch.zeros_like(mean_loss), mean_loss, batch.data_size)
+            return Terms(torch.zeros_like(mean_loss), mean_loss, batch.data_size, noise)
         # D is cut off from any encoder, so nothing that V moves can reach Q.
         optimism = self._optimism(batch._replace(observation=batch.observation.detach()), fit)
-        return Terms(optimism.value, mean_loss + self._mean_loss(optimism.errors, batch), batch.data_size)
+        mean_loss = mean_loss + self._mean_loss(optimism.errors, batch)
+        return Terms(optimism.value, mean_loss, batch.data_size, noise)
+
+    def _noise(self, errors: Tensor) -> Tensor:
+        """On the recent transitions, which lead the batch. An old policy's errors say little."""
+        recent = errors[: int(len(errors) * self._settings.recent_share) or None]
+        return (self._settings.knee * recent).square().clamp(max=_LARGEST_ERROR).mean()
 
     @abstractmethod
     def _fit(self, batch: Batch) -> Fit: ...
@@ -121,18 +127,22 @@ class QFunction(Hypothesis):
         if imagined := batch.optimistic:  # two models' targets, in which less cancels
             value, gain = self._next_values(imagined.next_observation, batch, None)
             plain_value, _ = self._next_values(batch.next_observation, batch, fit.following)
-            optimistic = imagined.reward + imagined.discount * (value + _discounted(gain, batch))
+            optimistic = imagined.reward + imagined.discount * (value + batch.optimism_discount * gain)
             difference = optimistic - batch.reward - batch.discount * plain_value
             return difference.clamp(-self._settings.value_headroom, self._settings.value_headroom)
         gain = self._next_values(batch.next_observation, batch, fit.following)[1]
-        target = batch.discount * _discounted(gain, batch)
+        target = batch.discount * batch.optimism_discount * gain
         if self.members:  # as if each member counted a transition twice, or not at all
             target = target + (self.members.weights(batch) - 1) * fit.surprise.clamp(-1, 1)
         return target
 
     def _capped(self, batch: Batch) -> Batch:
         """The batch as V sees it: V stops rewarding D at twice the headroom."""
-        return batch._replace(bound=torch.full_like(batch.bound, 2 * self._settings.value_headroom))
+        return batch._replace(
+            units=batch.units._replace(
+                bound=torch.full_like(batch.units.bound, 2 * self._settings.value_headroom)
+            )
+        )
 
     def _limited(self, d: Tensor) -> Tensor:
         """D as a target sees it. At a plain cap it would be flat wherever much is left to try."""
@@ -146,10 +156,23 @@ class QFunction(Hypothesis):
             return bellman.squared_average_error(errors[..., None], batch.group)
         return bellman.squared_error(errors[..., None])
 
+    def regularise(self, terms: Terms, batch: Batch) -> None:
+        """The group lasso's proximal step, so that noise is not fitted by features that say nothing.
+
+        Chance alone moves a weight by about √(batch / data) of Adam's step, and that is taken back.
+        """
+        assert terms.noise is not None
+        config = self._settings
+        # Inherited weights were fitted to data of their own.
+        evidence = batch.data_size + (config.anchor_steps if config.init else config.warm_up_steps)
+        chance = (len(batch.action) / evidence).sqrt().float()
+        share = (config.input_shrinkage * chance * terms.noise).clamp(max=_MOST_SHRINKAGE)
+        self.online.shrink_inputs(self._features, config.learning_rate * batch.annealing * share)
+
     def upkeep(self, batch: Batch) -> None:
-        self.target.move_towards(self.online, self._settings.target_rate)
+        self.target.move_towards(self.online.weights, self._settings.target_rate)
         if self._learns_optimism(batch):
-            self.optimism_target.move_towards(self.optimism, self._settings.optimism_target_rate)
+            self.optimism_target.move_towards(self.optimism.weights, self._settings.optimism_target_rate)
         elif self.has_optimism:
             self._clear_optimism()
 
@@ -158,15 +181,6 @@ class QFunction(Hypothesis):
         self.optimism.scale_outputs(0)
         self.optimism_target.scale_outputs(0)
 
-    def shrink_values(self, factor: float) -> None:
-        """Without this, Q's old values and errors would dwarf the reward that has just been found."""
-        self.online.scale_outputs(factor)
-        self.target.scale_outputs(factor)
-
-    def rescale_inputs(self, factor: Tensor, shift: Tensor) -> None:
-        """Without this, a good policy would see its inputs shift, and could collapse."""
-        rescale_inputs(self.saved_parts().values(), factor, shift)
-
     def ignore_features(self, ignored: Tensor) -> None:
         """Only D ignores them for ever. Leverage does not depend on them, but the reward may."""
         for part in self.saved_parts().values():
@@ -174,11 +188,11 @@ class QFunction(Hypothesis):
                 part.ignore(ignored)
 
     @abstractmethod
-    def greedy(self, observation: Tensor, forbidden: Tensor | None, knee: Any) -> tuple[Tensor, Tensor]:
+    def greedy(self, observation: Tensor, forbidden: Tensor | None, units: Units) -> tuple[Tensor, Tensor]:
         """The actions of f and of Q."""
 
     @abstractmethod
-    def values(self, observation: Tensor, forbidden: Tensor | None, knee: Any) -> tuple[Tensor, Tensor]:
+    def values(self, observation: Tensor, forbidden: Tensor | None, units: Units) -> tuple[Tensor, Tensor]:
         """[batch]: the values of f and of Q, each of its own action, differentiable in `observation`."""
 
     @abstractmethod
@@ -198,7 +212,11 @@ class QFunction(Hypothesis):
 
     def sample(self, experience: Experience, count: int) -> Iterator[Batch]:
         for batch in experience.batches(
-            count, self._settings.return_steps, padded=True, sparse=self._takes_sparse
+            count,
+            self._settings.return_steps,
+            padded=True,
+            sparse=self._takes_sparse,
+            lists_actions=self._lists_actions,
         ):
             noise = self.draw_noise(experience.rng, len(batch.action))
             yield batch if noise is None else Batch._make((*batch[:-1], noise))
@@ -217,7 +235,7 @@ class QFunction(Hypothesis):
             assert self.reference is not None
             action = action_features(batch.action, self._actions)
             mean_loss = self.reference(torch.cat([batch.observation, action], dim=1), errors[0])
-        nats = batch.data_size * mean_loss / (2 * reward_deviation(batch.horizon) ** 2)
+        nats = batch.data_size * mean_loss / (2 * reward_deviation(batch.units.horizon) ** 2)
         return nats / confidence_radius(batch.pairs, batch.data_size, self._settings)
 
     def prepare(self, choose: Choose, new_episode: bool, new_round: bool) -> None:
@@ -228,8 +246,8 @@ class QFunction(Hypothesis):
         return self.greedy_action(view)
 
     def greedy_action(self, view: View) -> Tensor:
-        optimistic, plain = self.greedy(view.features, view.forbidden, view.knee)
+        optimistic, plain = self.greedy(view.features, view.forbidden, view.units)
         return torch.where(view.is_plain, plain, optimistic)[0]
 
     def start_values(self, view: View) -> StartValues:
-        return StartValues(*(each.item() for each in self.values(view.features, view.forbidden, view.knee)))
+        return StartValues(*(each.item() for each in self.values(view.features, view.forbidden, view.units)))

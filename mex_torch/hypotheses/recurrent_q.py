@@ -62,9 +62,12 @@ class RecurrentQ(Hypothesis):
     def excess(self, batch: Batch) -> Tensor:
         return self.q.excess(torch.no_grad()(self._summarised)(batch))
 
+    def regularise(self, terms: Terms, batch: Batch) -> None:
+        self.q.regularise(terms, batch)
+
     def upkeep(self, batch: Batch) -> None:
         self.q.upkeep(torch.no_grad()(self._summarised)(batch) if self.q.trains_actor(batch) else batch)
-        self.average.update(self.recurrence)
+        self.average.update(self.recurrence.weights)
 
     def _step(self, observation: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
         """[batch, features] → the summary, and the LSTM's next memory."""
@@ -78,15 +81,6 @@ class RecurrentQ(Hypothesis):
     def remember(self, view: View, action: Tensor) -> Tensor:
         previous = as_previous(action[None], self._actions)
         return torch.cat([self._step(view.features, view.memory)[1], previous], dim=1)
-
-    def shrink_values(self, factor: float) -> None:
-        self.q.shrink_values(factor)
-
-    def rescale_inputs(self, factor: Tensor, shift: Tensor) -> None:
-        for recurrence in (self.recurrence, self.average.network):
-            recurrence.rescale_inputs(factor, shift)
-        memory = (self.recurrence.width, 0)  # which leads the summary
-        self.q.rescale_inputs(pad(factor, memory, value=1), pad(shift, memory))
 
     def ignore_features(self, ignored: Tensor) -> None:
         self.q.ignore_features(pad(ignored, (self.recurrence.width, 0)))

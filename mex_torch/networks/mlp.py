@@ -1,7 +1,7 @@
 """Networks with a leading member axis: several independent networks for little more than the cost of one."""
 
 import copy
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise
 from typing import Any, Generic, Self, TypeVar
@@ -39,10 +39,10 @@ class Network(nn.Module):
         return copy.deepcopy(self).requires_grad_(False)
 
     @torch.no_grad()
-    def move_towards(self, other: Self, rate: float | Tensor) -> None:
+    def move_towards(self, weights: Sequence[Tensor], rate: float | Tensor) -> None:
         """One step of Polyak averaging."""
         rates: Any = (rate,) * len(self.weights) if isinstance(rate, Tensor) else rate
-        torch._foreach_lerp_(tuple(self.weights), tuple(other.weights), rates)
+        torch._foreach_lerp_(tuple(self.weights), tuple(weights), rates)
 
 
 class MLP(Network):
@@ -69,16 +69,17 @@ class MLP(Network):
             self.layers.append((weight, bias))
         self.weights = list(self.parameters())
 
-    def forward(self, inputs: Tensor) -> Tensor:
+    def forward(self, inputs: Tensor, columns: Tensor | None = None) -> Tensor:
         """[batch, inputs] or [members, batch, inputs] → [members, batch, outputs].
 
         One-hot inputs may come as integers, [batch, 1]: the place of each one, or −1 for all zeros.
+        `columns`, [batch, ·], lists the only outputs to compute.
         """
         if inputs.is_floating_point():
-            return _through(self.layers, inputs.expand(self.members, -1, -1))
+            return _through(self.layers, inputs.expand(self.members, -1, -1), columns)
         (weight, bias), *rest = self.layers
         rows = weight.index_select(1, inputs[:, 0].clamp(min=0))
-        return _through(rest, _activated(torch.addcmul(bias, rows, (inputs >= 0).float())))
+        return _through(rest, _activated(torch.addcmul(bias, rows, (inputs >= 0).float())), columns)
 
     def first(self, inputs: Tensor) -> Tensor:
         """[batch, inputs] → [batch, outputs], by the first member alone. Its weights get no gradient."""
@@ -92,16 +93,10 @@ class MLP(Network):
             weights.mul_(factor)
 
     @torch.no_grad()
-    def rescale_inputs(self, factor: Tensor, shift: Tensor) -> None:
-        """Keeps its outputs as they were, now that each leading input `x` stands for `factor·x + shift`."""
-        weight, bias = self.layers[0]
-        rows, size = weight[:, : len(factor)], weight.norm()
-        bias.add_(shift[None] @ rows)
-        rows *= factor[:, None]
-        if len(self.layers) > 1:  # layer norm undoes this, and larger weights would learn more slowly
-            shrinking = (size / weight.norm()).clamp(max=1)
-            weight.mul_(shrinking)
-            bias.mul_(shrinking)
+    def shrink_inputs(self, count: int, amount: Tensor) -> None:
+        """Takes `amount` off the root mean square of the weights of each of the first `count` inputs."""
+        rows = self.layers[0][0][:, :count]
+        rows.mul_((1 - amount * (rows.square().mean(dim=2, keepdim=True) + _EPSILON**2).rsqrt()).relu())
 
     def without_torch(self) -> Callable[[np.ndarray], np.ndarray]:
         """The first member's `forward`, if it is frozen. On few inputs it is several times as fast."""
@@ -134,8 +129,8 @@ class MaskedMLP(MLP):
         super().__init__(sizes, members, generator, config)
         self.register_buffer("seen", torch.ones(sizes[0]))
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        return super().forward(inputs * self.seen if inputs.is_floating_point() else inputs)
+    def forward(self, inputs: Tensor, columns: Tensor | None = None) -> Tensor:
+        return super().forward(inputs * self.seen if inputs.is_floating_point() else inputs, columns)
 
     @torch.no_grad()
     def ignore(self, ignored: Tensor) -> None:
@@ -144,22 +139,22 @@ class MaskedMLP(MLP):
         self.layers[0][0].mul_(self.seen[:, None])
 
 
-def rescale_inputs(parts: Iterable[object], factor: Tensor, shift: Tensor) -> None:
-    """Calls `rescale_inputs` of every MLP among `parts`, or inside one of them."""
-    for module in nn.ModuleList(each for each in parts if isinstance(each, nn.Module)).modules():
-        if isinstance(module, MLP):
-            module.rescale_inputs(factor, shift)
-
-
 def _activated(hidden: Tensor) -> Tensor:
     return torch.layer_norm(hidden, hidden.shape[-1:], eps=_EPSILON).relu()
 
 
-def _through(layers: Sequence[tuple[Tensor, Tensor]], hidden: Tensor) -> Tensor:
+def _through(
+    layers: Sequence[tuple[Tensor, Tensor]], hidden: Tensor, columns: Tensor | None = None
+) -> Tensor:
     for weight, bias in layers[:-1]:
         hidden = _activated(torch.baddbmm(bias, hidden, weight))
     weight, bias = layers[-1]
-    return torch.baddbmm(bias, hidden, weight)
+    if columns is None:
+        return torch.baddbmm(bias, hidden, weight)
+    weight, bias = (
+        each.mT.index_select(1, columns.flatten()).unflatten(1, columns.shape) for each in (weight, bias)
+    )
+    return (hidden[:, :, None] * weight).sum(dim=3) + bias[..., 0]
 
 
 def _forward(hidden: list[_Layer], last: _Layer, inputs: np.ndarray) -> np.ndarray:
@@ -186,7 +181,7 @@ class Average(nn.Module, Generic[_N]):
         device = network.weights[0].device if network.weights else None
         self.register_buffer("updates", torch.zeros((), device=device))
 
-    def update(self, network: _N) -> None:
+    def update(self, weights: Sequence[Tensor]) -> None:
         # A short run gets a short window, or its average would lag far behind.
         window = (self.updates.add_(1) * self._share + 1).clamp(max=self._longest)
-        self.network.move_towards(network, window.reciprocal())
+        self.network.move_towards(weights, window.reciprocal())

@@ -34,13 +34,6 @@ class Recurrence(Network):
         output, after = self.lstm(torch.cat([observation, previous], dim=2), before)
         return torch.cat([output, observation], dim=2), torch.cat(after, dim=2)[0]
 
-    @torch.no_grad()
-    def rescale_inputs(self, factor: Tensor, shift: Tensor) -> None:
-        """As an MLP's."""
-        matrix, _, bias = self.weights
-        bias.add_(matrix[:, : len(factor)] @ shift)
-        matrix[:, : len(factor)] *= factor
-
 
 def as_previous(action: Tensor, actions: int) -> Tensor:
     """[..., actions + 1]: a one-hot or continuous action, and a 1. At an episode's start it is zeros."""

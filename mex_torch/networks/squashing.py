@@ -31,8 +31,10 @@ class Squashing:
     def smoothed(self, action: Tensor, noise: Tensor) -> Tensor:
         return (action + noise).clamp(-1, 1)
 
-    def explored(self, action: Tensor, amount: float, normal: Tensor, forbidden: Tensor | None) -> Tensor:
-        return self.smoothed(action, amount * normal)
+    def explored(
+        self, action: Tensor, amount: float, normal: Tensor, radius: Tensor, forbidden: Tensor | None
+    ) -> Tensor:
+        return self.smoothed(action, amount * radius * normal)
 
     def squared_distance(self, first: Tensor, second: Tensor) -> Tensor:
         return (first - second).square().mean(dim=-1)
@@ -115,7 +117,9 @@ class FactoredSquashing(Squashing):
     def smoothed(self, action: Tensor, noise: Tensor) -> Tensor:
         return super().smoothed(action, self._is_continuous * noise)
 
-    def explored(self, action: Tensor, amount: float, normal: Tensor, forbidden: Tensor | None) -> Tensor:
+    def explored(
+        self, action: Tensor, amount: float, normal: Tensor, radius: Tensor, forbidden: Tensor | None
+    ) -> Tensor:
         """A choice whose own draw is low goes to the highest draw. At most one does so, on average."""
         chance = min(amount, 0.5, 1 / len(self._is_padding))
         low = NormalDist().inv_cdf(chance) if chance else -math.inf
@@ -123,7 +127,8 @@ class FactoredSquashing(Squashing):
         chosen = self._grouped(action).clamp(min=0)
         changes = (chosen * draws).sum(dim=-1, keepdim=True) < low
         return self._joined(
-            self.smoothed(action, amount * normal), torch.where(changes, self._one_hot(draws), chosen)
+            self.smoothed(action, amount * radius * normal),
+            torch.where(changes, self._one_hot(draws), chosen),
         )
 
     def squared_distance(self, first: Tensor, second: Tensor) -> Tensor:

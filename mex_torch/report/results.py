@@ -4,19 +4,20 @@ import hashlib
 import math
 import os
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from mex_torch import migrate
 from mex_torch.agents import naming
 from mex_torch.envs.identity import ARGUMENT, CLASSES, TIME_LIMIT, Identity
 from mex_torch.errors import MexError, unknown_name
-from mex_torch.run import migrate
 from mex_torch.run.figure_log import EVALUATION
 from mex_torch.run.folder import RunFolder
 from mex_torch.settings import BASELINES, PYTHON_OBJECT, Settings
+from mex_torch.settings.retired import RETIRED
 from mex_torch.settings.text import as_text, printable, sort_key
 
 SUCCESS = "is_success"
@@ -36,6 +37,7 @@ class Result(NamedTuple):
     folder: Path
     task: str
     settings: Settings
+    retired: dict[str, Any]  # the settings of its release that are now retired
     steps: int  # fewer than its settings say, if its goal or a callback stopped it
     solved: bool
     seconds: float
@@ -80,7 +82,7 @@ def collect(root: Path) -> tuple[Tasks, dict[Path, str]]:
     tasks: Tasks = {}
     for task, results in sorted(by_task.items(), key=lambda item: sort_key(item[0])):
         methods: dict[str, dict[int, Result]] = defaultdict(dict)
-        names, namesakes = [name_of(result.settings) for result in results], defaultdict(list)
+        names, namesakes = [*map(name_of, results)], defaultdict(list)
         for name, result in zip(names, results, strict=True):
             namesakes[name].append(result)
         split = {name for name, runs in namesakes.items() if _lengths_differ(runs)}
@@ -157,16 +159,24 @@ def _run_folders(root: Path) -> list[Path]:
     return sorted(found)
 
 
-def _naming(by_task: Iterable[list[Result]]) -> Callable[[Settings], str]:
+def _naming(by_task: Collection[list[Result]]) -> Callable[[Result], str]:
     """A setting is named if it tells methods apart on any task. So a method has one name on all of them."""
     ours = [[each.settings for each in runs if each.settings.agent not in BASELINES] for runs in by_task]
     shown = [name for name in naming.METHOD if any(_varies(each, name) for each in ours)]
     is_one_axis = len(shown) == len({settings.agent for each in ours for settings in each}) == 1
 
-    def name_of(settings: Settings) -> str:
+    retired = [
+        name
+        for name in sorted(RETIRED)
+        if any(len({repr(run.retired[name]) for run in runs if name in run.retired}) > 1 for runs in by_task)
+    ]
+
+    def name_of(run: Result) -> str:
+        settings, name = run.settings, naming.method_name(run.settings, shown)
         if is_one_axis and settings.agent not in BASELINES:  # then its default is one value among the rest
-            return printable(f"{settings.agent} {shown[0]}={as_text(getattr(settings, shown[0]))}")
-        return naming.method_name(settings, shown)
+            name = f"{settings.agent} {shown[0]}={as_text(getattr(settings, shown[0]))}"
+        marks = [f"{each}={as_text(run.retired[each])}" for each in retired if each in run.retired]
+        return printable(" ".join([name, *marks]))
 
     return name_of
 
@@ -207,6 +217,7 @@ def _read(path: Path) -> Result:
         folder=path,
         task=_task(settings, summary),
         settings=settings,
+        retired=folder.read_retired_settings(),
         steps=steps,
         solved=summary["solved"] is True,
         seconds=seconds,

@@ -10,9 +10,9 @@ from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import TypeVar
 
-from mex_torch import storage
+from mex_torch import migrate, storage
 from mex_torch.errors import MexError
-from mex_torch.run import migrate, pieces
+from mex_torch.run import pieces
 from mex_torch.storage import State
 
 FILE = "checkpoint.pt"

@@ -11,11 +11,10 @@ from typing import Any, NamedTuple, TypeVar
 
 from filelock import FileLock, Timeout
 
-from mex_torch import storage
+from mex_torch import migrate, storage
 from mex_torch.agents import naming
 from mex_torch.errors import MexError
 from mex_torch.measure.regret import Measurement
-from mex_torch.run import migrate
 from mex_torch.run.checkpoints import Checkpoints
 from mex_torch.run.episode_log import EpisodeLog
 from mex_torch.run.event_log import EventLog
@@ -23,6 +22,7 @@ from mex_torch.run.figure_log import FigureLog
 from mex_torch.run.summary import SUMMARY_KEYS, Summary
 from mex_torch.settings import Settings, check_same_run, resolve
 from mex_torch.settings.parsing import read_toml
+from mex_torch.settings.retired import RETIRED, without_retired
 from mex_torch.settings.text import file_name
 from mex_torch.storage import State
 
@@ -136,7 +136,10 @@ class RunFolder:
             raise MexError(
                 f"{self._config} does not set {lacking[0]}, as a run's does. Restore it from a copy."
             )
-        return resolve(values)
+        return resolve(without_retired(values))
+
+    def read_retired_settings(self) -> dict[str, Any]:
+        return {name: value for name, value in read_toml(self._config).items() if name in RETIRED}
 
     def settings_to_resume(self, given: dict[str, Any]) -> Settings:
         stored = self.read_settings()

@@ -139,7 +139,7 @@ class Loop:
         self.episodes, self.longest_episode = self.episodes + 1, max(self.longest_episode, length)
         if not transition.terminated:
             self._check_truncation(length)
-            if learner.hypothesis.bootstraps:  # so its prediction was of more than the episode
+            if learner.runs_past_time_limits:  # so its prediction was of more than the episode
                 rest = start_values(
                     learner, transition.next_observation, transition.next_forbidden, length, index
                 )
@@ -148,7 +148,7 @@ class Loop:
 
     def _check_truncation(self, length: int) -> None:
         settings = self.agent.settings
-        if settings.discount == 1 and self.agent.learner.hypothesis.bootstraps:
+        if settings.discount == 1 and self.agent.learner.runs_past_time_limits:
             warnings.warn(
                 "Values run on past a time limit, so at discount 1 they may never settle. "
                 "Lower --discount, or have the env terminate.",

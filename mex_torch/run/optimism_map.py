@@ -45,7 +45,7 @@ def optimism_map(agent: Agent) -> np.ndarray | None:
     replay, size = experience.replay, agent.spaces.observations.dtype.itemsize
     if not experience.leverage.cells:
         return None
-    slots = experience.fair_sample(max(64, min(_MOST_STATES, _MOST_BYTES // size)))
+    slots = experience.replay.fair_sample(max(64, min(_MOST_STATES, _MOST_BYTES // size)))
     rows, first, visits = np.unique(replay.state[slots], return_index=True, return_counts=True)
     records = replay.observations.take(rows)
     is_factored = isinstance(space, FactoredActions)

@@ -322,7 +322,7 @@ class Runner:
         self._saved_rows = Rows(self.loop.episodes, state["evaluations"], state["figures"])
         self._evaluator.guarded_until = state["policy_guarded_until"]
         self._event_sizes = dict(state["event_sizes"])
-        self._unwritten_events = copy.deepcopy(state.get("unwritten_events", {}))
+        self._unwritten_events = copy.deepcopy(state["unwritten_events"])
         self._unlogged_rewards = list(state["unlogged_rewards"])
         if state["evaluation"] and all(
             getattr(stored, name) == getattr(settings, name) for name in EVALUATION

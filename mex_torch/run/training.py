@@ -14,7 +14,7 @@ import gymnasium
 from gymnasium.vector import VectorEnv
 from threadpoolctl import threadpool_limits
 
-from mex_torch import process
+from mex_torch import migrate, process
 from mex_torch.agents.agent import Agent, spaces_of, with_compiling_settled
 from mex_torch.agents.own_encoder import encoder_setting
 from mex_torch.agents.policy import Policy
@@ -37,6 +37,7 @@ from mex_torch.run.runner import Runner
 from mex_torch.run.starting import open_data, settings_from_init, start
 from mex_torch.settings import PYTHON_OBJECT, Settings, resolve
 from mex_torch.settings.parsing import read_toml
+from mex_torch.settings.retired import refuse_retired
 from mex_torch.settings.seeds import split_seed
 
 AnyPath = str | PathLike[str]
@@ -75,7 +76,7 @@ def train(
     """
     _check_call(agent, settings)
     callbacks = callback_list(callbacks)
-    from_config = read_toml(Path(config)) if config is not None else {}
+    from_config = migrate.config(read_toml(Path(config))) if config is not None else {}
     if agent is not None:
         settings["agent"] = agent
     if isinstance(env, str):
@@ -114,6 +115,7 @@ def train(
 def _check_call(agent: Any, settings: Collection[str]) -> None:
     if isinstance(agent, gymnasium.Env | VectorEnv) or callable(agent):
         raise MexError('The agent comes before the env: train("mex-mf", env), or train(env=env).')
+    refuse_retired(settings)
     known = {*Settings.model_fields, *inspect.signature(train).parameters} - {"settings"}
     for name in settings:
         if name not in known:

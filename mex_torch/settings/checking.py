@@ -8,6 +8,7 @@ from pydantic import ValidationError
 from mex_torch.errors import MexError, unknown_name
 from mex_torch.settings.fields import RUNNING, Settings
 from mex_torch.settings.parsing import is_too_deep
+from mex_torch.settings.retired import refuse_retired
 
 _LONGEST_QUOTE = 200
 
@@ -18,6 +19,7 @@ _FREE_ON_RESUME = frozenset({"steps", "replay_size", *RUNNING})
 
 def resolve(values: dict[str, Any]) -> Settings:
     """Check `values` and fill in the defaults."""
+    refuse_retired(values)
     for name in values:
         if name not in Settings.model_fields:
             raise unknown_name("setting", name, Settings.model_fields)

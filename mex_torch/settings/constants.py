@@ -34,9 +34,12 @@ class DataConfig(Section):
 
     warm_up_steps: PositiveCount = _is(200, "steps of random actions before the first update")
     burst_steps: PositiveCount = _is(16, "the most steps whose updates are made together, which is faster")
-    full_rate_steps: Natural = _is(10_000, "steps after which mf halves its updates a step, if that is auto")
+    update_rate: Positive = _is(
+        1.0, "mf's updates a step at first, if that is auto. It grows with the action's dimensions"
+    )
+    full_rate_steps: Natural = _is(50_000, "steps after which mf halves its updates a step, if that is auto")
     plain_every: Natural = _is(
-        2, "after the first positive reward, one episode in this many is played without optimism"
+        2, "once any step is guided, one episode in this many is played without optimism"
     )
     optimism_patience: PositiveCount = _is(
         10, "episodes that try nothing new, after which fewer episodes are optimistic"
@@ -58,28 +61,15 @@ class DataConfig(Section):
     rare_candidates: PositiveCount = _is(8, "a rare transition is the least visited of this many draws")
     fewest_windows: PositiveCount = _is(4, "the fewest sequences in a batch, for agents with memory")
     remembered_starts: PositiveCount = _is(16, "first states that the literal value term averages over")
-    feature_outlier: Positive = _is(
-        10.0, "a feature is an outlier this many typical distances from its median"
+    scale_share: Share = _is(0.25, "the share of the data, from the latest, that the units follow")
+    scale_steps: PositiveCount = _is(10_000, "the most transitions that they follow")
+    action_radius: Positive = _is(2.5, "the radius of the actions' range, in deviations of recent actions")
+    knee: Positive = _is(3.0, "spreads of returns from their centre, past which Q's output is logarithmic")
+    lone_reward_lead: Positive = _is(
+        2.0, "horizons of the other rewards' range, by which a reward that has not recurred may exceed them"
     )
-    feature_limit: Positive = _is(8.0, "scaled features are squashed to within this many deviations")
-    feature_spread: Positive = _is(1.2, "a feature's deviation is at least its typical distance over this")
-    feature_slack: Weight = _is(
-        0.75, "a feature is rescaled once its mean or deviation moves by this many deviations"
-    )
-    reward_outlier: Positive = _is(
-        30.0, "in the value unit, a reward counts as at most this many typical ones"
-    )
-    recurring_gains: PositiveCount = _is(
-        10, "this many outlying positive rewards are part of the task, and set the value unit"
-    )
-    knee_share: Positive = _is(
-        0.3, "the knee, above which Q's output is logarithmic, as a share of a typical return"
-    )
-    knee_leap: Annotated[float, Field(ge=1)] = _is(
-        3.0, "Q is rescaled if the knee grows by more than this factor at once"
-    )
+    target_headroom: Weight = _is(0.5, "value units by which Q's targets may exceed the best return seen")
     value_headroom: Weight = _is(2.0, "value units by which a hypothesis may exceed the best return seen")
-    value_ceiling: Positive = _is(3.0, "Q's targets are capped at this multiple of the best return seen")
     exact_ridge: Positive = _is(0.008, "the ridge in leverage, where states are counted exactly")
     noise_leverage: Weight = _is(
         8.0, "the weight of leverage for noisy rewards. 8 gives a return's standard error"
@@ -123,28 +113,12 @@ class DataConfig(Section):
     guiding_horizons: Positive = _is(
         10.0, "horizons of guided steps, after which the need for optimism has halved"
     )
-    effort_relief: Share = _is(
-        0.9, "the share of an action cost that is ignored just after the first positive reward"
-    )
-    practice_horizons: Positive = _is(300.0, "horizons of guided steps, over which effort_relief falls to 0")
-    costly_noise: Weight = _is(
-        0.1, "targets leave out action noise if a horizon of it could cost over this many value units"
-    )
     scarce_horizons: Weight = _is(30.0, "rewards count as scarce until this many horizons of guided steps")
-    blind_horizons: Weight = _is(
-        10.0, "networks see no uncontrollable feature until this many horizons of guided steps"
-    )
     search_update_rate: Weight = _is(
         2.0, "mf's updates a step while rewards are scarce. It is 1 where states recur"
     )
-    lucky_share: Annotated[float, Field(ge=0, le=0.25)] = _is(
-        0.125, "while rewards are scarce: the share of a batch from the steps that led to one"
-    )
-    lucky_steps: Natural = _is(
-        10_000, "steps for which a scarce reward is over-sampled, so that a faulty one is forgotten"
-    )
     annealing_steps: PositiveCount = _is(
-        10_000, "a network's learning rate is divided by the root of 1 + guided steps / this"
+        20_000, "a network's learning rate is divided by the root of 1 + steps / this"
     )
     granger_deviations: Weight = _is(
         5.0, "deviations beyond chance, by which actions must predict a controllable feature"
@@ -187,13 +161,23 @@ class QConfig(Section):
         4.0, "multiplies that weight for continuous actions, divided by their dimensions"
     )
     authors_weight: Weight = _is(0.005, "the weight of the authors' value term")
-    return_steps: PositiveCount = _is(3, "the most real rewards in a multi-step return")
-    trace_gap: Weight = _is(
-        0.0, "with dense rewards, a return runs on past a discrete action this close to Q's best output"
+    return_steps: PositiveCount = _is(4, "the most real rewards in a multi-step return")
+    trace_distance: Weight = _is(
+        1.0, "a return is cut at a continuous action this many radii from the actor's"
     )
-    trace_distance: Weight = _is(1.0, "a return is cut at a continuous action this far from the actor's")
-    endless_trace_share: Weight = _is(1.0, "multiplies trace_distance until an episode has terminated")
-    target_rate: Share = _is(0.02, "the Polyak rate of Q's target network")
+    trace_shortfall: Weight = _is(
+        0.3, "a return is cut at a discrete action whose output is this far below the best"
+    )
+    input_shrinkage: Weight = _is(
+        4.0, "how hard Q's first layer is drawn to ignore each feature, where its errors are large"
+    )
+    twin_pessimism: Share = _is(
+        0.5, "how far a target goes from the mean of the twin critics towards the smaller"
+    )
+    self_imitation: Weight = _is(
+        6.0, "the pull of an actor towards a replayed action that Q prefers to its own"
+    )
+    target_rate: Share = _is(0.015, "the Polyak rate of Q's target network")
     optimism_target_rate: Share = _is(
         0.1, "the Polyak rate of D's target network, which must spread a discovery quickly"
     )
@@ -207,18 +191,21 @@ class QConfig(Section):
     imitation_weight: Weight = _is(
         10.0, "the weight of an actor's squared distance from a demonstrated action"
     )
+    imitation_margin: Weight = _is(0.2, "the lead in output that a demonstrated discrete action is given")
     anchor_weight: Weight = _is(10.0, "with --init: the weight of the pull towards the old policy")
     anchor_steps: PositiveCount = _is(
         5_000, "with --init: steps after which that pull has fallen to a quarter"
     )
     anchor_reach: Positive = _is(
-        0.6, "with --init: the pull ends where a value has changed by this many knees"
+        0.25, "with --init: the pull ends where a value has changed by this many knees"
     )
     optimism_width: PositiveCount = _is(64, "the widest that D's layers are")
     action_noise: Weight = _is(
-        0.15, "the deviation of noise on continuous actions, which shows critics their slope"
+        0.12, "the deviation of noise on continuous actions, in radii of their recent range"
     )
-    endless_noise_gain: Positive = _is(1.0, "multiplies action_noise until an episode has terminated")
+    advantage_power: Weight = _is(
+        0.25, "each discrete action's own output is scaled by 2/actions to this power"
+    )
     gap_widening: Decay = _is(
         0.7, "the rate of advantage learning (Baird 1995), which widens gaps between actions"
     )
@@ -230,8 +217,6 @@ class QConfig(Section):
     )
     actor_rate: Positive = _is(1.0, "the actors' learning rate, as a share of the critics'")
     actor_delay: PositiveCount = _is(2, "updates of the critics for each update of the actors")
-    target_noise: Weight = _is(0.2, "the deviation of noise on the target's action, as in TD3")
-    target_noise_limit: Weight = _is(0.5, "where that noise is clipped")
     saturation_penalty: Weight = _is(
         5e-4, "the weight of a penalty that keeps the actor's tanh from saturating"
     )

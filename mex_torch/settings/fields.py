@@ -151,7 +151,7 @@ class _Learning(Section):
     hidden: tuple[PositiveCount, ...] = Field(
         (64, 64),
         min_length=1,
-        description="widths of the hidden layers. Several continuous actions take 128 128",
+        description="widths of the hidden layers. They double with several continuous actions",
     )
     encoder: Annotated[str, AfterValidator(_check_encoder)] = Field(
         "",
@@ -162,8 +162,9 @@ class _Learning(Section):
     )
     updates_per_step: Annotated[float, Field(gt=0)] | Literal["auto"] = Field(
         "auto",
-        description="gradient updates for each environment step. auto is 1. For mf it is up to 2 while "
-        "rewards are scarce, and 0.5 once data abound. Agents with memory make 0.25",
+        description="gradient updates for each environment step. auto is 1. For mf it grows with a "
+        "continuous action's dimensions and while rewards are scarce, and halves once data abound. "
+        "Agents with memory make 0.25",
     )
     planning_steps: PositiveCount | Literal["auto"] = Field(
         "auto",

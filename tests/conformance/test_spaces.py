@@ -152,7 +152,8 @@ def test_images_go_through_a_cnn_and_are_stored_once_as_bytes(train, needs_finit
     env = gymnasium.wrappers.TimeLimit(Cue(space, show, endless=True), 100)
     folder = train(env, steps=200, hidden=[4], eval_episodes=0).run_dir
     frames = 200 * 60 * 60 * 3
-    stored = sum(path.stat().st_size for path in [folder / "checkpoint.pt", *folder.glob("replay/*")])
+    pieces = {*folder.glob("replay/*")} - {*folder.glob("replay/checkpoint-*")}  # less the spare
+    stored = sum(path.stat().st_size for path in [folder / "checkpoint.pt", *pieces])
     assert frames < stored < 1.9 * frames
     assert (folder / "policy.pt").stat().st_size < 0.1 * frames
     weights = torch.load(folder / "policy.pt")["state"]["encoder"]["weights"].values()

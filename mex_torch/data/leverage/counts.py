@@ -11,7 +11,7 @@ from mex_torch.data.leverage.cells import Balls, ExactCells
 from mex_torch.data.leverage.embedding import Embedding
 from mex_torch.data.observation_scale import ObservationScale
 from mex_torch.data.replay import Replay
-from mex_torch.data.value_scale import ValueScale
+from mex_torch.data.scales import Scales
 from mex_torch.envs.observations import Observations
 from mex_torch.settings.constants import DataConfig
 from mex_torch.storage import State
@@ -82,9 +82,9 @@ class Leverage:
         """ρ: the resolution, or more while the rewards give little guidance."""
         return max(self.resolution, self._guidance.need)
 
-    def of_all_actions(self, slots: np.ndarray) -> np.ndarray:
-        """[batch, bins]: u at the states in `slots`."""
-        return self._in_cells(self._cell[slots], self._counts.take(self._cell[slots], axis=0))
+    def at(self, slots: np.ndarray, bins: np.ndarray | None = None) -> np.ndarray:
+        """[batch, bins]: u at the states in `slots`, for all bins or for those that each row lists."""
+        return self._in_cells(self._cell[slots], self._counts.take(self._cell[slots], axis=0), bins)
 
     def of_observations(self, records: np.ndarray) -> np.ndarray:
         """[batch, bins]: u at any observations, each taken to begin an episode. Nothing is counted."""
@@ -96,12 +96,16 @@ class Leverage:
         counts = np.pad(self._counts, ((0, 1), (0, 0)))[cells]
         return self._in_cells(np.where(cells < 0, len(self._noise), cells), counts)
 
-    def _in_cells(self, cells: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    def _in_cells(self, cells: np.ndarray, counts: np.ndarray, bins: np.ndarray | None = None) -> np.ndarray:
+        def listed(by_bin: np.ndarray) -> np.ndarray:
+            return by_bin if bins is None else np.take_along_axis(by_bin, bins, axis=1)
+
         config, visits = self._config, np.maximum(counts @ np.ones((counts.shape[1], 1), np.float32), 1)
+        counts = listed(counts)
         if self.is_exact:
             leverage = 1 / (config.exact_ridge + counts)
             if self._noise.size:
-                leverage += self._noise.take(cells, axis=0, mode="clip") * np.sqrt(counts) / visits
+                leverage += listed(self._noise.take(cells, axis=0, mode="clip")) * np.sqrt(counts) / visits
             return leverage
         return np.repeat(self.strength * config.pooled_leverage / visits, counts.shape[1], axis=1)
 
@@ -170,13 +174,13 @@ class Leverage:
         if (affordable := max(1, size // config.cell_visits)) < len(finest):
             self._cells = Balls.covering(points, affordable)
 
-    def measure_noise(self, values: ValueScale) -> None:
+    def measure_noise(self, scales: Scales) -> None:
         """Measures how rewards vary for the same state and action, which only exact cells can show."""
         size, config = len(self._replay), self._config
         self._noise = np.zeros((0, 0), np.float32)
         if not self.is_exact:
             return
-        rewards = values.centred(self._replay.reward[:size], self._replay.terminated[:size]) / values.unit
+        rewards, horizon = scales.outcomes(np.arange(size))[0], scales.extremes.horizon
         limit = 2 * config.value_headroom  # or one outlier would be all the variance
         pairs, first, pair, visits = np.unique(
             self._cell[:size] * self._counts.shape[1] + self._bin[:size],
@@ -197,8 +201,8 @@ class Leverage:
         presumed = 2 * squares.sum() / (visits[varies] - 1).sum() * (varies | (visits == 1))
         presumed += np.square((means + rewards[first]).clip(-limit, limit))
         own = np.sqrt(squares / visits + presumed / (visits + 1))
-        noise = np.full((self.cells + 1, self._counts.shape[1]), pooled * math.sqrt(values.horizon))
-        noise.flat[pairs] += config.own_noise * values.horizon * own
+        noise = np.full((self.cells + 1, self._counts.shape[1]), pooled * math.sqrt(horizon))
+        noise.flat[pairs] += config.own_noise * horizon * own
         self._noise = (config.noise_leverage * noise).astype(np.float32)
 
     def _assign(self, slots: np.ndarray) -> np.ndarray:

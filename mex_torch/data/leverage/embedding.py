@@ -35,7 +35,6 @@ class Embedding:
     def redraw(self, scale: ObservationScale, tested: np.ndarray, rng: np.random.Generator) -> None:
         """The transitions in the slots `tested` show which features to ignore."""
         self._scale, self.ignored[:], self.lags = copy.deepcopy(scale), False, 0
-        self._scale.features.hide(self.ignored)  # none, so that all are tested
         self._ignore_uncontrollable(tested)
         self._draw_projection(rng)
 

@@ -64,17 +64,18 @@ class EpisodicLeverage:
         is_first[order[1:]] = np.diff(keys[:, order]).any(axis=0)
         return is_first & (replay.next_state[slots] != replay.state[slots])
 
-    def of_all_actions(self, slots: np.ndarray) -> np.ndarray:
+    def at(self, slots: np.ndarray, bins: np.ndarray | None = None) -> np.ndarray:
         """[batch, actions]: u at the transitions in `slots`, which is 0 for the actions not taken."""
-        leverage = np.zeros((len(slots), self._replay.actions), np.float32)
+        is_taken = self._replay.action[slots, None] == (
+            np.arange(self._replay.actions) if bins is None else bins
+        )
         size = (
             _LEVERAGE_PER_BONUS
             * self._guidance.horizon
             * self._config.first_visit_bonus
             * self._guidance.need
         )
-        leverage[np.arange(len(slots)), self._replay.action[slots]] = size * self._is_first_visit[slots]
-        return leverage
+        return np.float32(size) * (is_taken & self._is_first_visit[slots, None])
 
     def repeat_penalties(self, stream: int = 0) -> np.ndarray:
         """[actions]: for having taken each at the stream's current observation, earlier in its episode."""

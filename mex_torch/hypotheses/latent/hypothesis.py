@@ -109,7 +109,7 @@ class LatentModel(Hypothesis):
             self._plans is None
             or self._updates % max(config.latent_plan_every, self._planner.depth // 4) == 0
         ):
-            self._plans = self._plan(int(batch.data_size), float(batch.unit), float(batch.bound))
+            self._plans = self._plan(int(batch.data_size), float(batch.units.value), float(batch.units.bound))
         self._updates += 1
         windows: Any = batch.windows
         return batch._replace(extras=self._trajectories(experience, Sequences(windows.slot, windows.scored)))
@@ -225,7 +225,7 @@ class LatentModel(Hypothesis):
         if not (self._playing and self._plans):
             return StartValues(0.0, 0.0)
         values = self._action_values(view).max().item(), self._plans.plain_value
-        return StartValues(*(value * self._plans.reward_size / view.unit for value in values))
+        return StartValues(*(value * self._plans.reward_size / float(view.units.value) for value in values))
 
     def predictions(self, step: int, layer: Layer, view: View, carried: Any) -> tuple[Predictions, Any]:
         controller = self._playing or Controller.blank(self._actions)

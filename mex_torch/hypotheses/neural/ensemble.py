@@ -66,7 +66,7 @@ class Ensemble(nn.Module):
             log_deviation=config.model_lowest_log_deviation
             + config.model_log_deviation_range * unbounded.sigmoid(),
             # Fine enough for a step's share of a value unit, and the sinh reaches a whole one.
-            reward=as_value(rewards[0], 1 / batch.horizon),
+            reward=as_value(rewards[0], 1 / batch.units.horizon),
             last_reward=as_value(ends[0], 1.0),
             end_logit=config.model_logit_gain * ends[1].contiguous(),
             forbidden_logit=None if batch.forbidden is None else self._forbidden_logit,

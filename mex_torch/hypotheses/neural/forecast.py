@@ -37,7 +37,7 @@ class Forecast(NamedTuple):
         """[members, batch, heads], of what really followed. Nothing is predicted past an episode's end."""
         batch = self.batch
         ended = (batch.discount == 0)[:, None]
-        deviation = reward_deviation(batch.horizon)
+        deviation = reward_deviation(batch.units.horizon)
         predicted, limit = torch.where(ended, self.last_reward, self.reward), 4 * batch.data_size
         # Past one value unit it is the relative error that counts, with the same limit as a Q-network's.
         size = (1 + predicted.detach().square()).sqrt()
@@ -66,7 +66,7 @@ class Forecast(NamedTuple):
             gap(each).square() / (1 + each[:, PLAIN].detach().square())
             for each in (self.reward, self.last_reward)
         )
-        outcome = rewards / reward_deviation(self.batch.horizon) ** 2
+        outcome = rewards / reward_deviation(self.batch.units.horizon) ** 2
         outcome = outcome + self.config.model_end_weight * gap(self.end_logit).square()
         return 0.5 * (state.sum(dim=-1).mean() + outcome.mean())
 
@@ -83,7 +83,7 @@ class Forecast(NamedTuple):
             # The likeliest action to be allowed always is, so that there is one.
             next_forbidden = logit > logit.amin(dim=1, keepdim=True).clamp(min=0)
         return self.batch._replace(
-            reward=reward.clamp(min=self.batch.worst).clamp(max=self.batch.bound),
+            reward=reward.clamp(min=self.batch.units.worst).clamp(max=self.batch.units.bound),
             next_observation=following.clamp(-limit, limit),
             discount=discount,
             next_forbidden=next_forbidden,
@@ -98,7 +98,7 @@ class Forecast(NamedTuple):
             return predicted + (real - predicted[:, PLAIN])[:, None]
 
         return batch._replace(
-            reward=shifted(batch.reward, reward).clamp(min=batch.worst).clamp(max=batch.bound),
+            reward=shifted(batch.reward, reward).clamp(min=batch.units.worst).clamp(max=batch.units.bound),
             next_observation=shifted(batch.next_observation, self.change.mean(dim=0) * self.typical_change),
             discount=shifted(batch.discount, discount).clamp(0, self.config.discount),
         )

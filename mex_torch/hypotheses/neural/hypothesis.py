@@ -25,7 +25,6 @@ from mex_torch.hypotheses.neural.ensemble import Ensemble
 from mex_torch.hypotheses.neural.forecast import Draws, Forecast
 from mex_torch.hypotheses.q_function import QFunction
 from mex_torch.networks import MLP
-from mex_torch.networks.mlp import rescale_inputs
 from mex_torch.networks.optimiser import Adam
 from mex_torch.objective import Terms
 from mex_torch.rules.predictions import Layer, Predictions
@@ -64,7 +63,7 @@ class NeuralModel(Hypothesis):
         *(
             name
             for name in QFunction.own_settings
-            if name not in ("return_steps", "trace_gap", "trace_distance")
+            if name not in ("return_steps", "trace_distance", "trace_shortfall")
         ),
     )
 
@@ -169,22 +168,27 @@ class NeuralModel(Hypothesis):
             step = step._replace(next_observation=step.next_observation.detach())
         following = step.next_observation[:, OPTIMISTIC]
         if len(draws) == 1:
-            rest = self.planner.values(following, step.next_forbidden, step.knee)[OPTIMISTIC].clamp(
-                max=step.bound
+            rest = self.planner.values(following, step.next_forbidden, step.units)[OPTIMISTIC].clamp(
+                max=step.units.bound
             )
         else:
             rest = self._imagined_return(self._ask_greedy(following, step.next_forbidden, step), draws[1:])
-        return (step.reward[:, OPTIMISTIC] + step.discount[:, OPTIMISTIC] * rest).clamp(max=step.bound)
+        return (step.reward[:, OPTIMISTIC] + step.discount[:, OPTIMISTIC] * rest).clamp(max=step.units.bound)
 
     def _ask(self, observation: Tensor, action: Tensor, like: Batch) -> Forecast:
         forecast: Forecast = self.model(
-            like._replace(observation=observation, action=action, unencoded=None, is_imitated=None)
+            like._replace(
+                observation=observation,
+                action=action,
+                unencoded=None,
+                imitation=torch.zeros_like(like.imitation),
+            )
         )
         return forecast
 
     def _ask_greedy(self, observation: Tensor, forbidden: Tensor | None, like: Batch) -> Forecast:
         return self._ask(
-            observation, self.planner.greedy(observation, forbidden, like.knee)[OPTIMISTIC], like
+            observation, self.planner.greedy(observation, forbidden, like.units)[OPTIMISTIC], like
         )
 
     def upkeep(self, batch: Batch) -> None:
@@ -201,7 +205,7 @@ class NeuralModel(Hypothesis):
         config, observation = self._settings, self._rollout_state.clone()
         forbidden = None if batch.forbidden is None else self._rollout_forbidden.clone()
         with torch.no_grad():
-            greedy = _own_head(torch.stack(self.planner.greedy(observation, forbidden, batch.knee), dim=1))
+            greedy = _own_head(torch.stack(self.planner.greedy(observation, forbidden, batch.units), dim=1))
             is_random = noise.chances[0].view(-1, *[1] * (greedy.ndim - 1)) < config.model_random_actions
             action = torch.where(is_random, self.planner.uniform_actions(noise.actions, forbidden), greedy)
             step = self._ask(observation, action, batch._replace(forbidden=forbidden)).imagine(noise.model)
@@ -218,16 +222,10 @@ class NeuralModel(Hypothesis):
         by_head = step.reward, step.next_observation, step.discount
         plain, optimistic = (Outcome(*(each[:, head] for each in by_head)) for head in (PLAIN, OPTIMISTIC))
         step = step._replace(**plain._asdict(), optimistic=optimistic)
-        self.planner_optimiser.ascend(-self.planner.terms(step).mean_loss.sum(), step.annealing)
+        terms = self.planner.terms(step)
+        self.planner_optimiser.ascend(-terms.mean_loss.sum(), step.annealing)
+        self.planner.regularise(terms, step)
         self.planner.upkeep(step)
-
-    def shrink_values(self, factor: float) -> None:
-        self.planner.shrink_values(factor)
-
-    def rescale_inputs(self, factor: Tensor, shift: Tensor) -> None:
-        rescale_inputs([self.model, self.decoder], factor, shift)
-        self.model.typical_change[: len(factor)] /= factor.masked_fill(factor == 0, 1)
-        self.planner.rescale_inputs(factor, shift)
 
     def ignore_features(self, ignored: Tensor) -> None:
         self.planner.ignore_features(ignored)

@@ -37,7 +37,7 @@ _NEVER = -1e30  # finite, so that it still ranks above an action that a mask for
 
 def _units(batch: Batch) -> tuple[float, float]:
     """One value unit, and the reward's deviation."""
-    return float(batch.unit), reward_deviation(float(batch.horizon))
+    return float(batch.units.value), reward_deviation(float(batch.units.horizon))
 
 
 class TabularModel(Hypothesis):
@@ -99,10 +99,10 @@ class TabularModel(Hypothesis):
     @torch.no_grad()
     def calibrate(self, batch: Batch) -> None:
         """Plans in the model as it stands, going on from the last plan."""
-        config, horizon = self._settings, float(batch.horizon)
+        config, horizon = self._settings, float(batch.units.horizon)
         planner = Planner(
             config.table_temperature / horizon,
-            float(batch.bound),
+            float(batch.units.bound),
             config.table_sweeps,
             config.table_tolerance / horizon,
         )
@@ -119,8 +119,8 @@ class TabularModel(Hypothesis):
         q = action_values(mdp, values)
         value = start_value(q, values, self._planned("occupancy"), self._start)
         if self._settings.value_term == "leverage":
-            everywhere = (q.clamp(max=float(batch.bound)) * mdp.allowed).sum()
-            value = self._value_weight(*units) * (value / float(batch.horizon) + everywhere)
+            everywhere = (q.clamp(max=float(batch.units.bound)) * mdp.allowed).sum()
+            value = self._value_weight(*units) * (value / float(batch.units.horizon) + everywhere)
         loss = categorical.mean_loss(prediction, self.counts, *units)
         return Terms(value[None], loss[None], self.counts.size)
 
@@ -142,9 +142,9 @@ class TabularModel(Hypothesis):
         return weight * math.sqrt(counts.size / len(visits))
 
     def upkeep(self, batch: Batch) -> None:
-        bound, plain = float(batch.bound), self._planned("plain_values")
+        bound, plain = float(batch.units.bound), self._planned("plain_values")
         self.model.keep_in_bounds(bound)
-        mdp = categorical.plain_mdp(self.counts, float(batch.unit), self._settings.discount)
+        mdp = categorical.plain_mdp(self.counts, float(batch.units.value), self._settings.discount)
         plain.copy_(Planner(0.0, bound, 2, 0.0).values(mdp, plain))
 
     def act(self, view: View) -> Tensor:
@@ -175,9 +175,13 @@ class TabularModel(Hypothesis):
         """Each table gains a last entry of zero, for what has never been met."""
         counts, actions = self.counts, self._plan["q"].shape[1]
         if not step:
-            prediction = self.model(view.unit, reward_deviation(view.horizon), self.draw)
+            prediction = self.model(
+                float(view.units.value), reward_deviation(float(view.units.horizon)), self.draw
+            )
             tables = self._planned("q"), prediction.reward
-            q, reward = (np.pad(view.unit * table.numpy(), ((0, 1), (0, 0))) for table in tables)
+            q, reward = (
+                np.pad(float(view.units.value) * table.numpy(), ((0, 1), (0, 0))) for table in tables
+            )
             carried = q, reward, np.pad(prediction.log_probability.exp().numpy(), (0, 1)), np.array([UNMET])
         q, reward, chance, before = carried
         states = counts.find_all(view.record)

@@ -1,7 +1,4 @@
-"""Reading what earlier releases stored, as the current format. No other file knows of old layouts.
-
-Nothing on disk is changed. Format 1 grew as it was written, so some of its files lack its later parts.
-"""
+"""From format 1 to format 2. Format 1 grew as it was written, so some of its files lack its later parts."""
 
 import copy
 import math
@@ -21,14 +18,12 @@ from mex_torch.data.frame_table import FrameTable, has_stacks
 from mex_torch.envs.actions import actions_from_layout
 from mex_torch.envs.observations import Observations
 from mex_torch.hypotheses.continuous_q import action_gain
-from mex_torch.run import event_log
 from mex_torch.settings.constants import QConfig
 from mex_torch.storage import State
 
 # Format 1's defaults, which it did not record.
 _EVAL_MAX_STEPS, _CHANNELS, _WARM_UP_STEPS = 2_000, (16, 32), 200
 _FEATURE_RANGE, _FEATURE_LIMIT = 4.0, 1e4
-_CATCH_UP_STEPS = 10_000  # the fewest that a Q-function of today's kind gets before it is saved untested
 
 _RENAMED = {
     r"kernels\.(\d+)$": r"convolutions.\1.weight",
@@ -38,14 +33,6 @@ _RENAMED = {
     r"^(network\.)?bias$": r"\1lstm.bias_ih_l0",
 }
 _HEADER_BYTES, _CHECKSUM_BYTES = 12, 4  # an event is its length, a checksum, its bytes and another checksum
-
-
-def read(path: Path, kind: str) -> State:
-    version, state = storage.read(path, kind)
-    with storage.blaming(path, kind):
-        if version == 1:
-            return _checkpoint(state, path.parent) if kind == "checkpoint" else _policy(state)
-        return state
 
 
 def summary(stored: State, config: State) -> State:
@@ -82,8 +69,8 @@ def evaluations(folder: Path, summary: State) -> list[tuple[int, float, int]] | 
 def _evaluations(folder: Path, last_step: int) -> list[tuple[int, float, int]]:
     """From the event files. TensorBoard's own reader takes a hundred times as long."""
     returns = dict[int, float]()
-    for name in sorted(event_log.file_sizes(folder)):
-        data, start = (folder / name).read_bytes(), _HEADER_BYTES
+    for path in sorted(folder.glob("events.out.tfevents.*.mex-torch")):
+        data, start = path.read_bytes(), _HEADER_BYTES
         while start < len(data):
             size = int.from_bytes(data[start - _HEADER_BYTES : start - _CHECKSUM_BYTES], "little")
             if b"eval/return" in (record := data[start : start + size]):
@@ -96,7 +83,7 @@ def _evaluations(folder: Path, last_step: int) -> list[tuple[int, float, int]]:
     return [(step, mean, 0) for step, mean in sorted(returns.items()) if step <= last_step]
 
 
-def _policy(state: State) -> State:
+def policy(state: State) -> State:
     """Its best score says nothing of how it was measured, so a resumed run measures it again."""
     state = _networks(state)
     state["encoder"] |= {"channels": _CHANNELS, "is_own": False}
@@ -122,7 +109,7 @@ def _networks(state: Any) -> Any:
     return renamed
 
 
-def _checkpoint(state: State, folder: Path) -> State:
+def checkpoint(state: State, folder: Path) -> State:
     loop, old_agent = state["loop"], state["loop"]["agent"]
     actions, player = actions_from_layout(old_agent["spaces"][1]), loop.pop("player")
     played = [
@@ -157,9 +144,6 @@ def _checkpoint(state: State, folder: Path) -> State:
         "figures": 0,
         "waiting": [],
         "normalisers": [],
-        "policy_guarded_until": loop["steps"] + _CATCH_UP_STEPS
-        if _q_function_in(old_agent["hypothesis"])
-        else None,
     }
     return added | state
 
@@ -180,10 +164,9 @@ def _agent(old: State, episodes: int) -> State:
         memory = torch.tensor(history) if history else None
     optimiser = dict(old["rule"])
     constraint = zip(("log_multiplier", "excess", "updates"), optimiser.pop("constraint", ()), strict=False)
-    if q_function := _q_function_in(hypothesis):
+    if q_function := q_function_in(hypothesis):
         _keep_plain_heads(q_function, hypothesis.get("planner_optimiser", optimiser))
     return old | {
-        "held_scale": _scale(old["held_scale"]) if old.get("held_scale") else None,
         "observations": old["spaces"][0],
         "actions": old["spaces"][1],
         "perception": _networks(old["perception"]),
@@ -202,7 +185,7 @@ def _agent(old: State, episodes: int) -> State:
     }
 
 
-def _q_function_in(hypothesis: State) -> State | None:
+def q_function_in(hypothesis: State) -> State | None:
     part: State = hypothesis.get("q") or hypothesis.get("planner") or hypothesis
     return part if {"online", "target", "average"} <= part.keys() else None
 
@@ -305,23 +288,19 @@ def _experience(old: State, episodes_ended: int, observations: Observations) -> 
     }
     # The unit stays as the networks knew it, until the data show that it was an outlier's.
     rewards, unit = np.append(replay["reward"].numpy(), 0), values["largest_size"]
-    robust = values | {"offset": 0.0, "is_stale": False, "unit": unit, "typical_return": unit, "knee": unit}
+    robust = values | {"offset": 0.0, "unit": unit, "knee": unit}
     robust |= {"lowest": float(rewards.min()), "highest": float(rewards.max()), "was_truncated": True}
-    robust |= {"gain": 0.0, "inherited_gain": 0.0}
     robust["highest_ongoing"] = float(replay["reward"][~replay["terminated"]].numpy().max(initial=0))
     robust["largest_two"] = np.sort(np.append(abs(rewards), 0))[-2:].tolist()
     robust["shortest"] = int(step[terminated].min()) + 1 if terminated.any() else math.inf
     gains = numbers[rewards[slots] > 0]
     guided = float(np.diff(gains, prepend=-1).clip(max=values["longest"]).sum())
     guidance = {
-        "largest_effort": 0.0,
-        "effort_range": 0.0,
         "led_to_gains": guided,
         "latest": added - 1,
         "costs_guide": False,
         "costs_matter": True,
         "time_costs": False,
-        "lucky": [],
     }
     return old | {
         "replay": replay,

@@ -1,0 +1,41 @@
+"""The range of actions that the policy uses, which may be a tiny part of their bounds."""
+
+import numpy as np
+import torch
+
+from mex_torch.envs.actions import Actions, ContinuousActions, FactoredActions
+from mex_torch.storage import State
+
+_NARROWEST = 1e-6  # float32 tells little finer apart
+
+
+class ActionScale:
+    """A centre and a radius for each component of an encoded action. Discrete ones keep 0 and 1."""
+
+    def __init__(self, actions: Actions) -> None:
+        continuous = actions.continuous if isinstance(actions, FactoredActions) else actions
+        self._size = continuous.size if isinstance(continuous, ContinuousActions) else 0
+        self._now = np.array([[0.0], [1.0]]).repeat(actions.size if actions.dtype.shape else 0, axis=1)
+        self._goal = self._now.copy()
+
+    @property
+    def range(self) -> np.ndarray:
+        """[2, components]: the centre, and the radius."""
+        return self._now.astype(np.float32)
+
+    def measure(self, actions: np.ndarray, deviations: float) -> None:
+        if self._size:
+            actions = actions[:, : self._size].astype(np.float64)
+            median = np.median(actions, axis=0)
+            radius = (deviations * np.sqrt(np.square(actions - median).mean(axis=0))).clip(_NARROWEST, 1)
+            self._goal[:, : self._size] = median.clip(radius - 1, 1 - radius), radius
+
+    def glide(self, rate: float) -> None:
+        if self._size:
+            self._now += rate * (self._goal - self._now)
+
+    def state_dict(self) -> State:
+        return {"now": torch.tensor(self._now), "goal": torch.tensor(self._goal)}
+
+    def load_state_dict(self, state: State) -> None:
+        self._now[:], self._goal[:] = state["now"].numpy(), state["goal"].numpy()

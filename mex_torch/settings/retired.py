@@ -1,0 +1,30 @@
+"""Settings that earlier releases had."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from mex_torch.errors import MexError
+
+RETIRED = frozenset(
+    (
+        *("feature_outlier", "feature_limit", "feature_spread", "feature_slack", "blind_horizons"),
+        *("reward_outlier", "recurring_gains", "knee_share", "knee_leap", "value_ceiling"),
+        *("effort_relief", "practice_horizons", "lucky_share", "lucky_steps"),
+        *("costly_noise", "trace_gap", "endless_trace_share", "endless_noise_gain"),
+        *("target_noise", "target_noise_limit"),
+    )
+)
+
+
+def without_retired(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if name not in RETIRED}
+
+
+def refuse_retired(names: Iterable[str]) -> None:
+    """`names` are of settings, or of their flags."""
+    for name in names:
+        if name.lstrip("-").replace("-", "_") in RETIRED:
+            raise MexError(
+                f"The setting {name} has been retired, with its mechanism. Drop it. "
+                'CHANGELOG.md says what took its place, under "Retired settings".'
+            )
