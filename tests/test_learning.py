@@ -97,11 +97,11 @@ def test_actions_are_dithered_only_on_request(train, dither, share_of_worse):
 
 @pytest.mark.slow
 def test_irrelevant_features_do_not_stop_the_search(train):
-    task = {"wrappers": ["mex_torch.envs.wrappers:AddIrrelevantFeatures"], "steps": 6_000, "eval_every": 0}
+    task = {"wrappers": ["mex_torch.envs.wrappers:AddIrrelevantFeatures"], "steps": 10_000, "eval_every": 0}
 
     def arrivals(**settings):
         run = train("MountainCarContinuous-v0", **task, **settings)
         return sum(episode["return"] > 0 for episode in episodes(run.run_dir))
 
-    assert arrivals() > 1
+    assert arrivals() > 3
     assert arrivals(eta=math.inf, dither=0.1) == 0
