@@ -26,7 +26,7 @@ EXTRAS = {
     "popgym:": "popgym",
     "Lunar": "Box2D",
     "shimmy:": "shimmy",
-    "ale_py:": "ale_py",
+    "AtariPreprocessing": "cv2",
 }  # that the tests do not install
 
 CHECKS = {
