@@ -20,15 +20,17 @@ class ActionScale:
 
     @property
     def range(self) -> np.ndarray:
-        """[2, components]: the centre, and the radius."""
-        return self._now.astype(np.float32)
+        """[3, components]: the centre, the radius, and the radius before it is cut to the bounds."""
+        centre, spread = self._now
+        return np.array([centre, np.minimum(spread, 1 - abs(centre)), spread], np.float32)
 
     def measure(self, actions: np.ndarray, deviations: float) -> None:
         if self._size:
             actions = actions[:, : self._size].astype(np.float64)
             median = np.median(actions, axis=0)
-            radius = (deviations * np.sqrt(np.square(actions - median).mean(axis=0))).clip(_NARROWEST, 1)
-            self._goal[:, : self._size] = median.clip(radius - 1, 1 - radius), radius
+            spread = (deviations * np.sqrt(np.square(actions - median).mean(axis=0))).clip(min=_NARROWEST)
+            room = (1 - spread).clip(min=0)
+            self._goal[:, : self._size] = median.clip(-room, room), spread
 
     def glide(self, rate: float) -> None:
         if self._size:

@@ -59,8 +59,10 @@ class Units(NamedTuple):
     bound: Tensor  # no hypothesis may predict a larger value
     ceiling: Tensor  # the rewards so far could add up to no larger value
     worst: Tensor  # no reward so far is below it
+    caution: Tensor  # against overestimates: from 0, where episodes never terminate, to 1
     action_centre: Tensor  # [action size]: of the range that recent continuous actions cover
     action_radius: Tensor  # [action size]: 1 if that is all of their bounds
+    action_spread: Tensor  # [action size]: the radius that it would have without those bounds
 
 
 class Batch(NamedTuple):

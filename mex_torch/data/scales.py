@@ -33,6 +33,7 @@ class Scales:
         self.observations, self.actions = ObservationScale(observations), ActionScale(actions)
         self.extremes = ExtremeScale(settings.discount)
         self.rewards, self.returns = RewardRange(), ReturnScale()
+        self.hazard = 0.0  # the share of the replay's steps that terminated
         self.follows_returns = True  # otherwise the value unit is the largest return, and the centre is 0
         self.has_deadline = False
         self.has_inherited = False  # whether they began as another run's
@@ -89,6 +90,8 @@ class Scales:
                 (best - centre) / unit + config.value_headroom,
                 max(-1.0, (ceiling - centre) / unit),
                 min(-1.0, (lowest - constant - max(centre, (1 - config.discount) * centre)) / unit),
+                # An overestimate that all states share changes no choice, unless an ending's value is fixed.
+                min(1.0, self.hazard * extremes.horizon * config.hazard_caution),
             ]
         )
         return Units(*scalars, *self.actions.range)
@@ -126,6 +129,7 @@ class Scales:
         self._next_measurement = replay.added + 1 + window // _MEASUREMENTS
         if replay.added < config.warm_up_steps:
             self._next_measurement = min(self._next_measurement, config.warm_up_steps)
+        self.hazard = float(replay.terminated[: len(replay)].mean())
         self.has_deadline = shows_deadline(replay, replay.fair_sample(self._rows // 8))
         # What optimism costs must not set the units that optimism is measured in. What it finds may.
         latest = replay.slots(np.arange(min(len(replay), 2 * window))[::-1])
@@ -161,6 +165,7 @@ class Scales:
             "observations": self.observations.state_dict(),
             "actions": self.actions.state_dict(),
             **{name: asdict(getattr(self, name)) for name in ("extremes", "rewards", "returns")},
+            "hazard": self.hazard,
             "has_deadline": self.has_deadline,
             "has_inherited": self.has_inherited,
             "followed": self._followed,
@@ -172,7 +177,7 @@ class Scales:
         self._load_units(state)
         self.has_deadline, self.has_inherited = state["has_deadline"], state["has_inherited"]
         self._followed, self._next_measurement = state["followed"], state["next_measurement"]
-        self._largest_reward = state["largest_reward"]
+        self._largest_reward, self.hazard = state["largest_reward"], state["hazard"]
 
     def inherit(self, state: State) -> None:
         """From another run's `state_dict`."""

@@ -118,10 +118,10 @@ class ContinuousQ(QFunction):
             unsquashed = self.actor(following.flatten(end_dim=1))[0].unflatten(0, following.shape[:2])
             actions = self._action(unsquashed, forbidden, units)
             reward, discount, last = bellman.multi_step(batch, self._is_on_policy(batch, actions))
-            noise = config.action_noise * units.action_radius * batch.extras.target
+            noise = config.action_noise * units.action_spread * batch.extras.target
             action = self._squash.smoothed(bellman.at_step(actions, last), noise)
             twins = self.target(self._pairs(bellman.at_step(following, last), action, units))[..., 0]
-            next_output = twins.mean(dim=0).lerp(twins.amin(dim=0), config.twin_pessimism)
+            next_output = twins.mean(dim=0).lerp(twins.amin(dim=0), units.caution)
             next_value = bellman.as_value(next_output, units.knee)
             target = reward + discount * next_value.clamp(max=units.ceiling)
             q = bellman.as_value(outputs[0], units.knee)
@@ -135,7 +135,8 @@ class ContinuousQ(QFunction):
         if batch.later is None:
             return None
         taken, own = (each / batch.units.action_radius for each in (batch.later.action, actions[:, :-1]))
-        return self._squash.squared_distance(taken, own) <= self._settings.trace_distance**2
+        reach = self._settings.trace_distance * (1 + batch.units.caution)
+        return self._squash.squared_distance(taken, own) <= reach.square()
 
     def _optimism(self, batch: Batch, fit: Fit) -> Optimism:
         size, probes = len(batch.action), self.uniform_actions(batch.extras.probes, _halved(batch.forbidden))
@@ -246,7 +247,7 @@ class ContinuousQ(QFunction):
         plain, draws = self.actor(batch.observation)[0], batch.extras.probes
         action = self._action(plain, batch.forbidden, units)
         twins = self.online(self._pairs(batch.observation, action, units))
-        objective = penalised(twins, plain) + (plain * self._pull(batch, action, twins[0])).sum(dim=1).mean()
+        objective = penalised(twins, plain)
         objective = objective - self._squash.ranking_loss(plain[None], batch.forbidden, draws, plain_value)
         unsquashed = action_range.before_tanh(plain, units)
         if self.anchor and self.anchor_critics:
@@ -268,14 +269,6 @@ class ContinuousQ(QFunction):
         objective = objective - self._squash.ranking_loss(optimistic, forbidden, draws, optimistic_value)
         return objective + penalised(f * (1 + q.detach().square()).rsqrt(), optimistic)
 
-    @torch.no_grad()
-    def _pull(self, batch: Batch, action: Tensor, output: Tensor) -> Tensor:
-        """Towards each replayed action that Q prefers to the actor's, which may lie beyond a valley."""
-        units = batch.units
-        lead = (self.online.first(self._pairs(batch.observation, batch.action, units)) - output).relu()
-        way = ((batch.action - action) / units.action_radius).clamp(-1, 1)
-        return self._settings.self_imitation / self._actions * units.horizon * lead * way * way.abs()
-
     def act(self, view: View) -> Tensor:
         """The best of the actor's action and a few uniform ones, with a little noise.
 
@@ -290,7 +283,7 @@ class ContinuousQ(QFunction):
             best = (self._q(view.features, actions, units) + d).argmax(dim=0, keepdim=True)
             action = torch.where(view.is_plain, action, actions.index_select(0, best)[0])
         return self._squash.explored(
-            action, self._settings.action_noise, normal, units.action_radius, view.forbidden
+            action, self._settings.action_noise, normal, units.action_spread, view.forbidden
         )
 
     def greedy(self, observation: Tensor, forbidden: Tensor | None, units: Units) -> tuple[Tensor, Tensor]:

@@ -27,7 +27,7 @@ from mex_torch.objective import Terms
 from mex_torch.settings import Settings
 from mex_torch.settings.constants import QConfig
 
-_LARGEST_ERROR = 9.0  # in spreads of returns, squared. A rare outcome is not to pass for noise everywhere
+_LARGEST_ERROR = 3.0  # in spreads of returns. A rare outcome is not to pass for noise everywhere
 _MOST_SHRINKAGE = 0.2  # of Adam's step. Errors are large at first too, when weights must grow
 
 
@@ -105,9 +105,9 @@ class QFunction(Hypothesis):
         return Terms(optimism.value, mean_loss, batch.data_size, noise)
 
     def _noise(self, errors: Tensor) -> Tensor:
-        """On the recent transitions, which lead the batch. An old policy's errors say little."""
+        """Of the recent transitions, which lead the batch. The few large errors at a fall count little."""
         recent = errors[: int(len(errors) * self._settings.recent_share) or None]
-        return (self._settings.knee * recent).square().clamp(max=_LARGEST_ERROR).mean()
+        return (self._settings.knee * recent).abs().clamp(max=_LARGEST_ERROR).mean().square()
 
     @abstractmethod
     def _fit(self, batch: Batch) -> Fit: ...

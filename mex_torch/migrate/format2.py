@@ -97,17 +97,16 @@ def _experience(old: State, settings: Settings, components: int) -> State:
     scales = {
         "observations": _observation_scale(old["observation_scale"]),
         "actions": {"now": whole_bounds, "goal": whole_bounds},
-        "extremes": old["value_scale"] | {"discount": settings.discount},
+        "extremes": {name: old["value_scale"][name] for name in ("largest_size", "best", "longest")}
+        | {"discount": settings.discount},
         "rewards": rewards,
         "returns": returns,
+        "hazard": 0.0,
         "has_deadline": False,
         "has_inherited": old["has_inherited"],
         "followed": old["counted"],
         "next_measurement": 0,
         "largest_reward": 0.0,
-    }
-    scales["extremes"] = {
-        name: scales["extremes"][name] for name in ("discount", "largest_size", "best", "longest")
     }
     judged = {
         "constant": robust["offset"],

@@ -65,6 +65,7 @@ class DataConfig(Section):
     scale_steps: PositiveCount = _is(10_000, "the most transitions that they follow")
     action_radius: Positive = _is(2.5, "the radius of the actions' range, in deviations of recent actions")
     knee: Positive = _is(3.0, "spreads of returns from their centre, past which Q's output is logarithmic")
+    hazard_caution: Weight = _is(8.0, "caution against overestimates is this times the terminations a horizon")
     lone_reward_lead: Positive = _is(
         2.0, "horizons of the other rewards' range, by which a reward that has not recurred may exceed them"
     )
@@ -163,19 +164,13 @@ class QConfig(Section):
     authors_weight: Weight = _is(0.005, "the weight of the authors' value term")
     return_steps: PositiveCount = _is(4, "the most real rewards in a multi-step return")
     trace_distance: Weight = _is(
-        1.0, "a return is cut at a continuous action this many radii from the actor's"
+        0.5, "a return is cut at a continuous action this many radii from the actor's, times 1 + caution"
     )
     trace_shortfall: Weight = _is(
         0.3, "a return is cut at a discrete action whose output is this far below the best"
     )
     input_shrinkage: Weight = _is(
-        4.0, "how hard Q's first layer is drawn to ignore each feature, where its errors are large"
-    )
-    twin_pessimism: Share = _is(
-        0.5, "how far a target goes from the mean of the twin critics towards the smaller"
-    )
-    self_imitation: Weight = _is(
-        6.0, "the pull of an actor towards a replayed action that Q prefers to its own"
+        6.0, "how hard Q's first layer is drawn to ignore each feature, where its errors are large"
     )
     target_rate: Share = _is(0.015, "the Polyak rate of Q's target network")
     optimism_target_rate: Share = _is(
