@@ -33,10 +33,9 @@ def bandit_batch(actions, rewards, leverage, data_size=None, unit=1.0, horizon=1
         leverage=torch.tensor(leverage).expand(size, -1),
         slot=torch.arange(size),
         imitation=torch.zeros(size),
-        units=Units(unit * one, 0 * one, horizon * one, one, 3 * one, 1e6 * one, -one, None, None),
+        units=Units(unit * one, 0 * one, horizon * one, one, 3 * one, 1e6 * one, -one, one, *[None] * 3),
         data_size=(data_size or size) * one,
         pairs=one,
-        annealing=one,
         optimism_discount=one,
         start_observation=state[:1],
     )

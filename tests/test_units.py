@@ -92,10 +92,19 @@ def test_no_value_is_above_what_the_rewards_could_add_up_to(terminates, best):
 def test_the_range_of_actions_follows_each_dimension_within_its_bounds():
     noise = np.random.default_rng(0).uniform(-1, 1, (8_000, 3))
     actions = np.float32([0.4, 0, 1] + noise * [0.02, 1, 0.02]).clip(max=1)
-    centre, radius = fed(np.zeros(8_000), actions=actions).scales.actions.range
+    centre, radius, spread = fed(np.zeros(8_000), actions=actions).scales.actions.range
     # The deviations from the medians are 0.0115, 0.58 and 0.008.
     assert radius == pytest.approx([0.029, 1, 0.02], abs=0.006)
     assert centre == pytest.approx([0.4, 0, 1 - radius[2]], abs=0.004)
+    assert spread == pytest.approx([radius[0], 2.5 * 0.58, radius[2]], rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("length", "terminates", "caution"), [(50, True, 1), (1_600, True, 0.5), (50, False, 0)]
+)
+def test_caution_follows_the_terminations_in_a_horizon(length, terminates, caution):
+    units = fed(np.ones(6_500), (length,), terminates).scales.units
+    assert units.caution == pytest.approx(caution, abs=0.12)
 
 
 NOISE = np.random.default_rng(0)

@@ -8,7 +8,7 @@ from mex_torch.hypotheses.base import Spaces
 from mex_torch.settings import resolve
 
 _IMAGE_BATCH = 32  # convolutions are expensive
-_MOST_GROWTH = 2.5
+_MOST_GROWTH = 2.0
 
 
 def by_spaces(spaces: Spaces) -> dict[str, Any]:

@@ -83,7 +83,6 @@ class Batch(NamedTuple):
     units: Units
     data_size: Tensor  # []: transitions in the replay
     pairs: Tensor  # []: the states and actions that leverage tells apart
-    annealing: Tensor  # []: the share of the learning rate to use
     optimism_discount: Tensor  # []: multiplies D's discount
     # Whether the rest are there follows from the spaces, the flags and the hypothesis class.
     forbidden: Tensor | None = None  # [batch, actions], if the env masks actions
@@ -104,7 +103,6 @@ _SHARED = {
     "units",
     "data_size",
     "pairs",
-    "annealing",
     "optimism_discount",
     "start_observation",
     "start_forbidden",

@@ -247,7 +247,6 @@ class Experience:
             "units": self.scales.units,
             "data_size": np.float64(len(replay)),
             "pairs": np.float64(self.leverage.pairs),
-            "annealing": np.float32(self._annealing),
             "optimism_discount": np.float32(config.episodic_discount if self.counts_within_episodes else 1),
             "forbidden": forbidden,
             "next_forbidden": None if next_forbidden is None else next_forbidden[:, 0],
@@ -267,13 +266,6 @@ class Experience:
         if config.value_term == "literal":
             fields |= self._start_fields()
         return Batch(**fields)
-
-    @property
-    def _annealing(self) -> float:
-        """Adam's noise must fall as evidence grows, or it topples a good policy."""
-        if not self.scales.follows_returns:  # these classes keep changing what they fit
-            return 1.0
-        return float((1 + self.replay.added / self._settings.annealing_steps) ** -0.5)
 
     def _start_fields(self) -> dict[str, Any]:
         """Until there are enough, they repeat, so that the shape is fixed."""

@@ -217,7 +217,7 @@ class ContinuousQ(QFunction):
     def upkeep(self, batch: Batch) -> None:
         super().upkeep(batch)
         if self.trains_actor(batch):
-            self.actor_optimiser.ascend(self._actors_objective(batch), batch.annealing)
+            self.actor_optimiser.ascend(self._actors_objective(batch))
             # As the policy is saved, so that a change of range does not move it.
             self.average.update(action_range.folded(self.actor.weights, batch.units))
 

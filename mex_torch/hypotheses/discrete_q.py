@@ -29,7 +29,7 @@ def _allowed(by_action: Tensor, forbidden: Tensor | None) -> Tensor:
 
 def _taken(by_action: Tensor, action: Tensor) -> Tensor:
     """[..., batch, actions] → [..., batch]."""
-    return by_action.gather(-1, action[:, None].expand(*by_action.shape[:-1], 1))[..., 0]
+    return by_action.gather(-1, action[..., None].expand(*by_action.shape[:-1], 1))[..., 0]
 
 
 class DiscreteQ(QFunction):
@@ -103,8 +103,8 @@ class DiscreteQ(QFunction):
         """Of each later action. Many nearly tie, and cutting returns at each would let overestimates grow."""
         if batch.later is None:
             return None
-        taken = outputs[:, :-1].gather(-1, batch.later.action[..., None])[..., 0]
-        return outputs[:, :-1].amax(dim=-1) - taken <= self._settings.trace_shortfall
+        shortfall = outputs[:, :-1].amax(dim=-1) - _taken(outputs[:, :-1], batch.later.action)
+        return shortfall <= self._settings.trace_shortfall
 
     def _optimism(self, batch: Batch, fit: Fit) -> Optimism:
         d = self.optimism(batch.observation, batch.options and batch.options.now)

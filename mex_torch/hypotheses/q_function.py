@@ -167,7 +167,7 @@ class QFunction(Hypothesis):
         evidence = batch.data_size + (config.anchor_steps if config.init else config.warm_up_steps)
         chance = (len(batch.action) / evidence).sqrt().float()
         share = (config.input_shrinkage * chance * terms.noise).clamp(max=_MOST_SHRINKAGE)
-        self.online.shrink_inputs(self._features, config.learning_rate * batch.annealing * share)
+        self.online.shrink_inputs(self._features, config.learning_rate * share)
 
     def upkeep(self, batch: Batch) -> None:
         self.target.move_towards(self.online.weights, self._settings.target_rate)

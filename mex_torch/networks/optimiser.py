@@ -27,36 +27,33 @@ class Adam:
         self._options: dict[str, Any] = {"beta1": config.adam_beta1, "beta2": config.adam_beta2}
         self._options |= {"eps": 1e-8, "weight_decay": 0.0, "amsgrad": False, "maximize": True}
 
-    def ascend(self, objective: Tensor, annealing: Tensor | None = None) -> None:
+    def ascend(self, objective: Tensor) -> None:
         """One step up the gradient of the scalar `objective`. Weights that it does not use stay put."""
         gradients = torch.autograd.grad(objective, self._parameters, allow_unused=True)
-        rate = self._rate if annealing is None else self._rate * annealing.to(objective.device).float()
         dense = []
         with torch.no_grad():
             for gradient, *tensors, steps in zip(
                 gradients, self._parameters, *self._state.values(), strict=True
             ):
                 if gradient is not None and gradient.is_sparse:
-                    self._step_rows(rate, gradient.coalesce(), tensors, steps)
+                    self._step_rows(gradient.coalesce(), tensors, steps)
                 elif gradient is not None:
                     # The fused kernel is silently wrong on strided gradients.
                     dense.append((gradient.contiguous(), *tensors, steps))
             if dense:
-                self._step(rate, *map(list, zip(*dense, strict=True)))
+                self._step(*map(list, zip(*dense, strict=True)))
 
-    def _step_rows(self, rate: float | Tensor, gradient: Tensor, tables: list[Tensor], steps: Tensor) -> None:
+    def _step_rows(self, gradient: Tensor, tables: list[Tensor], steps: Tensor) -> None:
         """Of an embedding, only the rows in use move."""
         rows = gradient.indices()[0]
         parts = [table[rows] for table in tables]
-        self._step(rate, *([each] for each in (gradient.values(), *parts, steps)))
+        self._step(*([each] for each in (gradient.values(), *parts, steps)))
         for table, part in zip(tables, parts, strict=True):
             table[rows] = part
 
-    def _step(
-        self, rate: float | Tensor, gradients: list[Tensor], weights: list[Tensor], *state: list[Tensor]
-    ) -> None:
+    def _step(self, gradients: list[Tensor], weights: list[Tensor], *state: list[Tensor]) -> None:
         means, squares, steps = state
-        adam(weights, gradients, means, squares, [], steps, fused=True, lr=rate, **self._options)
+        adam(weights, gradients, means, squares, [], steps, fused=True, lr=self._rate, **self._options)
 
     def state_dict(self) -> State:
         return self._state

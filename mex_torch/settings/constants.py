@@ -65,7 +65,9 @@ class DataConfig(Section):
     scale_steps: PositiveCount = _is(10_000, "the most transitions that they follow")
     action_radius: Positive = _is(2.5, "the radius of the actions' range, in deviations of recent actions")
     knee: Positive = _is(3.0, "spreads of returns from their centre, past which Q's output is logarithmic")
-    hazard_caution: Weight = _is(8.0, "caution against overestimates is this times the terminations a horizon")
+    hazard_caution: Weight = _is(
+        8.0, "caution against overestimates is this times the terminations a horizon"
+    )
     lone_reward_lead: Positive = _is(
         2.0, "horizons of the other rewards' range, by which a reward that has not recurred may exceed them"
     )
@@ -117,9 +119,6 @@ class DataConfig(Section):
     scarce_horizons: Weight = _is(30.0, "rewards count as scarce until this many horizons of guided steps")
     search_update_rate: Weight = _is(
         2.0, "mf's updates a step while rewards are scarce. It is 1 where states recur"
-    )
-    annealing_steps: PositiveCount = _is(
-        20_000, "a network's learning rate is divided by the root of 1 + steps / this"
     )
     granger_deviations: Weight = _is(
         5.0, "deviations beyond chance, by which actions must predict a controllable feature"

@@ -11,7 +11,7 @@ RETIRED = frozenset(
         *("reward_outlier", "recurring_gains", "knee_share", "knee_leap", "value_ceiling"),
         *("effort_relief", "practice_horizons", "lucky_share", "lucky_steps"),
         *("costly_noise", "trace_gap", "endless_trace_share", "endless_noise_gain"),
-        *("target_noise", "target_noise_limit"),
+        *("target_noise", "target_noise_limit", "annealing_steps"),
     )
 )
 

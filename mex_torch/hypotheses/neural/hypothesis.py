@@ -223,7 +223,7 @@ class NeuralModel(Hypothesis):
         plain, optimistic = (Outcome(*(each[:, head] for each in by_head)) for head in (PLAIN, OPTIMISTIC))
         step = step._replace(**plain._asdict(), optimistic=optimistic)
         terms = self.planner.terms(step)
-        self.planner_optimiser.ascend(-terms.mean_loss.sum(), step.annealing)
+        self.planner_optimiser.ascend(-terms.mean_loss.sum())
         self.planner.regularise(terms, step)
         self.planner.upkeep(step)
 
