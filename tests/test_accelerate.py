@@ -8,10 +8,9 @@ import torch
 from gymnasium import spaces
 from helpers import ACCELERATED, SMALL, assert_same_run, assert_same_story, resume, run_plainly, weights
 
-from mex_torch import Agent
+from mex_torch import Agent, experience
 from mex_torch.agents import accelerate, table
 from mex_torch.agents.accelerate import Accelerated
-from mex_torch.data import experience
 from mex_torch.hypotheses.discrete_q import DiscreteQ
 
 IMAGES = {"env": "minigrid:MiniGrid-Empty-5x5-v0", "wrappers": ["minigrid.wrappers:ImgObsWrapper"]}

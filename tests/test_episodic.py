@@ -5,14 +5,11 @@ import math
 import gymnasium
 import numpy as np
 import pytest
-import torch
 from gymnasium import spaces
-from helpers import assert_same_run, resume
-from test_export import assert_plays_the_same
+from helpers import TESTS, assert_same_run, resume
 
 import mex_torch
 from mex_torch import Agent
-from mex_torch.run.export import export
 
 
 class Corridor(gymnasium.Env):
@@ -35,20 +32,6 @@ class Corridor(gymnasium.Env):
         return self.looks[self.place], 0.0, False, self.steps == 30, {}
 
 
-class Paying(Corridor):
-    """Reaching the far side of the ring pays, and with `ends` that is the episode's end."""
-
-    def __init__(self, ends=True, repainted=True, slip=0.0):
-        super().__init__(repainted)
-        self.ends, self.slip = ends, slip
-
-    def step(self, action):
-        if self.np_random.random() < self.slip:
-            action = (1 - self.place) % 3  # which stays
-        observation, _, _, truncated, info = super().step(action)
-        return observation, float(self.place == 3), self.ends and self.place == 3, truncated, info
-
-
 def played(env, steps, **settings):
     """The agent, and the places that it went through in each episode, with its action at each."""
     agent = Agent(
@@ -68,7 +51,7 @@ def played(env, steps, **settings):
 @pytest.mark.parametrize("repainted", [False, True])
 def test_it_applies_only_where_each_episode_looks_new(repainted):
     agent, _ = played(Corridor(repainted), 600, warm_up_steps=601)
-    assert agent.learner.experience.episodic.applies == repainted
+    assert agent.learner.experience.leverage.first_visits.applies == repainted
 
 
 def test_the_bonus_is_for_the_first_arrival_at_each_place():
@@ -80,7 +63,9 @@ def test_the_bonus_is_for_the_first_arrival_at_each_place():
         for step, (start, action, end) in enumerate(episode):
             expected.append(np.eye(3)[action] * (end != start and end not in arrivals[:step]))
     (batch,) = experience.batches(1)
-    np.testing.assert_allclose(batch.leverage / (8 * 30), 0.03 * np.array(expected)[batch.slot], 1e-6)
+    np.testing.assert_allclose(
+        batch.leverage / (8 * 30 * experience.search.weight), 0.03 * np.array(expected)[batch.slot], 1e-6
+    )
 
 
 def test_the_penalty_counts_this_episodes_repeats_of_each_action_here():
@@ -88,7 +73,9 @@ def test_the_penalty_counts_this_episodes_repeats_of_each_action_here():
     agent, episodes = played(env, 625, warm_up_steps=626)
     repeats = np.bincount([action for place, action, _ in episodes[-1] if place == env.place], minlength=3)
     assert repeats.any()
-    np.testing.assert_allclose(agent.learner.experience.episodic.repeat_penalties(0), 0.03 * repeats, 1e-6)
+    np.testing.assert_allclose(
+        agent.learner.experience.leverage.first_visits.repeat_penalties(0), 0.03 * repeats, 1e-6
+    )
 
 
 @pytest.mark.slow
@@ -101,38 +88,10 @@ def test_optimism_gets_round_a_ring_that_never_looks_the_same():
     assert places(eta=math.inf, dither=0.1) < 4
 
 
-@pytest.fixture
-def trained(train):
-    return lambda env: train(env, steps=1_010, warm_up_steps=1_000, hidden=[16]).run_dir
-
-
-def test_the_saved_policy_is_greedy_less_its_repeats(trained):
-    policy, env = mex_torch.load(trained(Paying)), Corridor()
-    (network,), overruled = policy.network.modules(), 0
-    for seed in range(5):
-        (observation, _), state, repeats = env.reset(seed=seed), None, np.zeros((6, 3))
-        for _ in range(30):
-            features = policy.scale.normalise(policy.observations.encode_one(observation))
-            values = network(torch.from_numpy(features))[0, 0].numpy()
-            action, state = policy.predict(observation, state)
-            assert action == (values - 0.03 * repeats[env.place]).argmax()
-            assert policy.predict(observation)[0] == values.argmax()
-            overruled += action != values.argmax()
-            repeats[env.place, action] += 1
-            observation, *_ = env.step(action)
-    assert overruled > 50
-
-
-@pytest.mark.parametrize("env", [Corridor(), Paying(ends=False), Paying(repainted=False), Paying(slip=0.8)])
-def test_it_has_no_penalty_where_repeats_may_be_right_or_layouts_recur(trained, env):
-    assert mex_torch.load(trained(env)).predict(env.looks[0])[1] is None
-
-
-@pytest.mark.slow
-def test_the_penalty_is_exported(trained, tmp_path):
-    policy = mex_torch.load(trained(Paying))
-    assert "next_state" in export(policy, tmp_path / "policy.onnx").outputs
-    assert_plays_the_same(tmp_path / "policy.onnx", policy, Corridor())
+def test_a_stored_policy_with_a_penalty_on_loops_keeps_a_state_and_a_new_one_has_none(train):
+    stored = mex_torch.load(TESTS / "stored_runs/format2/loop-breaking-copies")
+    assert stored.network.memory_size > 0
+    assert train(Corridor, steps=300, hidden=[16]).policy.predict(Corridor().looks[0])[1] is None
 
 
 def test_a_run_resumes_exactly(train):

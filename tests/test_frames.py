@@ -22,7 +22,6 @@ from mex_torch.sweep import transfer
 FRAME = 32 * 32
 TASK = {"hidden": [4], "batch_size": 4, "eval_episodes": 0, "warm_up_steps": 20, "updates_per_step": 0.05}
 TASK |= {
-    "cell_directions": 1,
     "first_channels": 2,
     "later_channels": 2,
 }  # so that frames are most of the state
@@ -73,6 +72,9 @@ def test_a_million_atari_steps_are_foreseen_to_fit_in_8_gib():
 
 
 def test_each_frame_is_stored_once_and_written_once(train, small_pieces, monkeypatch):
+    monkeypatch.setattr(
+        "mex_torch.explore.embedding._MOST_DIRECTIONS", 1
+    )  # so that frames are most of it
     written, replacing = [], storage.replacing
     monkeypatch.setattr(storage, "replacing", lambda path: written.append(path) or replacing(path))
     folder = train(camera, steps=300, checkpoint_every=50, **TASK).run_dir

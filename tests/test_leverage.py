@@ -1,7 +1,5 @@
 """Leverage and its cells, against closed forms and on tasks whose noise is known."""
 
-from itertools import pairwise
-
 import gymnasium
 import numpy as np
 import pytest
@@ -10,17 +8,20 @@ from scipy.spatial.distance import cdist
 from test_data import experience_of
 
 from mex_torch import Agent
-from mex_torch.data.leverage import action_bins
-from mex_torch.data.leverage.cells import Balls
 from mex_torch.envs.wrappers import AddIrrelevantFeatures
+from mex_torch.explore import action_bins
+from mex_torch.explore.balls import Balls, gap_radius
+from mex_torch.explore.controllable import uncontrollable
 
 
-@pytest.mark.parametrize("dense", [False, True])
-def test_leverage_of_recurring_states_is_the_matrix_formula(dense):
+@pytest.mark.parametrize(("dense", "noise"), [(False, 0), (True, 0), (True, 1e-3)])
+def test_leverage_of_recurring_states_is_the_matrix_formula(dense, noise):
     rng = np.random.default_rng(0)
     states, actions = rng.geometric(0.1, 700).clip(max=40) - 1, rng.integers(2, size=700)
     codes = rng.standard_normal((40, 5)) if dense else np.eye(40)
-    leverage = experience_of(codes[states], actions).leverage
+    leverage = experience_of(
+        codes[states] + rng.normal(0, noise, codes[states].shape), actions, noise_leverage=0
+    ).leverage
 
     features = np.eye(80)[2 * states + actions]
     expected = np.linalg.inv(0.008 * np.eye(80) + features.T @ features).diagonal().reshape(40, 2)
@@ -54,7 +55,7 @@ def test_leverage_is_highest_far_from_the_data():
 
 def test_continuous_actions_are_binned_by_their_largest_component():
     actions = torch.tensor([[0.2, -0.3], [0.9, -0.5], [0.1, 0.4], [-0.6, 0.5], [0.0, -1.0]])
-    assert action_bins(actions, 1 / 3).tolist() == [0, 1, 2, 3, 4]
+    assert action_bins(actions).tolist() == [0, 1, 2, 3, 4]
 
 
 def test_cells_too_wide_to_be_neighbourhoods_count_for_little():
@@ -68,47 +69,30 @@ def test_cells_too_wide_to_be_neighbourhoods_count_for_little():
     assert resolution(30) < 0.1
 
 
-@pytest.mark.parametrize(
-    ("is_continuous", "reward", "settings", "is_off"),
-    [
-        (True, "dense", {}, True),
-        (False, "dense", {}, False),
-        (True, "dense", {"guiding_horizons": 1_000}, True),
-        (True, "occasional", {"guiding_horizons": 1_000}, False),
-        (True, "occasional", {}, True),
-        (True, "none", {}, False),
-        (True, "dense", {"action_noise": 0}, False),
-        (True, "dense", {"least_strength": 0}, False),
-        (True, "dense", {"eta": 0.01}, False),
-    ],
-)
-def test_optimism_is_off_once_rewards_guide_in_many_dimensions(is_continuous, reward, settings, is_off):
-    actions = gymnasium.spaces.Box(-1, 1, (1,)) if is_continuous else gymnasium.spaces.Discrete(3)
-    rng, space = np.random.default_rng(0), gymnasium.spaces.Box(-np.inf, np.inf, (30,))
-    small = {"hidden": [8], "batch_size": 8, "updates_per_step": 0.05, "discount": 0.5, "replay_size": 1_000}
-    agent, observations = (
-        Agent("mex-mf", space, actions, **small, **settings),
-        rng.standard_normal((1_000, 30)),
-    )
-    actions.seed(0)
-    for observation, following in pairwise(observations):
-        paid = {"dense": observation[0], "occasional": float(observation[0] > 0.5), "none": 0}[reward]
-        agent.observe(observation, actions.sample(), paid, following, False, False)
-    values = agent.values(observations[:20])
-    assert (abs(values.optimism).max() < 1e-6) == is_off
-    if not is_continuous:  # its D stays on, and plays one episode of eight instead of four
-        schedule = agent.learner.schedule
-        assert [schedule.is_plain_episode(stream) for stream in range(8)].count(False) == 1
-    assert values.value.any() == (reward != "none")
+@pytest.mark.parametrize("noise", [0, 1e-5, 0.1])
+def test_the_gap_lies_between_the_noise_and_the_nearest_other_state(noise):
+    rng = np.random.default_rng(0)
+    states = rng.integers(20, size=1_000)
+    points = np.eye(20)[states] + rng.normal(0, noise, (1_000, 20))
+    is_within = cdist(points, points) < gap_radius(points, np.arange(1_000))
+    assert (is_within == (states[:, None] == states)).mean() > 0.999
+
+
+@pytest.mark.parametrize("dimensions", [1, 2, 20])
+@pytest.mark.parametrize("stays", [1, 10])
+def test_a_continuum_has_no_gap_though_each_visit_stays_where_it_is(dimensions, stays):
+    rng = np.random.default_rng(0)
+    visits = rng.permutation(np.arange(1_000) // stays)
+    assert gap_radius(rng.random((1_000, dimensions))[visits], visits) is None
 
 
 def test_balls_cover_every_point_and_keep_apart():
     points = np.random.default_rng(0).standard_normal((600, 3))
-    balls = Balls.covering(points[:300], 40)
+    balls = Balls.covering(points[:300], 40, 0.0, 160)
     cells, centres = balls.assign(points), balls.state_dict()["centres"].numpy()
     distances = cdist(points, centres)
     assert len(centres) > 40 and distances.min(axis=1).max() <= balls.radius + 1e-9
-    assert (cells == distances.argmin(axis=1)).all()
+    assert distances[np.arange(600), cells].max() <= balls.radius + 1e-9
     assert np.sort(cdist(centres, centres))[:, 1].min() >= balls.radius - 1e-9
 
 
@@ -139,12 +123,12 @@ def test_it_ignores_just_the_features_that_no_action_affects(env_id):
 
 def test_states_recur_once_their_noise_is_ignored():
     leverage = after_random_play(AddIrrelevantFeatures(gymnasium.make("FrozenLake-v1")), 1_500)
-    assert leverage.is_exact and leverage.cells <= 11  # the squares that are neither holes nor the goal
+    assert leverage.states_recur and leverage.cells <= 11  # the squares that are neither holes nor the goal
 
 
 def test_optimism_is_blind_to_ignored_features_and_to_no_others():
     f = learner_after_random_play(AddIrrelevantFeatures(gymnasium.make("MountainCar-v0")), 1_500).hypothesis
-    inputs = torch.randn(5, 18, generator=torch.Generator().manual_seed(0), requires_grad=True)
+    inputs = torch.rand(5, 18, generator=torch.Generator().manual_seed(0), requires_grad=True)
     (slopes,) = torch.autograd.grad(f.optimism(inputs).sum(), inputs)
     assert slopes.any(dim=0).tolist() == [True] * 2 + [False] * 16
 
@@ -164,16 +148,35 @@ def test_q_sees_the_features_that_no_action_affects():
     assert (here != there).all()
 
 
-def test_once_rewards_guide_balls_are_no_finer_than_a_neighbourhood():
-    def cells(reward):
-        states, rng = gymnasium.spaces.Box(0, 1, (1,)), np.random.default_rng(0)
-        agent = Agent("mex-mf", states, gymnasium.spaces.Discrete(2), warm_up_steps=2_000, replay_size=2_000)
-        for state in rng.random((1_500, 1), np.float32):
-            agent.observe(state, 0, reward * state[0], state, True, False)
-        return agent.learner.experience.leverage.cells
-
+def test_balls_are_no_finer_than_a_neighbourhood():
+    states, rng = gymnasium.spaces.Box(0, 1, (1,)), np.random.default_rng(0)
+    agent = Agent("mex-mf", states, gymnasium.spaces.Discrete(2), warm_up_steps=2_000, replay_size=2_000)
+    for state in rng.random((1_500, 1), np.float32):
+        agent.observe(state, 0, 0, state, True, False)
     # A radius of 0.14 deviations takes from 13 to 25 balls to cover a uniform line.
-    assert 12 < cells(reward=1) <= 25 and cells(reward=0) > 100
+    assert 12 < agent.learner.experience.leverage.cells <= 25
+
+
+def test_among_hundreds_of_features_it_follows_a_chain_from_the_action():
+    rng = np.random.default_rng(0)
+    action, before = rng.standard_normal((2_000, 1)), rng.standard_normal((2_000, 300))
+    after, chain = rng.standard_normal((2_000, 300)), [250, 3, 120]
+    after[:, chain] = np.column_stack([action, before[:, chain[:-1]]])
+    assert np.flatnonzero(~uncontrollable(before, action, after, np.ones(300, bool), rng)).tolist() == sorted(
+        chain
+    )
+
+
+def test_faint_noise_on_one_hot_features_leaves_each_state_a_ball():
+    def cells(noise):
+        rng, sea = np.random.default_rng(0), gymnasium.make("mex/DeepSea-v0", size=6)
+        sea, space = gymnasium.wrappers.FlattenObservation(sea), gymnasium.spaces.Box(-2, 2, (36,))
+        noisy = gymnasium.wrappers.TransformObservation(
+            sea, lambda seen: np.float32(seen + rng.normal(0, noise, 36)), space
+        )
+        return after_random_play(noisy, 1_500).cells
+
+    assert cells(1e-5) == cells(0) == 6 * 7 // 2
 
 
 class Clock(gymnasium.Env):
@@ -222,27 +225,13 @@ def test_a_noisy_tv_is_ignored_though_an_action_switches_it():
 
 
 @pytest.mark.parametrize("deviation", [0.0, 0.2])
-def test_optimism_fades_as_the_root_of_the_count_where_rewards_are_noisy(deviation):
+def test_the_bonus_fades_as_the_root_of_the_count_whatever_the_noise(deviation):
     rng, one_state = np.random.default_rng(0), gymnasium.spaces.Discrete(1)
     agent = Agent("mex-mf", one_state, gymnasium.spaces.Discrete(2), warm_up_steps=5_000, replay_size=5_000)
     for step in range(1_700):
-        agent.observe(0, int(step % 17 == 0), rng.normal(step % 17 == 0, deviation), 0, True, False)
-    experience = agent.learner.experience
-    counts = np.array([1_600, 100])
-    bonus = experience.leverage.at(np.array([0]))[0] * counts.sum() / (8 * counts)
-    without_noise = counts.sum() / (8 * counts**2)
-    standard_error = deviation / experience.scales.units.value / np.sqrt(counts)
-    # One for the return, and two for the action's own reward.
-    np.testing.assert_allclose(bonus, without_noise + 3 * standard_error, rtol=0.25)
-
-
-@pytest.mark.parametrize(("own_noise", "is_retried"), [(2, True), (0, False)])
-def test_one_unlucky_reward_is_outweighed_by_optimism(own_noise, is_retried):
-    rng, space = np.random.default_rng(0), gymnasium.spaces.Discrete(2)
-    agent = Agent("mex-mf", space, space, warm_up_steps=500, replay_size=500, own_noise=own_noise)
-    agent.observe(1, 0, -0.5, 0, True, False)
-    for _ in range(300):
-        agent.observe(0, 0, rng.normal(0.3, 0.3), 0, True, False)
-    experience = agent.learner.experience
-    bonus = experience.leverage.at(np.array([0]))[0, 0] / 8
-    assert (bonus * experience.scales.units.value > 0.8) == is_retried  # the way up to the usual reward
+        agent.observe(0, step % 5 // 4, rng.normal(0, deviation), 0, True, False)
+    agent.learner.catch_up()
+    counts = np.array([1_360, 340])
+    bonus = agent.learner.experience.leverage.at(np.array([0]))[0] * counts.sum() / counts
+    weight = agent.learner.settings.noise_leverage
+    np.testing.assert_allclose(bonus, counts.sum() / counts**2 + weight / np.sqrt(counts), rtol=1e-3)

@@ -39,10 +39,10 @@ REWORKED = {
     "length",
 }
 REWORKED |= {"discount", "features", "members", "reference", "frequencies", "phases", "amplitudes"}
-REWORKED |= {"leverage"}  # it is counted afresh from the replay
 # Format 2's units, and what it knew of the rewards. The values that they give have a test.
 IN_NEW_UNITS = {"robust_scale", "statistics", "held_scale", "next_calibration", "effort_range", "lucky"}
-IN_NEW_UNITS |= {"largest_effort"}
+IN_NEW_UNITS |= {"largest_effort", "guidance"}
+IN_NEW_UNITS |= {"leverage", "episodic", "next_redraw"}  # they are counted afresh from the replay
 
 
 def name_of(path):

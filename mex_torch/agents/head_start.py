@@ -46,7 +46,7 @@ def inherit(learner: Learner, state: State) -> None:
         raise MexError("That run learned a table, which is its data. Use --data, or start afresh.")
     learner.load_networks(state | {name: _inherited(state[name]) for name in ("perception", "hypothesis")})
     learner.experience.scales.inherit(state["experience"]["scales"])
-    learner.units = learner.experience.scales.units
+    learner.units = learner.experience.units
 
 
 def _inherited(state: State) -> State:

@@ -19,14 +19,11 @@ from mex_torch.agents.schedule import Schedule
 from mex_torch.agents.table import CLASSES
 from mex_torch.agents.update import Trained
 from mex_torch.data.batch import Batch
-from mex_torch.data.experience import Experience
-from mex_torch.data.loops import are_loops_futile
 from mex_torch.data.memory import fitting_in_memory
 from mex_torch.data.replay import Transition
 from mex_torch.data.tensors import to_tensors
+from mex_torch.experience import Experience
 from mex_torch.hypotheses.base import Hypothesis, Spaces, View
-from mex_torch.hypotheses.loop_breaking import LoopBreaker
-from mex_torch.networks import MLP
 from mex_torch.networks.optimiser import Adam
 from mex_torch.objective import Terms
 from mex_torch.rules import RULES
@@ -77,7 +74,7 @@ class Learner:
         settings = self.settings
         self.hypothesis, self.rule = hypothesis, self._new_rule()
         self.experience.scales.follows_returns = hypothesis.has_robust_units
-        self.units = self.experience.scales.units
+        self.units = self.experience.units
         self._weights = [each for each in self._perception.encoder.parameters() if each.requires_grad]
         self._weights += hypothesis.parameters()
         self._state = Trained(
@@ -180,14 +177,11 @@ class Learner:
 
     def catch_up(self, rescales: bool = True) -> None:
         """Counts the transitions that have been stored since the last call."""
-        scales = self.experience.scales
-        steps = self.experience.replay.added - self.experience.counted
         ignored = self.experience.leverage.embedding.ignored.tobytes()
         self.experience.catch_up(rescales)
-        self.units = scales.units if rescales else self.units
+        self.units = self.experience.units if rescales else self.units
         if ignored != self.experience.leverage.embedding.ignored.tobytes():
             self._ignore_features()
-        self.schedule.add_steps(self.hypothesis, steps)
 
     def _ignore_features(self) -> None:
         if self._perception.passes_features:
@@ -265,23 +259,19 @@ class Learner:
         )
 
     def measurements(self) -> dict[str, float]:
-        return (
-            self.hypothesis.measurements() | self.rule.measurements() | self.experience.scales.measurements()
-        )
+        experience = self.experience
+        parts = self.hypothesis, self.rule, experience.scales, experience.leverage, experience.search
+        return {tag: value for part in parts for tag, value in part.measurements().items()}
 
     def policy(self) -> Policy:
         """A snapshot that later training does not change."""
         observations, experience, settings = self._spaces.observations, self.experience, self.settings
-        network = self.hypothesis.policy_network()
-        observations_recur = experience.uses_leverage and experience.leverage.is_exact
-        if isinstance(network, MLP) and observations_recur and are_loops_futile(experience.replay, settings):
-            network = LoopBreaker(network, settings.repeat_penalty, settings.loop_memory)
         return Policy(
             observations,
             self._spaces.actions,
             copy.deepcopy(experience.scales.observations),
             self._perception.average.network.frozen_copy().cpu(),
-            network,
+            self.hypothesis.policy_network(),
             self._mask_model.network.frozen_copy().cpu() if self._mask_model else None,
             observations.mask_key if settings.action_mask == "honour" else None,
         )
@@ -327,6 +317,6 @@ class Learner:
         self.experience.load_state_dict(state["experience"])
         self._compile_if_due()
         self._memories = {stream: each.numpy().copy() for stream, each in state["memories"].items()}
-        self.units = self.experience.scales.units
+        self.units = self.experience.units
         self._rng.bit_generator.state = state["rng"]
         self._generator.set_state(state["generator"].clone())

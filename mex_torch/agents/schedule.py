@@ -1,14 +1,14 @@
 """When updates are made, how many, and which episodes are played without optimism."""
 
-import math
-
-from mex_torch.data.experience import Experience
+from mex_torch.experience import Experience
 from mex_torch.hypotheses.base import Hypothesis
 from mex_torch.settings import Settings
 from mex_torch.storage import State
 
 _LONGEST_LOGGED_BURST = 256
 _LONGEST_TURN = 1_000  # steps. A longer episode takes turns with itself
+_AFTER_DEMONSTRATIONS = 0.25  # of optimism's share of the episodes
+_GOLDEN_RATIO = (1 + 5**0.5) / 2  # its multiples' fractions fall evenly below any share
 
 
 class Schedule:
@@ -16,7 +16,7 @@ class Schedule:
 
     def __init__(self, experience: Experience, settings: Settings) -> None:
         self._experience, self._settings = experience, settings
-        self._search_updates = 0.0  # those that are due beyond the usual ones, for steps without guidance
+        self._extra_updates = 0  # that a stored run made beyond this schedule
         self._episodes: dict[int, int] = {}  # that have ended, by stream
 
     @property
@@ -37,15 +37,6 @@ class Schedule:
         longest = min(_LONGEST_LOGGED_BURST, counted // 16)
         return added - counted > longest or added == self._settings.warm_up_steps
 
-    def add_steps(self, f: Hypothesis, steps: int) -> None:
-        """Adds extra updates while rewards are scarce, when learning D limits the search and data do not."""
-        experience, added = self._experience, self._experience.replay.added
-        if f.adapts_update_rate and experience.guidance.is_scarce:
-            rate = 1 if experience.leverage.is_exact else self._settings.search_update_rate
-            before = max(added - steps, min(added, self._start))
-            usual = self._usual(f, added) - self._usual(f, before)
-            self._search_updates += max(0.0, (added - before) * rate - usual)
-
     def updates_due(self, f: Hypothesis) -> int:
         """How many updates should have been made by now, in all."""
         settings, added = self._settings, self._experience.replay.added
@@ -57,33 +48,22 @@ class Schedule:
         )
         if settings.updates_per_step != "auto":
             return int(steps * settings.updates_per_step) + for_logged
-        return int(self._usual(f, added) + self._search_updates) + for_logged
-
-    def _usual(self, f: Hypothesis, added: int) -> float:
-        steps = added - self._start
         if not f.adapts_update_rate:
-            return steps
-        return self._settings.update_rate * (steps - max(0, steps - self._settings.full_rate_steps) / 2)
+            return steps + for_logged
+        usual = settings.update_rate * (steps - max(0, steps - settings.full_rate_steps) / 2)
+        return int(usual) + for_logged + self._extra_updates
 
     def end_episode(self, stream: int) -> None:
         self._episodes[stream] = self._episodes.get(stream, 0) + 1
 
     def is_plain_episode(self, stream: int = 0, step: int = 0) -> bool:
-        """Q's own mistakes are corrected only where it plays. It plays more as optimism finds less."""
-        experience, every = self._experience, self._settings.plain_every
-        if not every or experience.is_searching:
-            return False
-        turn, place = divmod(self._episodes.get(stream, 0) + stream + step // _LONGEST_TURN, every)
-        if place == every - 1:
-            return True
-        rest = math.isqrt(experience.leverage.episodes_without_news // self._settings.optimism_patience)
-        if experience.follows_demonstrations or experience.leverage_is_negligible:
-            rest += self._settings.optimism_rest
-        return turn % (1 + rest) > 0
+        experience = self._experience
+        share = experience.search.share * (_AFTER_DEMONSTRATIONS if experience.follows_demonstrations else 1)
+        turn = self._episodes.get(stream, 0) + stream + step // _LONGEST_TURN
+        return turn * _GOLDEN_RATIO % 1 >= share
 
     def state_dict(self) -> State:
-        return {"search_updates": self._search_updates, "episodes": self._episodes}
+        return {"episodes": self._episodes, "extra_updates": self._extra_updates}
 
     def load_state_dict(self, state: State) -> None:
-        self._search_updates = state["search_updates"]
-        self._episodes = dict(state["episodes"])
+        self._episodes, self._extra_updates = dict(state["episodes"]), state["extra_updates"]

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 from mex_torch.agents.learner import Learner
-from mex_torch.data.leverage import action_bins
 from mex_torch.envs.actions import Actions, ContinuousActions, DiscreteActions
 from mex_torch.errors import MexError
+from mex_torch.explore import action_bins
 from mex_torch.hypotheses.base import StartValues
 from mex_torch.rules.predictions import Layer, Predictions
 
@@ -49,7 +49,7 @@ def values_of(learner: Learner, records: np.ndarray, actions: np.ndarray) -> tup
 
 
 def leverage_of(learner: Learner, records: np.ndarray, actions: np.ndarray) -> np.ndarray:
-    bins = action_bins(torch.from_numpy(actions), learner.settings.centre_bin).numpy()
+    bins = action_bins(torch.from_numpy(actions)).numpy()
     leverage = learner.experience.leverage
     return np.concatenate(
         [leverage.of_observations(each)[:, bins] for each in _chunks(records, len(actions))]

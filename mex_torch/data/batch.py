@@ -63,6 +63,7 @@ class Units(NamedTuple):
     action_centre: Tensor  # [action size]: of the range that recent continuous actions cover
     action_radius: Tensor  # [action size]: 1 if that is all of their bounds
     action_spread: Tensor  # [action size]: the radius that it would have without those bounds
+    optimism: Any = 1.0  # with continuous actions, the value units that one unit of D stands for
 
 
 class Batch(NamedTuple):

@@ -6,12 +6,12 @@ half as context. So every transition is scored in one window, and uniform window
 
 import math
 from collections import deque
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from mex_torch.data.chains import Chains
-from mex_torch.data.leverage import Leverage
 from mex_torch.data.replay import Replay
 from mex_torch.settings import Settings
 
@@ -32,12 +32,12 @@ class Sampler:
     def __init__(
         self,
         replay: Replay,
-        leverage: Leverage,
+        visits: Callable[[np.ndarray], np.ndarray],
         settings: Settings,
         rng: np.random.Generator,
         in_windows: bool,
     ) -> None:
-        self._replay, self._leverage, self._settings, self._rng = replay, leverage, settings, rng
+        self._replay, self._visits, self._settings, self._rng = replay, visits, settings, rng
         self._length, self._stride = settings.sequence_length, settings.sequence_length // 2
         self._window_starts = deque[int]() if in_windows else None  # each one's first scored transition
         self._groups = Chains(replay.capacity) if settings.bellman_loss == "average" else None
@@ -80,9 +80,12 @@ class Sampler:
         """Groups come in varying numbers."""
         return self._groups is None
 
-    def steps(self, size: int, length: int = 1, batches: int = 1) -> Sequences:
-        """`size` transitions for each batch in turn, with those that follow, up to `length` in all."""
-        slots = self._with_groups(self._choose(math.ceil(size / self._group_size), batches).ravel())
+    def steps(self, size: int, length: int = 1, batches: int = 1, rarity: float = 1.0) -> Sequences:
+        """`size` transitions for each batch in turn, with those that follow, up to `length` in all.
+
+        `rarity` multiplies the share of those with few visits.
+        """
+        slots = self._with_groups(self._choose(math.ceil(size / self._group_size), batches, rarity).ravel())
         if length == 1:
             return Sequences(slots[:, None], np.ones((len(slots), 1), np.bool_))
         return Sequences(*self._replay.episodes.walk(slots, length, width=length))
@@ -125,14 +128,14 @@ class Sampler:
         """For each, its group's index among those present."""
         return np.unique(self._group_keys(slots), return_inverse=True)[1] if self._groups else None
 
-    def _choose(self, size: int, batches: int) -> np.ndarray:
+    def _choose(self, size: int, batches: int, rarity: float) -> np.ndarray:
         """[batches, size]. Some are recent or rare, since uniform batches are slow to notice news."""
         settings, stored, draw = self._settings, len(self._replay), self._rng.integers
         recent_count = int(size * settings.recent_share)
         recent = self._replay.slots(draw(min(stored, settings.recent_steps), size=(batches, recent_count)))
-        rare_count = int(int(size * settings.rare_share) * self._leverage.strength)
+        rare_count = int(int(size * settings.rare_share) * rarity)
         candidates = draw(stored, size=(batches * rare_count, settings.rare_candidates))
-        rare = candidates[np.arange(len(candidates)), self._leverage.visits(candidates).argmin(axis=1)]
+        rare = candidates[np.arange(len(candidates)), self._visits(candidates).argmin(axis=1)]
         uniform = draw(stored, size=(batches, size - recent_count - rare_count))
         return np.concatenate([recent, rare.reshape(batches, rare_count), uniform], axis=1)
 

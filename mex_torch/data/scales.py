@@ -81,7 +81,8 @@ class Scales:
             knee, constant = config.knee * (returns.spread or unit) / unit, self._constant
         lowest, highest = self._reward_limits
         ceiling = min(
-            self.rewards.ceiling(config.discount, highest, constant), best + config.target_headroom * unit
+            self.rewards.ceiling(config.discount, highest, constant),
+            best + config.target_headroom * (returns.lead or unit),
         )
         left_out = constant and constant * (config.discount ** np.arange(extremes.longest)).sum()
         scalars: Any = np.array(
@@ -96,8 +97,8 @@ class Scales:
         )
         return Units(*scalars, *self.actions.range)
 
-    def follow(self, need: float) -> None:
-        """Takes in the latest transitions. The value unit does not shrink while `need` for optimism is 1."""
+    def follow(self, boldness: float) -> None:
+        """Takes in the latest transitions. `boldness` sizes the value unit, as `ReturnScale` says."""
         replay, config = self._replay, self._settings
         steps, self._followed = min(len(replay), replay.added - self._followed), replay.added
         if not steps:
@@ -116,15 +117,15 @@ class Scales:
             min(len(replay), max(config.scale_share * len(replay), _FEWEST_STEPS), config.scale_steps)
         )
         if has_news or replay.added >= self._next_measurement:
-            self._measure(window, need)
+            self._measure(window)
         # Inherited scales stand for more data than the window has.
         rate = min(1.0, 2 * steps / (config.scale_steps if self.has_inherited else window))
         self.actions.glide(min(rate, steps / _ACTION_GLIDE_STEPS))
-        rate, need = (1.0, 0.0) if is_warming_up else (rate, need)
-        self.returns.glide(rate, unit_rate=rate * (1 - need))
+        rate = 1.0 if is_warming_up else rate
+        self.returns.glide(rate, boldness)
         self.observations.features.glide(rate)
 
-    def _measure(self, window: int, need: float) -> None:
+    def _measure(self, window: int) -> None:
         replay, config = self._replay, self._settings
         self._next_measurement = replay.added + 1 + window // _MEASUREMENTS
         if replay.added < config.warm_up_steps:
@@ -137,7 +138,7 @@ class Scales:
         slots = slots if 4 * len(slots) >= window else latest[-window:]
         returns, rewards = self._returns(slots)
         best = float(max(returns.max(), self._returns(latest[-window:])[0].max()))
-        self.returns.measure(returns, rewards, best, need * self.extremes.horizon)
+        self.returns.measure(returns, rewards, best, self.extremes.horizon)
         self.actions.measure(replay.action[slots], config.action_radius)
         sample = replay.fair_sample(self._rows, latest=max(window, len(replay) // 2))
         self.observations.measure(self._records(sample))

@@ -100,23 +100,25 @@ class ReturnScale:
 
     centre: float = 0.0
     spread: float = 0.0  # 0 until returns have varied
-    unit: float = 0.0  # of optimism: what better actions could gain
+    lead: float = 0.0  # of the best recent return over the centre, or the spread if that is more
+    effort: float = 0.0  # the most that a horizon of the rewards' variation has added up to
+    unit: float = 0.0  # of optimism: the lead at a boldness of 0, and at 1 the effort if that is more
     best: float = -math.inf
     goal: list[float] = field(default_factory=lambda: [0.0, 0.0, 0.0])  # for the first three
 
     def measure(self, returns: np.ndarray, rewards: np.ndarray, best: float, horizon: float) -> None:
-        """The unit is at least what `horizon` steps of the rewards' variation could add up to."""
         centre = float(np.median(returns))
         deviation = float(abs(returns - centre).mean())
         spread = max(deviation + float(rewards.std()), _LEAST_SPREAD * (best - centre))
-        unit = max(spread, best - centre, horizon * float(abs(rewards - np.median(rewards)).mean()))
+        lead = max(spread, best - centre)
+        self.effort = max(self.effort, horizon * float(abs(rewards - np.median(rewards)).mean()))
         has_varied = spread > _ROUNDING * abs(centre)
-        self.goal = [centre, *((spread, unit) if has_varied else self.goal[1:])]
+        self.goal = [centre, *((spread, lead) if has_varied else self.goal[1:])]
         self.best = max(self.best, best)
 
-    def glide(self, rate: float, unit_rate: float) -> None:
+    def glide(self, rate: float, boldness: float) -> None:
         """They shrink gradually, so that the networks can follow. A discovery widens them at once."""
-        centre, spread, unit = self.goal
+        centre, spread, lead = self.goal
         if self.spread:  # in a network's own terms, so that a distance of many spreads closes quickly
             self.centre = centre + spread * math.sinh(
                 (1 - rate) * math.asinh((self.centre - centre) / spread)
@@ -125,7 +127,8 @@ class ReturnScale:
             self.centre = centre
         # Until the centre has arrived, values are that far from it.
         self.spread = max(spread, abs(centre - self.centre) / 2, self.spread ** (1 - rate) * spread**rate)
-        self.unit = max(unit, self.unit ** (1 - unit_rate) * unit**unit_rate)
+        self.lead = max(lead, self.lead ** (1 - rate) * lead**rate)
+        self.unit = max(self.lead, self.lead ** (1 - boldness) * self.effort**boldness)
 
 
 def _interquartile_mean(values: np.ndarray) -> float:

@@ -8,11 +8,11 @@ import numpy as np
 from torch import Tensor, nn
 
 from mex_torch.data.batch import Batch, Units
-from mex_torch.data.experience import Experience
 from mex_torch.data.replay import Transition
 from mex_torch.envs.actions import Actions
 from mex_torch.envs.observations import Observations
 from mex_torch.errors import MexError
+from mex_torch.experience import Experience
 from mex_torch.hypotheses.saved import SavedNetwork
 from mex_torch.networks import MLP
 from mex_torch.networks.optimiser import Adam

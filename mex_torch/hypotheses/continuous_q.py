@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from mex_torch.data.batch import Batch, Units
-from mex_torch.data.experience import Experience
-from mex_torch.data.leverage import action_bins
+from mex_torch.experience import Experience
+from mex_torch.explore import action_bins
 from mex_torch.hypotheses import action_range, bellman
 from mex_torch.hypotheses.base import View
 from mex_torch.hypotheses.q_function import Fit, Optimism, QFunction
@@ -27,6 +27,7 @@ from mex_torch.settings.constants import QConfig
 from mex_torch.storage import State
 
 _TWINS = 2
+_RAREST_OPTIMISM = 8  # updates for each that D learns in
 
 
 class Noise(NamedTuple):
@@ -35,7 +36,7 @@ class Noise(NamedTuple):
     target: Any  # [batch, actions]: standard normal
     probes: Any  # [every second state, actions]: uniform in [0, 1), for V's sum over all actions
     actor_rows: Any  # the states that the actors learn from, or none if it is not their turn
-    optimism_rows: Any  # the states that D learns from, or none while it is negligible
+    optimism_rows: Any  # the states that D learns from, or none if it is not its turn
 
 
 def action_gain(features: int, actions: int, config: QConfig) -> float:
@@ -86,14 +87,12 @@ class ContinuousQ(QFunction):
         return torch.cat([observation.expand(*action.shape[:-1], -1), scaled], dim=-1)
 
     def sample(self, experience: Experience, count: int) -> Iterator[Batch]:
-        """A negligible D is not trained, if action noise is left to explore."""
-        is_off = self._is_off(experience)
+        """A weak D learns in fewer of the updates. Those are among the actors', since one follows it."""
+        delay = self._settings.actor_delay
+        every = delay * int(min(experience.strength**-0.5, _RAREST_OPTIMISM) / delay) or 1
         for batch in super().sample(experience, count):
-            rows = batch.extras.optimism_rows[: 0 if is_off else None]
+            rows = batch.extras.optimism_rows[: 0 if self._updates % every else None]
             yield batch._replace(extras=batch.extras._replace(optimism_rows=rows))
-
-    def _is_off(self, experience: Experience) -> bool:
-        return bool(self._settings.action_noise and experience.leverage_is_negligible)
 
     def _learns_optimism(self, batch: Batch) -> bool:
         return self.has_optimism and len(batch.extras.optimism_rows) > 0
@@ -106,7 +105,7 @@ class ContinuousQ(QFunction):
 
     def acting_extras(self, experience: Experience, stream: int) -> tuple[np.ndarray, np.ndarray]:
         config, rng = self._settings, experience.rng
-        candidates = config.candidate_actions if self.has_optimism and not self._is_off(experience) else 0
+        candidates = config.candidate_actions if self.has_optimism else 0
         uniform = rng.random((candidates, self._actions), np.float32)
         return uniform, rng.standard_normal(self._actions, np.float32)
 
@@ -166,7 +165,7 @@ class ContinuousQ(QFunction):
         )
         units = batch.units
         value = self._q(observation, plain[0], units)
-        loss = (self._q(observation, optimistic, units) - value).clamp(max=0)
+        loss = (self._q(observation, optimistic, units) - value).clamp(max=0) / units.optimism
         at_optimistic, at_plain = (
             self._limited(self.optimism_target(self._pairs(observation, each, units))[..., 0])
             for each in (optimistic, plain)
@@ -177,7 +176,7 @@ class ContinuousQ(QFunction):
         """[members, batch], with a gradient to D alone."""
         return (
             self._q(observation, action, units).detach()
-            + self.optimism(self._pairs(observation, action, units))[..., 0]
+            + units.optimism * self.optimism(self._pairs(observation, action, units))[..., 0]
         )
 
     def _value(self, q: Tensor, d: Tensor, probes: Tensor, batch: Batch) -> Tensor:
@@ -189,8 +188,8 @@ class ContinuousQ(QFunction):
 
         match config.value_term:
             case "leverage":
-                replayed = batch.leverage.gather(1, action_bins(batch.action, config.centre_bin)[:, None])
-                probed = batch.leverage[::2].gather(1, action_bins(probes, config.centre_bin)[:, None])
+                replayed = batch.leverage.gather(1, action_bins(batch.action)[:, None])
+                probed = batch.leverage[::2].gather(1, action_bins(probes)[:, None])
                 value = bellman.leverage_value(d[:, :size], replayed, self._capped(batch), config)
                 value = value + bellman.leverage_value(d[:, size:], probed, self._capped(batch), config)
                 return config.continuous_weight / self._squash.components * value
@@ -221,10 +220,6 @@ class ContinuousQ(QFunction):
             # As the policy is saved, so that a change of range does not move it.
             self.average.update(action_range.folded(self.actor.weights, batch.units))
 
-    def _clear_optimism(self) -> None:
-        super()._clear_optimism()
-        self.optimistic_actor.scale_outputs(0)
-
     def _actors_objective(self, batch: Batch) -> Tensor:
         """Values count by their relative change, so that a few huge ones do not drown the rest."""
         units = batch.units
@@ -242,7 +237,7 @@ class ContinuousQ(QFunction):
             first = states[: actions.shape[2]]
             q = self._q(first, actions, units)
             d = self.optimism(self._pairs(first, actions, units).flatten(1, 2)).view(q.shape)
-            return units.horizon * (q + d) * (1 + q[:, :1].square()).rsqrt()
+            return units.horizon * (q + units.optimism * d) * (units.optimism**2 + q[:, :1].square()).rsqrt()
 
         plain, draws = self.actor(batch.observation)[0], batch.extras.probes
         action = self._action(plain, batch.forbidden, units)
@@ -265,9 +260,9 @@ class ContinuousQ(QFunction):
         optimistic = plain[::2].detach() + self.optimistic_actor(states)
         action = self._action(optimistic, forbidden, units)
         q = self._q(states, action, units)
-        f = q + self.optimism(self._pairs(states, action, units))[..., 0]
+        f = q + units.optimism * self.optimism(self._pairs(states, action, units))[..., 0]
         objective = objective - self._squash.ranking_loss(optimistic, forbidden, draws, optimistic_value)
-        return objective + penalised(f * (1 + q.detach().square()).rsqrt(), optimistic)
+        return objective + penalised(f * (units.optimism**2 + q.detach().square()).rsqrt(), optimistic)
 
     def act(self, view: View) -> Tensor:
         """The best of the actor's action and a few uniform ones, with a little noise.
@@ -280,7 +275,7 @@ class ContinuousQ(QFunction):
         if len(uniform):
             actions = torch.cat([action[None], self.uniform_actions(uniform, view.forbidden)])
             d = self._playing(self.optimism(self._pairs(view.features, actions, units)))[:, 0]
-            best = (self._q(view.features, actions, units) + d).argmax(dim=0, keepdim=True)
+            best = (self._q(view.features, actions, units) + units.optimism * d).argmax(dim=0, keepdim=True)
             action = torch.where(view.is_plain, action, actions.index_select(0, best)[0])
         return self._squash.explored(
             action, self._settings.action_noise, normal, units.action_spread, view.forbidden
@@ -295,7 +290,11 @@ class ContinuousQ(QFunction):
         optimistic, plain = self.greedy(observation, forbidden, units)
         f = self._q(observation, optimistic, units)
         if self.has_optimism:
-            f = f + self._playing(self.optimism(self._pairs(observation, optimistic, units)))[:, 0]
+            f = (
+                f
+                + units.optimism
+                * self._playing(self.optimism(self._pairs(observation, optimistic, units)))[:, 0]
+            )
         return f, self._q(observation, plain, units)
 
     def uniform_actions(self, draws: Tensor, forbidden: Tensor | None) -> Tensor:
@@ -305,7 +304,7 @@ class ContinuousQ(QFunction):
         states, actions = view.features, actions[:, None].expand(-1, len(view.features), -1)
         f = q = self._q(states, actions, view.units).T
         if self.has_optimism:
-            f = q + torch.cat(
+            f = q + view.units.optimism * torch.cat(
                 [self._playing(self.optimism(self._pairs(states, each, view.units))) for each in actions], 1
             )
         return f, q

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mex_torch.data.batch import Batch, Units
-from mex_torch.data.experience import Experience
+from mex_torch.experience import Experience
 from mex_torch.hypotheses import bellman
 from mex_torch.hypotheses.base import View
 from mex_torch.hypotheses.q_function import Fit, Optimism, QFunction
@@ -150,15 +150,14 @@ class DiscreteQ(QFunction):
     def acting_extras(self, experience: Experience, stream: int) -> np.ndarray | None:
         if not experience.counts_within_episodes:
             return None
-        return experience.episodic.repeat_penalties(stream) / np.float32(self._settings.eta)
+        return experience.leverage.first_visits.repeat_penalties(stream) / np.float32(self._settings.eta)
 
     def act(self, view: View) -> Tensor:
         """D has no memory of the episode, so it would count again on a bonus that has been collected."""
         if view.extras is None:
             return self.greedy_action(view)
         f, q = self._by_action(view.features, view.forbidden, view.units)
-        plain = q - self._settings.plain_repeat_share * view.extras
-        return torch.where(view.is_plain, plain, f - view.extras).argmax(dim=-1)[0]
+        return torch.where(view.is_plain, q, f - view.extras).argmax(dim=-1)[0]
 
     def upkeep(self, batch: Batch) -> None:
         super().upkeep(batch)

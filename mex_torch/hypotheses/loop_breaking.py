@@ -1,4 +1,4 @@
-"""A saved policy that will not go round in circles. See docs/exploration.md."""
+"""A kind of policy that runs of format 2 may hold, which will not go round in circles."""
 
 from typing import Self
 

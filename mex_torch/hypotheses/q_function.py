@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from mex_torch.data.batch import Batch, Units
-from mex_torch.data.experience import Experience
+from mex_torch.experience import Experience
 from mex_torch.hypotheses import bellman
 from mex_torch.hypotheses.base import Choose, Hypothesis, StartValues, View
 from mex_torch.hypotheses.likelihood import confidence_radius, reward_deviation
@@ -173,13 +173,6 @@ class QFunction(Hypothesis):
         self.target.move_towards(self.online.weights, self._settings.target_rate)
         if self._learns_optimism(batch):
             self.optimism_target.move_towards(self.optimism.weights, self._settings.optimism_target_rate)
-        elif self.has_optimism:
-            self._clear_optimism()
-
-    def _clear_optimism(self) -> None:
-        """Makes f the same as Q."""
-        self.optimism.scale_outputs(0)
-        self.optimism_target.scale_outputs(0)
 
     def ignore_features(self, ignored: Tensor) -> None:
         """Only D ignores them for ever. Leverage does not depend on them, but the reward may."""

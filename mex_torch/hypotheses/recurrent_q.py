@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from mex_torch.data.batch import Batch, within_windows
-from mex_torch.data.experience import Experience
+from mex_torch.experience import Experience
 from mex_torch.hypotheses.base import Choose, Hypothesis, Spaces, StartValues, View
 from mex_torch.hypotheses.model_free import q_function
 from mex_torch.hypotheses.q_function import QFunction

@@ -22,7 +22,7 @@ from mex_torch.settings.constants import QConfig
 from mex_torch.storage import State
 
 # Format 1's defaults, which it did not record.
-_EVAL_MAX_STEPS, _CHANNELS, _WARM_UP_STEPS = 2_000, (16, 32), 200
+_EVAL_MAX_STEPS, _CHANNELS = 2_000, (16, 32)
 _FEATURE_RANGE, _FEATURE_LIMIT = 4.0, 1e4
 
 _RENAMED = {
@@ -293,15 +293,6 @@ def _experience(old: State, episodes_ended: int, observations: Observations) -> 
     robust["highest_ongoing"] = float(replay["reward"][~replay["terminated"]].numpy().max(initial=0))
     robust["largest_two"] = np.sort(np.append(abs(rewards), 0))[-2:].tolist()
     robust["shortest"] = int(step[terminated].min()) + 1 if terminated.any() else math.inf
-    gains = numbers[rewards[slots] > 0]
-    guided = float(np.diff(gains, prepend=-1).clip(max=values["longest"]).sum())
-    guidance = {
-        "led_to_gains": guided,
-        "latest": added - 1,
-        "costs_guide": False,
-        "costs_matter": True,
-        "time_costs": False,
-    }
     return old | {
         "replay": replay,
         "counted": added,
@@ -310,9 +301,5 @@ def _experience(old: State, episodes_ended: int, observations: Observations) -> 
         "are_demonstrations": False,
         "is_one_hot": bool(old["observation_scale"]["features"]["binary"].all()),
         "observation_scale": _scale(old["observation_scale"]),
-        "leverage": None,  # it is counted afresh
-        "episodic": {"applies": False, "is_first_visit": torch.zeros(0, dtype=torch.bool)},
-        "guidance": guidance,
         "robust_scale": robust,
-        "next_calibration": added + 1 + (size // 10 if added >= _WARM_UP_STEPS else 0),
     }

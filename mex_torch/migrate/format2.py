@@ -55,8 +55,11 @@ def _learner(state: State, settings: Settings) -> State:
     if (q_function := q_function_in(hypothesis)) and "actor" not in q_function:
         optimiser = hypothesis.get("planner_optimiser", state["optimiser"])
         _share_value(q_function, optimiser, advantage_gain(actions.size, settings))
-    components = actions.size if actions.dtype.shape else 0
-    return state | {"experience": _experience(state["experience"], settings, components)}
+    components, schedule = actions.size if actions.dtype.shape else 0, state["schedule"]
+    return state | {
+        "experience": _experience(state["experience"], settings, components),
+        "schedule": schedule | {"extra_updates": int(schedule["search_updates"])},
+    }
 
 
 def _share_value(q_function: State, optimiser: State, gain: float) -> None:
@@ -89,9 +92,7 @@ def _observation_scale(old: State) -> State:
 
 
 def _experience(old: State, settings: Settings, components: int) -> State:
-    replay, leverage, robust = old["replay"], old["leverage"], old["robust_scale"]
-    if leverage:
-        leverage["embedding"]["scale"] = _observation_scale(leverage["embedding"]["scale"])
+    replay, robust = old["replay"], old["robust_scale"]
     whole_bounds = torch.tensor([[0.0], [1.0]], dtype=torch.float64).repeat(1, components)
     rewards, returns = _values(robust, settings)
     scales = {
@@ -108,15 +109,11 @@ def _experience(old: State, settings: Settings, components: int) -> State:
         "next_measurement": 0,
         "largest_reward": 0.0,
     }
-    judged = {
-        "constant": robust["offset"],
-        "next_judgement": old["next_calibration"],
-        "judged_unit": robust["unit"],
-    }
     return old | {
         "replay": replay | {"optimistic": torch.zeros(_rows(replay["state"]), dtype=torch.bool)},
         "scales": scales,
-        "guidance": old["guidance"] | judged,
+        "leverage": None,  # it is counted afresh
+        "search": {"flatness": 1.0, "next_measurement": 0},
     }
 
 
@@ -136,8 +133,8 @@ def _values(old: State, settings: Settings) -> tuple[State, State]:
         "highest_final": -math.inf if math.isinf(old["shortest"]) else highest,
     }
     goal = [centre, old["knee"] / settings.knee, old["unit"]]
-    returns = dict(zip(("centre", "spread", "unit"), goal, strict=True))
-    return rewards, returns | {"goal": goal, "best": old["best"] + centre}
+    returns = dict(zip(("centre", "spread", "lead"), goal, strict=True))
+    return rewards, returns | {"goal": goal, "unit": old["unit"], "best": old["best"] + centre}
 
 
 def _rows(column: Tensor | State) -> int:

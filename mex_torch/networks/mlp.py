@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from mex_torch.settings.constants import NetworkConfig
 
 _DEFAULTS = NetworkConfig()
+USUAL_INPUT = 3.0  # a scaled feature is within this of 0, unless it is ten deviations from its median
 _EPSILON = 1e-5  # of layer norm
 
 _Layer = tuple[np.ndarray, np.ndarray]
@@ -119,7 +120,7 @@ class MLP(Network):
 
 
 class MaskedMLP(MLP):
-    """An MLP that can be made to ignore some of its inputs."""
+    """An MLP that can be made to ignore some of its inputs, except where they are unusually large."""
 
     seen: Tensor  # [inputs]: 1 or 0
 
@@ -130,13 +131,14 @@ class MaskedMLP(MLP):
         self.register_buffer("seen", torch.ones(sizes[0]))
 
     def forward(self, inputs: Tensor, columns: Tensor | None = None) -> Tensor:
-        return super().forward(inputs * self.seen if inputs.is_floating_point() else inputs, columns)
+        if inputs.is_floating_point():
+            inputs = inputs - (1 - self.seen) * inputs.clamp(-USUAL_INPUT, USUAL_INPUT)
+        return super().forward(inputs, columns)
 
     @torch.no_grad()
     def ignore(self, ignored: Tensor) -> None:
-        """`ignored` marks leading inputs. Their weights are zeroed, so that they can return with no jump."""
+        """`ignored` marks leading inputs."""
         self.seen[: len(ignored)] = ~ignored
-        self.layers[0][0].mul_(self.seen[:, None])
 
 
 def _activated(hidden: Tensor) -> Tensor:

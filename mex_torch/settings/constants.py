@@ -39,7 +39,7 @@ class DataConfig(Section):
     )
     full_rate_steps: Natural = _is(50_000, "steps after which mf halves its updates a step, if that is auto")
     plain_every: Natural = _is(
-        2, "once any step is guided, one episode in this many is played without optimism"
+        2, "one episode in this many is played without optimism, or fewer during a search"
     )
     optimism_patience: PositiveCount = _is(
         10, "episodes that try nothing new, after which fewer episodes are optimistic"
@@ -48,9 +48,6 @@ class DataConfig(Section):
     data_updates: Natural = _is(10, "with --data: extra updates for each logged transition")
     data_most_updates: Natural = _is(20_000, "with --data: the most extra updates in all")
     data_update_rate: PositiveCount = _is(20, "with --data: extra updates at each of the run's first steps")
-    optimism_rest: Natural = _is(
-        3, "optimistic episodes skipped for each one played, if it is weak or after demonstrations"
-    )
     recent_steps: PositiveCount = _is(1_000, "how many of the latest transitions count as recent")
     recent_share: Annotated[float, Field(ge=0, le=0.5)] = _is(
         0.25, "the share of a batch that is recent transitions"
@@ -71,16 +68,14 @@ class DataConfig(Section):
     lone_reward_lead: Positive = _is(
         2.0, "horizons of the other rewards' range, by which a reward that has not recurred may exceed them"
     )
-    target_headroom: Weight = _is(0.5, "value units by which Q's targets may exceed the best return seen")
+    target_headroom: Weight = _is(0.5, "leads by which Q's targets may exceed the best return seen")
     value_headroom: Weight = _is(2.0, "value units by which a hypothesis may exceed the best return seen")
     exact_ridge: Positive = _is(0.008, "the ridge in leverage, where states are counted exactly")
     noise_leverage: Weight = _is(
-        8.0, "the weight of leverage for noisy rewards. 8 gives a return's standard error"
+        2.0, "the weight of the part of leverage that fades as one over the root of the visits"
     )
-    own_noise: Weight = _is(2.0, "extra optimism, in standard errors of an action's own reward")
-    pooled_leverage: Weight = _is(6.0, "the leverage of a ball of states that has been visited once")
-    changing_share: Share = _is(
-        0.05, "visits are counted within episodes if this share of observations is unique to one"
+    pooled_leverage: Weight = _is(
+        6.0, "the leverage of a ball that has been visited once, where states do not recur"
     )
     first_visit_bonus: Weight = _is(
         0.03, "when counting within episodes: the bonus for a new observation, in value units"
@@ -88,20 +83,8 @@ class DataConfig(Section):
     repeat_penalty: Weight = _is(
         0.03, "when counting within episodes: the penalty for repeating an action at an observation"
     )
-    loop_judged_steps: PositiveCount = _is(
-        20_000, "the latest steps, which decide whether the saved policy avoids loops"
-    )
-    loop_unique_share: Share = _is(
-        0.25, "it does so only if this share of their distinct observations is unique to one episode"
-    )
-    loop_direct_share: Share = _is(0.2, "and if this share of their successful episodes repeated nothing")
-    loop_memory: PositiveCount = _is(128, "the steps that such a policy remembers, and so the longest loop")
     history_lags: Annotated[int, Field(ge=0, le=8)] = _is(
         5, "earlier observations that rnn's counts see: those 1, 2, 4, ... steps before"
-    )
-    history_visits: PositiveCount = _is(16, "the mean visits that a history needs to be counted exactly")
-    cell_directions: PositiveCount = _is(
-        32, "with more features than this, distances are along this many random directions"
     )
     cell_budget: PositiveCount = _is(512, "balls of states that are allowed, however few the data")
     cell_visits: PositiveCount = _is(
@@ -109,24 +92,10 @@ class DataConfig(Section):
     )
     cell_radius: Positive = _is(0.14, "the radius of a neighbourhood, as a share of the data's spread")
     resolution_power: Weight = _is(3.0, "how fast optimism weakens as balls grow wider than a neighbourhood")
-    least_strength: Share = _is(
-        0.05, "below this strength, optimism plays less, or with action noise is switched off"
+    imitation_horizons: Weight = _is(60.0, "with --data: demonstrations are followed for this many horizons")
+    least_signal: Positive = _is(
+        0.02, "the share of the rewards' variance that states explain, at which flatness is a half"
     )
-    dense_share: Share = _is(0.9, "rewards count as dense if this share of all steps is guided")
-    guiding_horizons: Positive = _is(
-        10.0, "horizons of guided steps, after which the need for optimism has halved"
-    )
-    scarce_horizons: Weight = _is(30.0, "rewards count as scarce until this many horizons of guided steps")
-    search_update_rate: Weight = _is(
-        2.0, "mf's updates a step while rewards are scarce. It is 1 where states recur"
-    )
-    granger_deviations: Weight = _is(
-        5.0, "deviations beyond chance, by which actions must predict a controllable feature"
-    )
-    granger_share: Share = _is(
-        0.01, "the least share of a controllable feature's changes that actions must explain"
-    )
-    centre_bin: Share = _is(1 / 3, "a continuous action with no larger component is in the central bin")
 
 
 class NetworkConfig(Section):
@@ -179,9 +148,6 @@ class QConfig(Section):
         0.15, "the decay a step of D above value_headroom, so that it points to what is near"
     )
     episodic_discount: Share = _is(0.9, "multiplies D's discount while visits are counted within episodes")
-    plain_repeat_share: Share = _is(
-        0.1, "the share of repeat_penalty in episodes without optimism, to break loops"
-    )
     imitation_weight: Weight = _is(
         10.0, "the weight of an actor's squared distance from a demonstrated action"
     )

@@ -163,7 +163,7 @@ class _Learning(Section):
     updates_per_step: Annotated[float, Field(gt=0)] | Literal["auto"] = Field(
         "auto",
         description="gradient updates for each environment step. auto is 1. For mf it grows with a "
-        "continuous action's dimensions and while rewards are scarce, and halves once data abound. "
+        "continuous action's dimensions, and halves once data abound. "
         "Agents with memory make 0.25",
     )
     planning_steps: PositiveCount | Literal["auto"] = Field(

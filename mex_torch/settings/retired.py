@@ -12,6 +12,11 @@ RETIRED = frozenset(
         *("effort_relief", "practice_horizons", "lucky_share", "lucky_steps"),
         *("costly_noise", "trace_gap", "endless_trace_share", "endless_noise_gain"),
         *("target_noise", "target_noise_limit", "annealing_steps"),
+        *("guiding_horizons", "scarce_horizons", "dense_share", "least_strength", "optimism_rest"),
+        *("search_update_rate", "own_noise", "plain_repeat_share"),
+        *("loop_judged_steps", "loop_unique_share", "loop_direct_share", "loop_memory"),
+        *("history_visits", "cell_directions", "changing_share", "centre_bin"),
+        *("granger_deviations", "granger_share"),
     )
 )
 

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from mex_torch.data.batch import Batch
-from mex_torch.data.experience import Experience
 from mex_torch.data.replay import Transition
 from mex_torch.data.sampler import Sequences
 from mex_torch.data.tensors import to_tensors
+from mex_torch.experience import Experience
 from mex_torch.hypotheses.base import Choose, Hypothesis, Spaces, StartValues, View
 from mex_torch.hypotheses.latent.alphabet import END, Alphabet
 from mex_torch.hypotheses.latent.belief_planning import Plan, soft_value

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from mex_torch.data.batch import Batch, Outcome
-from mex_torch.data.experience import Experience
-from mex_torch.data.leverage import action_bins
 from mex_torch.data.replay import Transition
 from mex_torch.envs.actions import DiscreteActions
+from mex_torch.experience import Experience
+from mex_torch.explore import action_bins
 from mex_torch.hypotheses.base import Choose, Hypothesis, Spaces, StartValues, View
 from mex_torch.hypotheses.bellman import HEADS, OPTIMISTIC, PLAIN
 from mex_torch.hypotheses.likelihood import HeldOutScore, confidence_radius, require_likelihood
@@ -155,7 +155,7 @@ class NeuralModel(Hypothesis):
             if isinstance(self._actions, DiscreteActions)
             else config.model_continuous_actions
         )
-        leverage = leverage.gather(1, action_bins(batch.action, config.centre_bin)[:, None])[:, 0]
+        leverage = leverage.gather(1, action_bins(batch.action)[:, None])[:, 0]
         q = self._imagined_return(probes, batch.extras.value)
         return config.model_value_weight * actions * batch.data_size * (leverage * q).mean()
 

@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from mex_torch.data.batch import Batch, Later, Windows, split
+from mex_torch.data.batch import Batch, Later, Units, Windows, split
 from mex_torch.data.choices import choices
+from mex_torch.data.demonstrations import are_demonstrations
 from mex_torch.data.device_rows import DeviceRows
-from mex_torch.data.guidance import Guidance
-from mex_torch.data.leverage import EpisodicLeverage, Leverage
 from mex_torch.data.memory import MemoryEstimate
 from mex_torch.data.observation_table import ObservationTable
 from mex_torch.data.one_hot_rows import OneHotRows
@@ -21,6 +20,7 @@ from mex_torch.data.sampler import Sampler, Sequences
 from mex_torch.data.scales import Scales
 from mex_torch.envs.actions import Actions
 from mex_torch.envs.observations import Observations
+from mex_torch.explore import Leverage, Search
 from mex_torch.settings import Settings
 from mex_torch.storage import State, bytes_as_tensor
 
@@ -52,14 +52,12 @@ class Experience:
         self.memory.check(capacity)
         self.replay = Replay(capacity, observations, actions, settings.discount)
         self.scales = Scales(self.replay, observations, actions, settings)
-        self.guidance = Guidance(self.replay, self.scales, settings)
-        self.leverage = Leverage(self.replay, self.guidance, observations, actions.bins, settings, in_windows)
-        self.episodic = EpisodicLeverage(self.replay, self.guidance, settings, settings.envs)
-        self.sampler = Sampler(self.replay, self.leverage, settings, rng, in_windows)
+        self.leverage = Leverage(self.replay, self.scales, observations, actions.bins, settings, in_windows)
+        self.search = Search(self.replay, self.scales, self.leverage, settings)
+        self.sampler = Sampler(self.replay, self.leverage.visits, settings, rng, in_windows)
         self.logged = 0  # transitions that came before the agent's own
         self.are_demonstrations = False  # whether those mostly led to gains
         self.counted = 0  # the transitions that the leverage has taken in
-        self._next_redraw = 1
         device = torch.device(settings.device)
         table, self._device_rows = self.replay.observations, None
         if _is_remote(device) and not observations.indices and isinstance(table, ObservationTable):
@@ -71,31 +69,24 @@ class Experience:
 
     @property
     def counts_within_episodes(self) -> bool:
-        return self.uses_leverage and self.episodic.applies
-
-    @property
-    def leverage_is_negligible(self) -> bool:
-        """Never under ps or ucb, whose D also holds a random draw or a constraint."""
-        settings = self._settings
-        if not self.uses_leverage or settings.members > 1 or settings.prior_scale or settings.radius:
-            return False
-        # Dense rewards leave no need for a search, so then only the cells' resolution counts.
-        strength = self.leverage.resolution if self.guidance.is_dense else self.leverage.strength
-        return strength < settings.least_strength * min(1.0, settings.eta)
-
-    @property
-    def is_searching(self) -> bool:
-        """Whether there is nothing to exploit yet. Exact counts cover all there is, whatever it costs."""
-        return not (self.guidance.has_gained if self.leverage.is_exact else self.guidance.steps)
+        return self.uses_leverage and self.leverage.first_visits.applies
 
     @property
     def follows_demonstrations(self) -> bool:
-        """True from loading demonstrations until the agent has enough positive rewards of its own."""
-        return self.are_demonstrations and self.guidance.are_few and not self.replay.oldest
+        """True from loading demonstrations until the agent has enough data of its own."""
+        most = self._settings.imitation_horizons * self.scales.extremes.horizon
+        return self.are_demonstrations and self.replay.added < most and not self.replay.oldest
 
     def judge_logged_data(self) -> None:
-        """They are demonstrations if they mostly led to positive rewards."""
-        self.are_demonstrations = self.guidance.has_gained and not self.guidance.is_scarce
+        self.are_demonstrations = are_demonstrations(self.replay, self.scales.extremes.horizon)
+
+    @property
+    def strength(self) -> float:
+        return self.search.strength if self.uses_leverage else 1.0
+
+    @property
+    def units(self) -> Units:
+        return self.scales.units._replace(optimism=np.float32(self.strength))
 
     def add(self, transition: Transition, stream: int = 0, is_optimistic: bool = False) -> None:
         """`catch_up` must follow before any batch is drawn, and before the replay has gone round once."""
@@ -113,7 +104,7 @@ class Experience:
         """Takes the new transitions into the counts and the scales. Many cost little more than one."""
         replay = self.replay
         if rescales:
-            self.scales.follow(need=1.0 if self.is_searching else self.guidance.need)
+            self.scales.follow(self.search.boldness)
         if self.counted == replay.added:
             return
         if self._device_rows:
@@ -121,16 +112,8 @@ class Experience:
         if self._one_hot.is_usable:
             self._one_hot.store(self._rows_between(self.counted, replay.added))
         numbers, self.counted = np.arange(self.counted, replay.added), replay.added
-        self.guidance.count(numbers)
-        if replay.added < self._next_redraw:
-            self.leverage.count(numbers)
-            self.episodic.count(len(numbers))
-        else:
-            self.leverage.redraw(self.scales.observations, self.rng)
-            self.leverage.measure_noise(self.scales)
-            self.episodic.judge(observations_recur=self.leverage.is_exact)
-            # Each time the data grow by half, which spreads a redraw's cost evenly over the steps.
-            self._next_redraw = replay.added + len(replay) // 2 + 1
+        self.leverage.count(numbers, self.rng)
+        self.search.follow()
 
     @property
     def _rows_per_transition(self) -> float:
@@ -161,7 +144,7 @@ class Experience:
         With `sparse`, wide one-hot observations may come as the places of their ones, which an `MLP` takes.
         With `lists_actions`, a batch in which few actions are allowed has `options`.
         """
-        size, sampler = self._settings.batch_size, self.sampler
+        size, sampler, rarity = self._settings.batch_size, self.sampler, self.search.strength
         return_steps = return_steps if sampler.has_fixed_shapes else 1
         if self._in_windows:
             yield from (
@@ -169,7 +152,10 @@ class Experience:
                 for _ in range(count)
             )
         elif not sampler.has_fixed_shapes:
-            yield from (self._batch(sampler.steps(size), lists_actions=lists_actions) for _ in range(count))
+            yield from (
+                self._batch(sampler.steps(size, rarity=rarity), lists_actions=lists_actions)
+                for _ in range(count)
+            )
         else:
             sparse = sparse and self._one_hot.is_usable
             at_once = max(
@@ -179,7 +165,7 @@ class Experience:
                 together = min(count - first, at_once)
                 yield from split(
                     self._batch(
-                        sampler.steps(size, return_steps, together),
+                        sampler.steps(size, return_steps, together, rarity),
                         sparse=sparse,
                         lists_actions=lists_actions,
                     ),
@@ -231,8 +217,8 @@ class Experience:
         actions, forbidden, next_forbidden, options = choices(replay, path, discounts > 0, lists_actions)
         leverage = np.zeros((1, replay.actions), np.float32)
         if is_counted:
-            counts = self.episodic if self.counts_within_episodes else self.leverage
-            leverage = counts.at(slots, options and options[0])
+            leverage = self.leverage.at(slots, options and options[0])
+            leverage *= self.search.weight * (self.search.strength if actions.ndim == 2 else 1)
         if forbidden is not None and actions.ndim == 2:  # each is a bin
             leverage[forbidden] = 0
         fields: dict[str, Any] = {
@@ -244,7 +230,7 @@ class Experience:
             "leverage": leverage,
             "slot": slots,
             "imitation": (slots < self.logged * self.follows_demonstrations).astype(np.float32),
-            "units": self.scales.units,
+            "units": self.units,
             "data_size": np.float64(len(replay)),
             "pairs": np.float64(self.leverage.pairs),
             "optimism_discount": np.float32(config.episodic_discount if self.counts_within_episodes else 1),
@@ -295,11 +281,7 @@ class Experience:
     def state_dict(self) -> State:
         starts = [[bytes_as_tensor(record), torch.tensor(forbidden)] for record, forbidden in self._starts]
         return {
-            **{
-                name: getattr(self, name).state_dict()
-                for name in ("replay", "scales", "guidance", "leverage", "episodic")
-            },
-            "next_redraw": self._next_redraw,
+            **{name: getattr(self, name).state_dict() for name in ("replay", "scales", "leverage", "search")},
             "counted": self.counted,
             "logged": self.logged,
             "are_demonstrations": self.are_demonstrations,
@@ -308,13 +290,13 @@ class Experience:
         }
 
     def load_state_dict(self, state: State) -> None:
-        for name in ("replay", "scales", "guidance", "episodic"):
+        for name in ("replay", "scales", "search"):
             getattr(self, name).load_state_dict(state[name])
         if state["leverage"] is not None:
             self.leverage.load_state_dict(state["leverage"])
         elif len(self.replay):
-            self.leverage.redraw(self.scales.observations, self.rng)
-        self._next_redraw, self.counted, self.logged = state["next_redraw"], state["counted"], state["logged"]
+            self.leverage.redraw(self.rng)
+        self.counted, self.logged = state["counted"], state["logged"]
         self.are_demonstrations = state["are_demonstrations"]
         self.sampler.rebuild()
         if self._device_rows:

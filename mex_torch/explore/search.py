@@ -1,0 +1,93 @@
+"""How much optimism there is: its size beside the rewards, and its share of the episodes."""
+
+import math
+
+import numpy as np
+
+from mex_torch.data.replay import Replay
+from mex_torch.data.scales import Scales
+from mex_torch.explore.leverage import Leverage
+from mex_torch.settings.constants import DataConfig
+from mex_torch.storage import State
+
+_LATEST = 2**14  # transitions, whose rewards are read
+_DEVIATIONS = 3.0  # beyond chance
+_ROUNDING = 1e-10  # a deviation that is this share of the rewards is only their rounding
+_FLAT_WEIGHT = 3
+_LEAST_PLAIN = 0.2  # of the usual share of episodes without optimism
+
+
+def reward_signal(rewards: np.ndarray, actions: np.ndarray, cells: np.ndarray) -> float:
+    """The share of the rewards' variance that their `cells` explain, beyond the action alone and chance.
+
+    So it is the same under a shift or a factor, and noise or a cost of effort leaves it at 0.
+    """
+    if rewards.std() <= _ROUNDING * abs(rewards.mean()):
+        return 0.0
+    rewards = (rewards - rewards.mean()) / rewards.std()
+    efforts = [actions, abs(actions), np.square(actions), np.linalg.norm(actions, axis=1)]
+    predictors = np.column_stack([np.ones(len(rewards)), *efforts])
+    left = rewards - predictors @ np.linalg.lstsq(predictors.T @ predictors, predictors.T @ rewards)[0]
+    visits, sums = np.bincount(cells), np.bincount(cells, left)
+    groups, between = np.count_nonzero(visits), float((np.square(sums) / visits.clip(min=1)).sum())
+    noise = (np.square(left).sum() - between) / max(1, len(rewards) - groups)
+    return max(0.0, float(between - noise * (groups + _DEVIATIONS * math.sqrt(2 * groups))) / len(rewards))
+
+
+class Search:
+    """Optimism may outweigh the rewards while they say nothing, or where there is little to cover."""
+
+    def __init__(self, replay: Replay, scales: Scales, leverage: Leverage, config: DataConfig) -> None:
+        self._replay, self._scales, self._leverage, self._config = replay, scales, leverage, config
+        self.flatness = 1.0  # falls to 0 as the rewards prove to depend on the state
+        self._next_measurement = 1
+
+    def follow(self) -> None:
+        """Comes after the leverage has counted the latest transitions."""
+        replay = self._replay
+        if replay.added >= self._next_measurement:
+            slots = replay.slots(np.arange(min(len(replay), _LATEST)))
+            rewards, actions = self._scales.outcomes(slots)[0], replay.action_features(slots)
+            signal = reward_signal(rewards, actions, self._leverage.cell[slots])
+            self.flatness = 1 / (1 + (signal / self._config.least_signal) ** 2)
+            self._next_measurement = replay.added + len(slots) // 8 + 1
+
+    @property
+    def strength(self) -> float:
+        """Of optimism, from 0 to 1."""
+        strength = max(self._leverage.resolution, self.flatness)
+        # Discrete actions have no noise, so nothing else retries one that has been neglected.
+        return math.sqrt(strength) if self._replay.action.ndim == 1 else strength
+
+    @property
+    def weight(self) -> float:
+        """Of the leverage. Where rewards are flat, optimism must also drown the noise that Q has fitted."""
+        return 1 + _FLAT_WEIGHT * self.flatness**2
+
+    @property
+    def boldness(self) -> float:
+        """How far the value unit goes from what better actions could gain, to what a search could cost."""
+        return max(self._leverage.coverage, self.flatness)
+
+    @property
+    def share(self) -> float:
+        """Of the episodes. Q's own mistakes are corrected only where it plays, so it always plays some."""
+        config, leverage = self._config, self._leverage
+        if not config.plain_every:
+            return 1.0
+        if not leverage.states_recur:
+            return self._share_at(self.flatness)
+        patience = 1 + leverage.episodes_without_news / config.optimism_patience
+        return self._share_at(self.boldness) / math.sqrt(patience)
+
+    def _share_at(self, urgency: float) -> float:
+        return 1 - (1 - (1 - _LEAST_PLAIN) * urgency) / self._config.plain_every
+
+    def measurements(self) -> dict[str, float]:
+        return {f"explore/{name}": getattr(self, name) for name in ("flatness", "strength", "share")}
+
+    def state_dict(self) -> State:
+        return {"flatness": self.flatness, "next_measurement": self._next_measurement}
+
+    def load_state_dict(self, state: State) -> None:
+        self.flatness, self._next_measurement = state["flatness"], state["next_measurement"]
