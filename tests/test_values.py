@@ -19,7 +19,8 @@ def test_values_are_in_the_envs_rewards_and_optimism_is_for_what_is_untried(name
     agent = Agent(
         name, spaces.Discrete(2), spaces.Discrete(3, start=5), warm_up_steps=20, hidden=[16], batch_size=32
     )
-    for step in range(500 if name == "mex-mf" else 100):
+    steps = 500 if name == "mex-mf" else 100
+    for step in range(steps):
         agent.observe(0, 5 + step % 2, [30.0, -10.0][step % 2], 0, True, False)
     before = leaves(agent.state_dict())
     actions, value, optimism, leverage = agent.values(np.array([0, 1]))
@@ -27,7 +28,7 @@ def test_values_are_in_the_envs_rewards_and_optimism_is_for_what_is_untried(name
     np.testing.assert_allclose(value[0, :2], [30, -10], atol=2)
     assert optimism[0, 2] > 20 and abs(optimism[0, :2]).max() < 0.2 * optimism[0, 2]
     assert (
-        leverage[0, 0] < 0.1
+        leverage[0, 0] == pytest.approx(2 / steps + (2 / steps) ** 0.5, rel=0.05)
         and (leverage[0, 2] == leverage[1]).all()
         and leverage[0, 2] == 1 / np.float32(0.008)
     )

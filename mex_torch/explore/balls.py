@@ -15,8 +15,8 @@ _GAP_DIMENSION = 0.15  # as a share of the noise's dimension, or of a curve's
 
 
 def spread_of(points: np.ndarray) -> float:
-    """Their root mean square distance from their mean."""
-    return float(np.sqrt(points.var(axis=0).sum())) or 1.0
+    """Their root mean square distance from their mean, or at least more than their rounding."""
+    return float(max(np.sqrt(points.var(axis=0).sum()), _FINEST * abs(points).max())) or 1.0
 
 
 def _squared_distances(first: np.ndarray, second: np.ndarray) -> np.ndarray:
@@ -34,18 +34,17 @@ def gap_radius(points: np.ndarray, visits: np.ndarray) -> float | None:
     """
     points = (points[:_NEIGHBOURS] - points.mean(axis=0)) / (spread := spread_of(points))
     squares = _squared_distances(points[:_PROBES], points).clip(min=_FINEST**2)
-    usual = np.median(squares) ** 0.5
+    usual = np.sqrt(np.median(squares))
     squares[visits[:_PROBES, None] == visits[:_NEIGHBOURS]] = np.inf
-    distances = np.sort(squares) ** 0.5
-    if np.isinf(least := np.log(np.sort(distances[:, 0])[len(distances) // 2] * _RADIUS_STEP)):
+    distances = np.sqrt(np.sort(squares))
+    nearest = np.sort(distances[:, 0])[len(distances) // 2]
+    if nearest > usual:  # the visits are far apart, as the first few are
         return None
-    step = np.log(_RADIUS_STEP)
+    least, step = np.log(nearest * _RADIUS_STEP), np.log(_RADIUS_STEP)
     radii = np.exp(np.arange(least, max(np.log(usual), least + step) + step / 2, step))
     neighbours = 1 + np.array([np.searchsorted(row, radii) for row in distances])
     dimension = np.diff(np.log(neighbours).mean(axis=0)) / step
     dimension /= np.maximum.accumulate(dimension).clip(min=1)
-    if least > np.log(usual) + step:  # the visits are far apart, as the first few are
-        return None
     lowest = np.flatnonzero(dimension == dimension.min())
     middle = lowest[len(lowest) // 2]
     return float(spread * radii[middle + 1]) if dimension[middle] < _GAP_DIMENSION else None

@@ -19,7 +19,7 @@ _SAMPLE = 4_096  # transitions, from which the balls are laid out
 _MOST_STATES = 2**14  # that recur. Past that a state joins the nearest, so that time stays bounded
 _MOST_GROWTH = 4  # the same for balls that touch, as a multiple of those that were laid out
 _LONGEST_VISIT = 200  # steps of one episode. A state that only stays as it is does not recur
-_COVERAGE_POWER = 3
+_COVERAGE_POWER = 3  # so that a task that is half too large for the data gets little of a search
 _CENTRE_BIN = 1 / 3
 
 
