@@ -24,11 +24,13 @@ class ActionScale:
         centre, spread = self._now
         return np.array([centre, np.minimum(spread, 1 - abs(centre)), spread], np.float32)
 
-    def measure(self, actions: np.ndarray, deviations: float) -> None:
+    def measure(self, actions: np.ndarray, deviations: float, boldness: float) -> None:
+        """A search needs all of the actions, so at a `boldness` of 1 the range does not narrow."""
         if self._size:
             actions = actions[:, : self._size].astype(np.float64)
             median = np.median(actions, axis=0)
             spread = (deviations * np.sqrt(np.square(actions - median).mean(axis=0))).clip(min=_NARROWEST)
+            spread = np.maximum(spread, spread ** (1 - boldness))
             room = (1 - spread).clip(min=0)
             self._goal[:, : self._size] = median.clip(-room, room), spread
 

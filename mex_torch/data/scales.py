@@ -117,7 +117,7 @@ class Scales:
             min(len(replay), max(config.scale_share * len(replay), _FEWEST_STEPS), config.scale_steps)
         )
         if has_news or replay.added >= self._next_measurement:
-            self._measure(window)
+            self._measure(window, boldness)
         # Inherited scales stand for more data than the window has.
         rate = min(1.0, 2 * steps / (config.scale_steps if self.has_inherited else window))
         self.actions.glide(min(rate, steps / _ACTION_GLIDE_STEPS))
@@ -125,7 +125,7 @@ class Scales:
         self.returns.glide(rate, boldness)
         self.observations.features.glide(rate)
 
-    def _measure(self, window: int) -> None:
+    def _measure(self, window: int, boldness: float) -> None:
         replay, config = self._replay, self._settings
         self._next_measurement = replay.added + 1 + window // _MEASUREMENTS
         if replay.added < config.warm_up_steps:
@@ -137,9 +137,10 @@ class Scales:
         slots = latest[~replay.optimistic[latest]][-window:]
         slots = slots if 4 * len(slots) >= window else latest[-window:]
         returns, rewards = self._returns(slots)
-        best = float(max(returns.max(), self._returns(latest[-window:])[0].max()))
-        self.returns.measure(returns, rewards, best, self.extremes.horizon)
-        self.actions.measure(replay.action[slots], config.action_radius)
+        all_returns, all_rewards = self._returns(latest[-window:])
+        self.returns.measure(returns, rewards, float(max(returns.max(), all_returns.max())))
+        self.returns.measure_effort(all_rewards, self.extremes.horizon)
+        self.actions.measure(replay.action[slots], config.action_radius, boldness)
         sample = replay.fair_sample(self._rows, latest=max(window, len(replay) // 2))
         self.observations.measure(self._records(sample))
 

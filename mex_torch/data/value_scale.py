@@ -106,15 +106,18 @@ class ReturnScale:
     best: float = -math.inf
     goal: list[float] = field(default_factory=lambda: [0.0, 0.0, 0.0])  # for the first three
 
-    def measure(self, returns: np.ndarray, rewards: np.ndarray, best: float, horizon: float) -> None:
+    def measure(self, returns: np.ndarray, rewards: np.ndarray, best: float) -> None:
         centre = float(np.median(returns))
         deviation = float(abs(returns - centre).mean())
         spread = max(deviation + float(rewards.std()), _LEAST_SPREAD * (best - centre))
         lead = max(spread, best - centre)
-        self.effort = max(self.effort, horizon * float(abs(rewards - np.median(rewards)).mean()))
         has_varied = spread > _ROUNDING * abs(centre)
         self.goal = [centre, *((spread, lead) if has_varied else self.goal[1:])]
         self.best = max(self.best, best)
+
+    def measure_effort(self, rewards: np.ndarray, horizon: float) -> None:
+        """If half of the steps pay and half do not, it is what a horizon of the first kind pays."""
+        self.effort = max(self.effort, 2 * horizon * float(abs(rewards - np.median(rewards)).mean()))
 
     def glide(self, rate: float, boldness: float) -> None:
         """They shrink gradually, so that the networks can follow. A discovery widens them at once."""

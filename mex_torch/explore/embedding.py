@@ -31,10 +31,18 @@ class Embedding:
         self._scale = ObservationScale(observations)  # as it was at the last redraw
         self.ignored = np.zeros(observations.features, np.bool_)  # the features that no action affects
 
-    def redraw(self, scale: ObservationScale, tested: np.ndarray, rng: np.random.Generator) -> None:
-        """The transitions in the slots `tested` show which features to ignore."""
+    def redraw(
+        self, scale: ObservationScale, tested: np.ndarray, spanning: np.ndarray, rng: np.random.Generator
+    ) -> None:
+        """The transitions in the slots `tested` show which features to ignore.
+
+        Those in `spanning` cover the states evenly, and set the scale. The networks' own narrows to where the
+        policy dwells, which would leave more to discover there than anywhere else.
+        """
         self._scale, self.ignored[:] = copy.deepcopy(scale), False
         self._ignore_uncontrollable(tested, rng)
+        self._scale.measure(self._replay.observations.take(self._replay.state[spanning]))
+        self._scale.features.glide(1.0)
         self._draw_projection(rng)
 
     def distinct_points(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -133,7 +133,8 @@ class Leverage:
         """Lays new balls that suit the data so far, and counts the whole replay in them."""
         size = len(self._replay)
         sample = rng.choice(size, min(size, _SAMPLE), replace=False)
-        self.embedding.redraw(self._scales.observations, sample, rng)
+        spanning = sample[np.unique(self.cell[sample], return_index=True)[1]]  # one from each ball
+        self.embedding.redraw(self._scales.observations, sample, spanning, rng)
         points, index = self.embedding.distinct_points(sample)
         self._lay_balls(points[index], sample)
         self._counts = np.zeros((self.cells, self._counts.shape[1]), np.float32)

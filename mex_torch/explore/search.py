@@ -34,12 +34,21 @@ def reward_signal(rewards: np.ndarray, actions: np.ndarray, cells: np.ndarray) -
     return max(0.0, float(between - noise * (groups + _DEVIATIONS * math.sqrt(2 * groups))) / len(rewards))
 
 
+def reward_floor(rewards: np.ndarray, cells: np.ndarray) -> float:
+    """Near 1 where the worse cells all pay alike, and near 0 where pay falls ever faster from the best."""
+    visits = np.bincount(cells)
+    means = np.bincount(cells, rewards - rewards[0])[visits > 0] / visits[visits > 0]
+    worst, worse = means.max() - np.quantile(means, [0.05, 0.25])
+    return float(worse / worst) ** 2 if worst else 1.0
+
+
 class Search:
     """Optimism may outweigh the rewards while they say nothing, or where there is little to cover."""
 
     def __init__(self, replay: Replay, scales: Scales, leverage: Leverage, config: DataConfig) -> None:
         self._replay, self._scales, self._leverage, self._config = replay, scales, leverage, config
         self.flatness = 1.0  # falls to 0 as the rewards prove to depend on the state
+        self.floor = 1.0  # falls to 0 as a search proves to cost more the further it goes
         self._next_measurement = 1
 
     def follow(self) -> None:
@@ -50,7 +59,11 @@ class Search:
             rewards, actions = self._scales.outcomes(slots)[0], replay.action_features(slots)
             signal = reward_signal(rewards, actions, self._leverage.cell[slots])
             self.flatness = 1 / (1 + (signal / self._config.least_signal) ** 2)
-            self._next_measurement = replay.added + len(slots) // 8 + 1
+            steps = len(slots) // 8 + 1
+            # Slowly, since a floor shows only once the search has spread over it.
+            rate = steps / (steps + 2 * self._config.optimism_patience * self._scales.extremes.horizon)
+            self.floor += rate * (reward_floor(rewards, self._leverage.cell[slots]) - self.floor)
+            self._next_measurement = replay.added + steps
 
     @property
     def strength(self) -> float:
@@ -62,32 +75,31 @@ class Search:
     @property
     def weight(self) -> float:
         """Of the leverage. Where rewards are flat, optimism must also drown the noise that Q has fitted."""
-        return 1 + _FLAT_WEIGHT * self.flatness**2
+        return 1 + _FLAT_WEIGHT * self.boldness**2
 
     @property
     def boldness(self) -> float:
         """How far the value unit goes from what better actions could gain, to what a search could cost."""
-        return max(self._leverage.coverage, self.flatness)
+        return max(self._leverage.coverage * self.floor, self.flatness) * self._progress
+
+    @property
+    def _progress(self) -> float:
+        """1 while the search finds actions that are new to their balls, and fading once it does not."""
+        return 1 / math.sqrt(1 + self._leverage.episodes_without_news / self._config.optimism_patience)
 
     @property
     def share(self) -> float:
         """Of the episodes. Q's own mistakes are corrected only where it plays, so it always plays some."""
-        config, leverage = self._config, self._leverage
-        if not config.plain_every:
+        if not self._config.plain_every:
             return 1.0
-        if not leverage.states_recur:
-            return self._share_at(self.flatness)
-        patience = 1 + leverage.episodes_without_news / config.optimism_patience
-        return self._share_at(self.boldness) / math.sqrt(patience)
-
-    def _share_at(self, urgency: float) -> float:
-        return 1 - (1 - (1 - _LEAST_PLAIN) * urgency) / self._config.plain_every
+        return (1 - (1 - (1 - _LEAST_PLAIN) * self.flatness) / self._config.plain_every) * self._progress
 
     def measurements(self) -> dict[str, float]:
-        return {f"explore/{name}": getattr(self, name) for name in ("flatness", "strength", "share")}
+        return {f"explore/{name}": getattr(self, name) for name in ("flatness", "strength", "boldness", "share")}
 
     def state_dict(self) -> State:
-        return {"flatness": self.flatness, "next_measurement": self._next_measurement}
+        return {"flatness": self.flatness, "floor": self.floor, "next_measurement": self._next_measurement}
 
     def load_state_dict(self, state: State) -> None:
-        self.flatness, self._next_measurement = state["flatness"], state["next_measurement"]
+        self.flatness, self.floor = state["flatness"], state["floor"]
+        self._next_measurement = state["next_measurement"]

@@ -113,7 +113,7 @@ def _experience(old: State, settings: Settings, components: int) -> State:
         "replay": replay | {"optimistic": torch.zeros(_rows(replay["state"]), dtype=torch.bool)},
         "scales": scales,
         "leverage": None,  # it is counted afresh
-        "search": {"flatness": 1.0, "next_measurement": 0},
+        "search": {"flatness": 1.0, "floor": 1.0, "next_measurement": 0},
     }
 
 
