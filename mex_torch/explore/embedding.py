@@ -25,8 +25,9 @@ def _summary(present: np.ndarray, past: np.ndarray) -> np.ndarray:
 class Embedding:
     """A projection of the scaled observation, less its noise, and of those 1, 2, 4, ... steps before."""
 
-    def __init__(self, replay: Replay, observations: Observations, lags: int) -> None:
-        self._replay, self._observations, self.lags = replay, observations, lags
+    def __init__(self, replay: Replay, observations: Observations) -> None:
+        self._replay, self._observations = replay, observations
+        self.lags = 0  # how many earlier observations there are in a point
         self._projection = np.zeros((0, 0))
         self._scale = ObservationScale(observations)  # as it was at the last redraw
         self.ignored = np.zeros(observations.features, np.bool_)  # the features that no action affects
@@ -119,9 +120,11 @@ class Embedding:
         return {
             "projection": torch.tensor(self._projection),
             "scale": self._scale.state_dict(),
+            "lags": self.lags,
             "ignored": torch.tensor(self.ignored),
         }
 
     def load_state_dict(self, state: State) -> None:
         self._projection, self.ignored = state["projection"].numpy().copy(), state["ignored"].numpy().copy()
         self._scale.load_state_dict(state["scale"])
+        self.lags = state["lags"]

@@ -20,6 +20,7 @@ _MOST_STATES = 2**14  # that recur. Past that a state joins the nearest, so that
 _MOST_GROWTH = 4  # the same for balls that touch, as a multiple of those that were laid out
 _LONGEST_VISIT = 200  # steps of one episode. A state that only stays as it is does not recur
 _COVERAGE_POWER = 3  # so that a task that is half too large for the data gets little of a search
+_HISTORY_VISITS = 32  # to a ball on average, before histories are counted further back
 _CENTRE_BIN = 1 / 3
 
 
@@ -48,7 +49,8 @@ class Leverage:
         has_memory: bool,
     ) -> None:
         self._replay, self._scales, self._config = replay, scales, settings
-        self.embedding = Embedding(replay, observations, settings.history_lags * has_memory)
+        self.embedding = Embedding(replay, observations)
+        self._most_lags = settings.history_lags * has_memory
         self.cell = np.zeros(replay.capacity, np.int64)  # by slot
         self._bin = np.zeros(replay.capacity, np.int64)  # by slot
         self._counts = np.zeros((0, bins), np.float32)  # by ball and bin
@@ -133,6 +135,9 @@ class Leverage:
         """Lays new balls that suit the data so far, and counts the whole replay in them."""
         size = len(self._replay)
         sample = rng.choice(size, min(size, _SAMPLE), replace=False)
+        # Among histories that are all rare, the rarest are luck, which no action can bring about.
+        if self.embedding.lags < self._most_lags and size >= _HISTORY_VISITS * max(1, self.cells):
+            self.embedding.lags += 1
         spanning = sample[np.unique(self.cell[sample], return_index=True)[1]]  # one from each ball
         self.embedding.redraw(self._scales.observations, sample, spanning, rng)
         points, index = self.embedding.distinct_points(sample)

@@ -17,6 +17,8 @@ from mex_torch.rules.predictions import Layer, Predictions
 from mex_torch.settings import Settings
 from mex_torch.settings.constants import QConfig
 
+_TIE_BREAK = 1e-6
+
 
 def advantage_gain(actions: int, config: QConfig) -> float:
     """Scales each action's own output. With more actions each has fewer data, and should move less."""
@@ -153,11 +155,11 @@ class DiscreteQ(QFunction):
         return experience.leverage.first_visits.repeat_penalties(stream) / np.float32(self._settings.eta)
 
     def act(self, view: View) -> Tensor:
-        """D has no memory of the episode, so it would count again on a bonus that has been collected."""
-        if view.extras is None:
-            return self.greedy_action(view)
         f, q = self._by_action(view.features, view.forbidden, view.units)
-        return torch.where(view.is_plain, q, f - view.extras).argmax(dim=-1)[0]
+        # D has no memory of the episode, so it would count again on a bonus that has been collected.
+        f = f if view.extras is None else f - view.extras
+        # Until a reward comes all of Q's actions tie, and always taking the first would mislead the counts.
+        return torch.where(view.is_plain, q + _TIE_BREAK * view.units.knee * f, f).argmax(dim=-1)[0]
 
     def upkeep(self, batch: Batch) -> None:
         super().upkeep(batch)
