@@ -13,7 +13,8 @@ from mex_torch.storage import State
 _LATEST = 2**14  # transitions, whose rewards are read
 _DEVIATIONS = 3.0  # beyond chance
 _ROUNDING = 1e-10  # a deviation that is this share of the rewards is only their rounding
-_FLAT_WEIGHT = 3.0  # what is added to the weight of leverage where rewards are wholly flat
+_BOLD_WEIGHT = 3.0  # what is added to the weight of leverage at full boldness
+_BOLD_PATIENCE = 4.0  # times `optimism_patience`
 _LEAST_PLAIN = 0.2  # of the usual share of episodes without optimism
 
 
@@ -74,25 +75,29 @@ class Search:
 
     @property
     def weight(self) -> float:
-        """Of the leverage. Where rewards are flat, optimism must also drown the noise that Q has fitted."""
-        return 1 + _FLAT_WEIGHT * self.boldness**2
+        """Of the leverage. A ball's is spread over its actions, and must still outweigh the cost of a search."""
+        return 1.0 if self._leverage.states_recur else 1 + _BOLD_WEIGHT * self.boldness**2
 
     @property
     def boldness(self) -> float:
-        """How far the value unit goes from what better actions could gain, to what a search could cost."""
-        return max(self._leverage.coverage * self.floor, self.flatness) * self._progress
-
-    @property
-    def _progress(self) -> float:
-        """1 while the search finds actions that are new to their balls, and fading once it does not."""
-        return 1 / math.sqrt(1 + self._leverage.episodes_without_news / self._config.optimism_patience)
+        """How far the units go from what better actions could gain, to what a search could cost."""
+        coverage = self._leverage.coverage
+        if self._leverage.states_recur:  # the search will end, and no precision is lost meanwhile
+            return max(coverage, self.flatness)
+        # Slowly, since a search that stalls for want of boldness would never start again.
+        return max(coverage * self.floor, self.flatness) * self._progress(_BOLD_PATIENCE)
 
     @property
     def share(self) -> float:
         """Of the episodes. Q's own mistakes are corrected only where it plays, so it always plays some."""
-        if not self._config.plain_every:
+        if not (every := self._config.plain_every):
             return 1.0
-        return (1 - (1 - (1 - _LEAST_PLAIN) * self.flatness) / self._config.plain_every) * self._progress
+        urgency = self.boldness if self._leverage.states_recur else self.flatness
+        return (1 - (1 - (1 - _LEAST_PLAIN) * urgency) / every) * self._progress()
+
+    def _progress(self, patience: float = 1.0) -> float:
+        """1 while the search finds actions that are new to their balls, and fading once it does not."""
+        return (1 + self._leverage.episodes_without_news / (patience * self._config.optimism_patience)) ** -0.5
 
     def measurements(self) -> dict[str, float]:
         return {f"explore/{name}": getattr(self, name) for name in ("flatness", "strength", "boldness", "share")}
