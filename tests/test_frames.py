@@ -72,9 +72,7 @@ def test_a_million_atari_steps_are_foreseen_to_fit_in_8_gib():
 
 
 def test_each_frame_is_stored_once_and_written_once(train, small_pieces, monkeypatch):
-    monkeypatch.setattr(
-        "mex_torch.explore.embedding._MOST_DIRECTIONS", 1
-    )  # so that frames are most of it
+    monkeypatch.setattr("mex_torch.explore.embedding._MOST_DIRECTIONS", 1)  # so that frames are most of it
     written, replacing = [], storage.replacing
     monkeypatch.setattr(storage, "replacing", lambda path: written.append(path) or replacing(path))
     folder = train(camera, steps=300, checkpoint_every=50, **TASK).run_dir

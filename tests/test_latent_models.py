@@ -7,11 +7,12 @@ import pytest
 import torch
 from brute_force import random_pomdp
 
+from mex_torch import load_agent
 from mex_torch.data.replay import Transition
 from mex_torch.envs.pomdps import Tiger
 from mex_torch.exact import solve
 from mex_torch.hypotheses.latent.alphabet import MAX_REWARDS, Alphabet
-from mex_torch.hypotheses.latent.belief_planning import Process, plan, reachable_points, soft_value
+from mex_torch.hypotheses.latent.belief_planning import Process, plan, reachable_points
 from mex_torch.hypotheses.latent.operators import (
     LatentStates,
     Outline,
@@ -19,12 +20,13 @@ from mex_torch.hypotheses.latent.operators import (
     Trajectories,
     negative_log_likelihood,
     operators_of,
+    visits,
 )
 from mex_torch.hypotheses.latent.population import Population
 from mex_torch.networks.optimiser import Adam
 from mex_torch.settings import Settings
 
-MEMBERS = 2 * Settings().latent_members
+MEMBERS = Settings().latent_members
 FORMS = [LatentStates, SignedOperators]
 
 
@@ -65,24 +67,6 @@ def test_with_few_points_it_is_a_close_lower_bound(seed):
     assert -1e-5 < solve(model, 7).value - planned(process, 7, points=16).value.item() < 0.05
 
 
-@pytest.mark.parametrize("seed", [0, 2])
-def test_the_gradient_is_that_of_the_optimal_value(seed):
-    process = process_of(random_pomdp(seed))
-    fields = {
-        name: getattr(process, name).clone().requires_grad_() for name in ("starts", "operators", "rewards")
-    }
-    value = soft_value(process._replace(**fields), planned(process, 3), temperature=1e-9)
-    for (name, field), gradient in zip(
-        fields.items(), torch.autograd.grad(value, list(fields.values())), strict=True
-    ):
-        direction = field.detach() * torch.randn(field.shape, generator=generator())
-        up, down = (
-            planned(process._replace(**{name: field + step * direction}), 3).value for step in (1e-6, -1e-6)
-        )
-        assert abs(up - down) > 1e-9
-        assert (gradient * direction).sum().item() == pytest.approx((up - down).item() / 2e-6, rel=1e-5)
-
-
 def test_equal_beliefs_take_one_point():
     process = process_of(Tiger().model)
     process = Process(*(part.float() if part.is_floating_point() else part for part in process))
@@ -114,7 +98,7 @@ def test_a_value_that_only_negative_chances_could_give_is_flagged(chance, is_pos
 
 
 def new_model(form, size, symbols, members=8):
-    model = form(members, size, 2, symbols, Settings())
+    model = form(members, size, 2, symbols)
     for member in range(members):
         model.initialise(member, size, Outline(3, symbols, 2), generator(member))
     return model
@@ -171,20 +155,40 @@ def test_only_signed_operators_can_learn_a_process_that_needs_them():
     assert excess_loss(SignedOperators) < excess_loss(LatentStates) / 5
 
 
-def test_the_worst_member_of_each_group_is_started_again_once_it_has_had_time():
-    population, outline = (
-        Population(LatentStates(MEMBERS, 8, 2, 3, Settings()), generator()),
-        Outline(3, 3, 2),
+def test_visits_are_the_posterior_counts_over_all_paths_of_states():
+    kernel = new_model(LatentStates, 3, 3, members=1)(3, 2)
+    start, reward, transition, emission = (part[0].detach() for part in kernel[:4])
+    symbols, actions, rewards = [1, 2, 1], [0, 1], [1, 0]
+    counts = torch.zeros(2, 3)
+    for path in itertools.product(range(3), repeat=3):
+        chance = start[0, symbols[0], path[0]]
+        for step, action in enumerate(actions):
+            here, there = path[step : step + 2]
+            chance = chance * reward[action, here, rewards[step]] * transition[action, here, there]
+            chance = chance * emission[action, there, symbols[step + 1]]
+        counts[actions, path[:2]] += chance
+    data = Trajectories(
+        torch.tensor([0]), *(torch.tensor(each)[:, None] for each in (symbols, actions, rewards))
     )
+    torch.testing.assert_close(visits(kernel, data, torch.ones(2, 1))[0], 2 * counts / counts.sum())
+
+
+@pytest.mark.parametrize(("eta", "size"), [(0.5, 2.0), (float("inf"), 0.0)])
+def test_the_bonus_settles_at_the_size_that_maximises_the_objective(train, eta, size):
+    run = train("mex/Tiger-v0", agent="mex-pomdp", steps=800, eta=eta, latent_members=2, latent_states=3)
+    assert load_agent(run.run_dir).learner.hypothesis.optimism().item() == pytest.approx(size, rel=0.15)
+
+
+def test_the_worst_member_is_started_again_once_it_has_had_time():
+    population, outline = Population(LatentStates(MEMBERS, 8, 2, 3), 5.0, generator()), Outline(3, 3, 2)
     population.start(outline)
     population.losses = 1000.0 * torch.arange(MEMBERS).roll(2)
     before = population.model.transition.detach().clone()
-    for age, replaced in [(100, []), (300, [1, MEMBERS - 1])]:
+    for age, replaced in [(100, []), (300, [1])]:
         population.ages.fill_(age)
         population.replace_worst(age, outline)
-        assert (population.model.transition != before).flatten(1).any(dim=1).nonzero()[
-            :, 0
-        ].tolist() == replaced
+        has_changed = (population.model.transition != before).flatten(1).any(dim=1)
+        assert has_changed.nonzero()[:, 0].tolist() == replaced
     assert torch.equal(population.average.transition, population.model.transition)
 
 
@@ -194,6 +198,6 @@ def test_rewards_beyond_the_list_are_rounded_without_bias():
     for reward in rewards:
         alphabet.add(Transition(record, np.array(0), reward, record, False, False, None, None), True)
     listed, unit = alphabet.rewards(horizon=10**6)
-    assert len(listed) == 1 + MAX_REWARDS
+    assert len(listed) == MAX_REWARDS
     numbers = alphabet.reward_numbers(np.tile(rewards, (4000, 1)), generator())
     assert unit * listed[numbers].mean(dim=0).numpy() == pytest.approx(rewards, abs=0.04)

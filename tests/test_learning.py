@@ -37,13 +37,6 @@ def test_only_a_truncated_episode_bootstraps(train, action_space, terminated, tr
 
 
 @pytest.mark.slow
-def test_every_second_episode_is_played_without_optimism(train):
-    run = train(OneStep(spaces.Discrete(3), lambda action: 0.8 + action / 10), steps=600, eta=0.001)
-    optimistic, plain = np.reshape([each["return"] < 1 for each in episodes(run.run_dir)[400:]], (-1, 2)).T
-    assert optimistic.any() and not plain.any()
-
-
-@pytest.mark.slow
 def test_the_saved_policy_has_shed_its_optimism(train):
     env = OneStep(spaces.Discrete(3, start=-1), lambda action: {-1: 0.8, 0: 0.9, 1: 1.0}[action])
     run = train(env, steps=800, eta=0.001, plain_every=0)

@@ -12,7 +12,7 @@ _MOST_GROWTH = 2.0
 
 
 def by_spaces(spaces: Spaces) -> dict[str, Any]:
-    """With each dimension of a continuous action, there is more for the critics to fit, and more local optima."""
+    """Each dimension of a continuous action gives the critics more to fit, and more local optima."""
     sizes: dict[str, Any] = {"batch_size": _IMAGE_BATCH} if spaces.observations.images else {}
     if isinstance(spaces.actions, ContinuousActions):
         growth, least = min(1 + math.log2(spaces.actions.size) / 2, _MOST_GROWTH), resolve({})

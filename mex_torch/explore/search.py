@@ -14,7 +14,6 @@ _LATEST = 2**14  # transitions, whose rewards are read
 _DEVIATIONS = 3.0  # beyond chance
 _ROUNDING = 1e-10  # a deviation that is this share of the rewards is only their rounding
 _BOLD_WEIGHT = 3.0  # what is added to the weight of leverage at full boldness
-_BOLD_PATIENCE = 4.0  # times `optimism_patience`
 _LEAST_PLAIN = 0.2  # of the usual share of episodes without optimism
 
 
@@ -75,7 +74,7 @@ class Search:
 
     @property
     def weight(self) -> float:
-        """Of the leverage. A ball's is spread over its actions, and must still outweigh the cost of a search."""
+        """Of the leverage. Where actions share a ball's, it must be more to outweigh a search's cost."""
         return 1.0 if self._leverage.states_recur else 1 + _BOLD_WEIGHT * self.boldness**2
 
     @property
@@ -84,8 +83,7 @@ class Search:
         coverage = self._leverage.coverage
         if self._leverage.states_recur:  # the search will end, and no precision is lost meanwhile
             return max(coverage, self.flatness)
-        # Slowly, since a search that stalls for want of boldness would never start again.
-        return max(coverage * self.floor, self.flatness) * self._progress(_BOLD_PATIENCE)
+        return max(coverage * self.floor, self.flatness) * self._progress
 
     @property
     def share(self) -> float:
@@ -93,14 +91,17 @@ class Search:
         if not (every := self._config.plain_every):
             return 1.0
         urgency = self.boldness if self._leverage.states_recur else self.flatness
-        return (1 - (1 - (1 - _LEAST_PLAIN) * urgency) / every) * self._progress()
+        return (1 - (1 - (1 - _LEAST_PLAIN) * urgency) / every) * self._progress
 
-    def _progress(self, patience: float = 1.0) -> float:
+    @property
+    def _progress(self) -> float:
         """1 while the search finds actions that are new to their balls, and fading once it does not."""
-        return (1 + self._leverage.episodes_without_news / (patience * self._config.optimism_patience)) ** -0.5
+        return 1 / math.sqrt(1 + self._leverage.episodes_without_news / self._config.optimism_patience)
 
     def measurements(self) -> dict[str, float]:
-        return {f"explore/{name}": getattr(self, name) for name in ("flatness", "strength", "boldness", "share")}
+        return {
+            f"explore/{name}": getattr(self, name) for name in ("flatness", "strength", "boldness", "share")
+        }
 
     def state_dict(self) -> State:
         return {"flatness": self.flatness, "floor": self.floor, "next_measurement": self._next_measurement}

@@ -55,6 +55,8 @@ def _learner(state: State, settings: Settings) -> State:
     if (q_function := q_function_in(hypothesis)) and "actor" not in q_function:
         optimiser = hypothesis.get("planner_optimiser", state["optimiser"])
         _share_value(q_function, optimiser, advantage_gain(actions.size, settings))
+    if "population" in hypothesis:
+        _keep_plain_members(hypothesis, state["optimiser"])
     components, schedule = actions.size if actions.dtype.shape else 0, state["schedule"]
     return state | {
         "experience": _experience(state["experience"], settings, components),
@@ -74,6 +76,21 @@ def _share_value(q_function: State, optimiser: State, gain: float) -> None:
         optimiser[moment][end - 2 : end] = [
             pad(each * factor, (0, 1)) for each in optimiser[moment][end - 2 : end]
         ]
+
+
+def _keep_plain_members(hypothesis: State, optimiser: State) -> None:
+    """They were the later half. Their first reward, which stood for one never seen, goes too."""
+
+    def kept(by_member: Tensor, is_reward: bool) -> Tensor:
+        return by_member[len(by_member) // 2 :][..., int(is_reward) :]
+
+    population = hypothesis["population"]
+    hypothesis["population"] = {
+        name: kept(each, name.endswith(".reward")) for name, each in population.items()
+    }
+    hypothesis |= {"optimism": None, "plans": None}
+    for moment in ("mean", "square"):
+        optimiser[moment] = [kept(each, place == 1) for place, each in enumerate(optimiser[moment])]
 
 
 def _count_weights(network: State) -> int:

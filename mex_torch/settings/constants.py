@@ -1,4 +1,4 @@
-"""The tuned constants, in a config for each part of the learner. Every run saves them.
+"""The tuned constants, in a config for each part of the learner. A run saves those that its agent reads.
 
 docs/objective.md, exploration.md, model-based.md, memory.md and rules.md define the terms that they use.
 """
@@ -72,7 +72,7 @@ class DataConfig(Section):
     value_headroom: Weight = _is(2.0, "value units by which a hypothesis may exceed the best return seen")
     exact_ridge: Positive = _is(0.008, "the ridge in leverage, where states are counted exactly")
     noise_leverage: Weight = _is(
-        2.0, "the weight of the part of leverage that fades as one over the root of the visits"
+        6.0, "the weight of the part of leverage that fades as one over the root of the visits"
     )
     pooled_leverage: Weight = _is(
         6.0, "the leverage of a ball that has been visited once, where states do not recur"
@@ -257,57 +257,24 @@ class ModelConfig(Section):
 class LatentConfig(Section):
     """constants of pomdp and psr"""
 
-    latent_members: PositiveCount = _is(8, "optimistic models in the population, with as many plain ones")
-    latent_value_weight: Weight = _is(1.5, "V's weight is this times the root of the episodes so far")
-    latent_temperature: Positive = _is(0.5, "the temperature of the soft plan whose gradient is followed")
-    latent_delta: Annotated[float, Field(gt=0, lt=1)] = _is(0.05, "the delta of beta = log(data / delta)")
+    latent_members: PositiveCount = _is(8, "models in the population")
+    latent_penalty: Weight = _is(
+        5.0, "nats added to a model's loss for each state and action, when one is chosen to be saved"
+    )
+    latent_leverage_weight: Weight = _is(
+        0.25, "the weight of V, which is also multiplied by the root of the episodes so far"
+    )
+    latent_ridge: Positive = _is(5.0, "the ridge in the leverage of a latent state and an action")
     latent_points: PositiveCount = _is(32, "beliefs at each step of a plan")
     latent_saved_points: PositiveCount = _is(256, "beliefs at each step of the saved policy's plan")
     latent_depth: Annotated[int, Field(ge=3)] = _is(
         128, "a longer task is planned this far ahead at each step"
     )
-    latent_layers: PositiveCount = _is(
-        32, "in a plan of more steps than this, all steps share one set of beliefs"
-    )
     latent_plan_every: PositiveCount = _is(8, "updates between plans, or more for a deep plan")
-    latent_choose_every: PositiveCount = _is(32, "steps within an episode between choices of a model")
-    latent_judge_every: PositiveCount = _is(32, "updates between comparisons of the models")
-    latent_judged_steps: PositiveCount = _is(2_048, "steps of data on which the models are compared")
-    latent_judgement_rate: Share = _is(0.3, "the rate of the moving average of those comparisons")
-    latent_penalty: Weight = _is(
-        5.0, "nats added to a model's loss for each state and action, against overfitting"
-    )
-    latent_light_penalty: Weight = _is(
-        1.0, "the penalty in half of the choices, since small models cannot be optimistic"
-    )
-    latent_size_range: Annotated[float, Field(ge=1)] = _is(
-        8.0, "the size of the largest initial model over that of the smallest"
-    )
-    latent_youth: PositiveCount = _is(256, "the fewest updates before a model may be replaced")
-    latent_youth_share: Share = _is(0.1, "or this share of all updates so far, if that is more")
-    latent_young: PositiveCount = _is(4, "the most models of a group that are too young to be replaced")
-    latent_copy_chance: Share = _is(0.5, "the chance that a replacement is a copy of the other group's best")
-    latent_full_size_chance: Share = _is(0.4, "the chance that a new model has all of the states")
-    latent_shrinking: Weight = _is(
-        1.2, "otherwise, the most doublings by which it is smaller than the best model"
-    )
-    latent_growth: Weight = _is(1.5, "and the most doublings by which it is larger")
-    latent_averaged_share: Share = _is(0.2, "the share of a model's life over which its weights are averaged")
-    latent_gain: Positive = _is(40.0, "scales the parameters, which must move further than a network's")
-    latent_signed_gain: Positive = _is(10.0, "scales the parameters of a PSR's signed part")
-    latent_signed_prior: Weight = _is(5.0, "the weight of the prior that holds the signed part at zero")
-    latent_hint: Weight = _is(3.0, "the strength of a new model's guesses at the structure, in logits")
-    latent_hint_chance: Share = _is(
-        0.75, "the chance of guessing that states show an observation, or that they persist"
-    )
-    latent_clock_chance: Share = _is(0.25, "the chance of guessing that states follow a clock")
-    latent_unseen_logit: float = _is(
-        -3.0, "the initial logit of termination, and of a reward that has not been seen"
-    )
-    latent_enough_starts: PositiveCount = _is(
-        4, "episodes that must begin with an observation before its start state is trusted"
-    )
 
 
 CONFIGS = (DataConfig, NetworkConfig, QConfig, RuleConfig, TableConfig, ModelConfig, LatentConfig)
 CONSTANTS = frozenset(name for config in CONFIGS for name in config.model_fields)
+
+# The rules or classes that read each config, where few do.
+READERS = {RuleConfig: {"ucb"}, TableConfig: {"mb"}, ModelConfig: {"mb"}, LatentConfig: {"pomdp", "psr"}}

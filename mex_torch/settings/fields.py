@@ -249,14 +249,24 @@ class Settings(
         unset = {name: value for name, value in defaults.items() if name not in self.model_fields_set}
         return self.model_copy(update=unset)
 
+    @property
+    def _idle_constants(self) -> set[str]:
+        """Those of other agents, at their defaults."""
+        return {
+            name
+            for config, readers in constants.READERS.items()
+            if readers.isdisjoint(self.agent.split("-"))
+            for name, field in config.model_fields.items()
+            if getattr(self, name) == field.default
+        }
+
     def to_toml(self, exclude_unset: bool = False) -> str:
+        values = self.model_dump(exclude_unset=exclude_unset, exclude=self._idle_constants)
         # TOML has no null, and neither it nor JSON has tuples or integer keys. An env must get back
         # exactly what it was given, so take the plainest form that reads back the same.
         for form in (dict, json.dumps, repr):
             with suppress(TypeError, ValueError):
-                text = tomli_w.dumps(
-                    self.model_dump(exclude_unset=exclude_unset) | {"env_kwargs": form(self.env_kwargs)}
-                )
+                text = tomli_w.dumps(values | {"env_kwargs": form(self.env_kwargs)})
                 if parse_kwargs(tomllib.loads(text)["env_kwargs"]) == self.env_kwargs:
                     return text
         raise MexError("env_kwargs can be saved only if they are plain data. Pass the env as a factory.")

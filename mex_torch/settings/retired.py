@@ -17,6 +17,13 @@ RETIRED = frozenset(
         *("loop_judged_steps", "loop_unique_share", "loop_direct_share", "loop_memory"),
         *("history_visits", "cell_directions", "changing_share", "centre_bin"),
         *("granger_deviations", "granger_share"),
+        *("latent_value_weight", "latent_temperature", "latent_delta", "latent_layers"),
+        *("latent_choose_every", "latent_judge_every", "latent_judged_steps", "latent_judgement_rate"),
+        *("latent_light_penalty", "latent_size_range", "latent_youth", "latent_youth_share"),
+        *("latent_young", "latent_copy_chance", "latent_full_size_chance", "latent_shrinking"),
+        *("latent_growth", "latent_averaged_share", "latent_gain", "latent_signed_gain"),
+        *("latent_signed_prior", "latent_hint", "latent_hint_chance", "latent_clock_chance"),
+        *("latent_unseen_logit", "latent_enough_starts"),
     )
 )
 

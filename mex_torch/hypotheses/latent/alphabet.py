@@ -10,7 +10,6 @@ from mex_torch.errors import MexError
 from mex_torch.storage import State
 
 END = 0  # the symbol that follows when an episode terminates
-UNSEEN_REWARD = 0  # the number of a reward that has never been seen
 MAX_REWARDS = 8
 
 
@@ -74,14 +73,13 @@ class Alphabet:
 
     @property
     def reward_count(self) -> int:
-        return 1 + len(self._rewards)
+        return len(self._rewards)
 
     def rewards(self, horizon: int) -> tuple[Tensor, float]:
-        """By number, and their unit: the largest size. The unseen one is a unit above the best, or zero."""
+        """By number, and their unit: the largest size."""
         known = _with_bounded_penalties(self._rewards, steps=horizon * int(self.starts.sum()))
         size = max(map(abs, known), default=0.0) or 1.0
-        known = [reward / size for reward in known]
-        return torch.tensor([max([0.0, *known]) + 1, *known]), size
+        return torch.tensor([reward / size for reward in known]), size
 
     def allowed(self) -> Tensor:
         """[symbols, actions]: by any mask so far, or all of them where none has been seen."""
@@ -97,7 +95,7 @@ class Alphabet:
         order = np.argsort(self._rewards)
         place = np.interp(rewards, np.array(self._rewards)[order], np.arange(len(order)))
         rounded = np.floor(place + torch.rand(rewards.shape, generator=generator).numpy()).astype(np.int64)
-        return torch.from_numpy(1 + order[rounded])
+        return torch.from_numpy(order[rounded])
 
     def state_dict(self) -> State:
         keys = keys_as_tensor(list(self.symbol_of))

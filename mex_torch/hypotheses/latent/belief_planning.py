@@ -1,4 +1,4 @@
-"""Point-based value iteration (Pineau, Gordon and Thrun 2003) in stacked models, and its gradient.
+"""Point-based value iteration (Pineau, Gordon and Thrun 2003) in stacked models.
 
 While every state that can be reached fits among the points, it is exact.
 """
@@ -32,14 +32,11 @@ class Points(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """A graph with a node for each step and point. Each list has an entry for each step."""
+    """α-vectors for each step and point."""
 
     value: Tensor  # [members]: V_f
     is_possible: Tensor  # [members]: false if negative chances have made some value larger than rewards allow
-    entry: Tensor  # [members, symbols]: the node for each first observation
     alphas: list[Tensor]  # [members, points, actions, size]
-    action_values: list[Tensor]  # [members, points, actions], at the node's own point
-    successors: list[Tensor]  # [members, actions, symbols, points], for all steps but the last
 
 
 @torch.no_grad()
@@ -102,8 +99,6 @@ def _with_each_mask(process: Process, layers: list[Points]) -> list[Points]:
 def plan(process: Process, layers: list[Points]) -> Plan:
     barrier = _BARRED * ~process.allowed
     alphas: list[Tensor] = []
-    action_values: list[Tensor] = []
-    successors: list[Tensor] = []
     best = barred = torch.empty(0)  # of the next step's nodes
     largest = process.rewards.new_zeros(len(process.rewards))  # of the values, for each step to go
     for states, seen in reversed(_with_each_mask(process, layers)):
@@ -111,8 +106,7 @@ def plan(process: Process, layers: list[Points]) -> Plan:
         if alphas:
             scores = _successors(process, states).flatten(1, 3) @ best.mT
             scores = scores.view(*alpha.shape[:3], -1, best.shape[1]) + barred[:, None, None]
-            successors.insert(0, scores.argmax(dim=-1).permute(0, 2, 3, 1))
-            alpha = _backup(process, best, successors[0])
+            alpha = _backup(process, best, scores.argmax(dim=-1).permute(0, 2, 3, 1))
         q = (alpha * states[:, :, None]).sum(dim=-1)
         largest = largest.maximum(q.abs().amax(dim=(1, 2)) / (len(alphas) + 1))
         q += barrier[seen]
@@ -120,28 +114,11 @@ def plan(process: Process, layers: list[Points]) -> Plan:
         best = alpha.gather(2, greedy[..., None, None].expand(-1, -1, 1, alpha.shape[-1]))[:, :, 0]
         barred = barrier.T[greedy].mT  # [members, symbols, points]: whether the node may follow the symbol
         alphas.insert(0, alpha)
-        action_values.insert(0, q)
     scores = process.starts @ best.mT
     entry = (scores + barred).argmax(dim=-1)
     value = scores.gather(2, entry[..., None])[..., 0] @ process.start_chances
     is_possible = largest <= _LEEWAY * process.rewards.abs().amax(dim=(1, 2))
-    return Plan(value, is_possible, entry, alphas, action_values, successors)
-
-
-def soft_value(process: Process, graph: Plan, temperature: float) -> Tensor:
-    """[members]: the value of `graph` if each node draws its action from `softmax(Q/τ)`.
-
-    It is differentiable in `process`, and as τ → 0 it and its gradient become those of V_f.
-    """
-    alpha = None
-    for step in reversed(range(len(graph.alphas))):
-        by_action = (
-            process.rewards[:, None] if alpha is None else _backup(process, alpha, graph.successors[step])
-        )
-        alpha = ((graph.action_values[step] / temperature).softmax(dim=-1)[..., None] * by_action).sum(dim=2)
-    assert alpha is not None
-    entered = alpha.gather(1, graph.entry[..., None].expand_as(process.starts))
-    return (entered * process.starts).sum(dim=-1) @ process.start_chances
+    return Plan(value, is_possible, alphas)
 
 
 def _successors(process: Process, states: Tensor) -> Tensor:

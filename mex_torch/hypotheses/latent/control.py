@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mex_torch.data.replay import Transition
 from mex_torch.hypotheses.latent import belief_planning
-from mex_torch.hypotheses.latent.alphabet import UNSEEN_REWARD, Alphabet
+from mex_torch.hypotheses.latent.alphabet import Alphabet
 from mex_torch.hypotheses.latent.belief_planning import Plan, Process
 from mex_torch.hypotheses.latent.controller import AT_START, MIDWAY, UNKNOWN, Controller, normalised
 from mex_torch.hypotheses.latent.operators import Kernel, operators_of
@@ -18,6 +18,8 @@ from mex_torch.storage import State
 
 _BRANCHES_AT_FULL_POINTS = 128  # with more pairs of an action and a symbol, there are fewer points
 _FEWEST_POINTS = 4
+_MOST_LAYERS = 32  # in a plan of more steps, all steps share one set of beliefs
+_ENOUGH_STARTS = 4  # episodes that must begin with an observation before its start state is trusted
 
 
 class Planner(NamedTuple):
@@ -35,29 +37,24 @@ class Planner(NamedTuple):
     def _recedes(self) -> bool:
         return self.horizon > self.config.latent_depth
 
-    def process(self, kernel: Kernel, allow_unseen_reward: bool) -> Process:
-        """Without `allow_unseen_reward`, only rewards that have been seen can be paid."""
+    def process(self, kernel: Kernel, bonus: Tensor | float = 0.0) -> Process:
+        """`bonus`, [members, actions, size], is added to the rewards."""
         # With no discount, a plan whose horizon recedes could put a reward off for ever.
         discount = min(self.config.discount, 1 - 2 / self.config.latent_depth if self._recedes else 1)
-        chances, counts = kernel.reward, self.alphabet.starts[1 : len(self.alphabet)]
-        if not allow_unseen_reward:
-            chances = chances.index_fill(-1, torch.tensor(UNSEEN_REWARD), 0)
-            chances = chances / chances.sum(dim=-1, keepdim=True)
+        counts = self.alphabet.starts[1 : len(self.alphabet)]
         return Process(
             starts=kernel.starts[:, AT_START, 1:],
             start_chances=counts / counts.sum(),
             operators=discount * operators_of(kernel)[:, :, 1:],
-            rewards=chances @ self.alphabet.rewards(self.horizon)[0],
+            rewards=kernel.reward @ self.alphabet.rewards(self.horizon)[0] + bonus,
             allowed=self.alphabet.allowed()[1:],
         )
 
     def plan(self, process: Process, points: int, generator: torch.Generator) -> Plan:
         affordable = points * _BRANCHES_AT_FULL_POINTS // process.allowed.numel()
         points = max(_FEWEST_POINTS, min(points, affordable))
-        layers = belief_planning.reachable_points(
-            process, min(self.depth, self.config.latent_layers), points, generator
-        )
-        if self.depth > self.config.latent_layers:
+        layers = belief_planning.reachable_points(process, min(self.depth, _MOST_LAYERS), points, generator)
+        if self.depth > _MOST_LAYERS:
             layers = [belief_planning.pooled(layers, generator)] * self.depth
         return belief_planning.plan(process, layers)
 
@@ -66,11 +63,11 @@ class Planner(NamedTuple):
         starts, operators = kernel.starts[member].clone(), operators_of(kernel.of(member))[0].clone()
         # Where an observation has seldom come first, its start is a guess. Take it as met midway.
         counts = self.alphabet.starts[: len(self.alphabet)]
-        if counts[1:].min() < self.config.latent_enough_starts:
+        if counts[1:].min() < _ENOUGH_STARTS:
             state, by_symbol = counts @ starts[AT_START], operators.mean(dim=0)
-            for _ in range(min(self.depth, self.config.latent_layers) // 2):
+            for _ in range(min(self.depth, _MOST_LAYERS) // 2):
                 state = normalised(state + state @ by_symbol[1:].sum(dim=0))
-            doubt = (1 - counts / self.config.latent_enough_starts).clamp(min=0)
+            doubt = (1 - counts / _ENOUGH_STARTS).clamp(min=0)
             starts[AT_START].lerp_(normalised(state @ by_symbol), doubt[:, None])
         # An observation that was never met says nothing. It takes the place of the end, which none follows.
         starts[:, UNKNOWN], operators[:, UNKNOWN] = starts[:, 1:].mean(dim=1), operators[:, 1:].sum(dim=1)

@@ -1,7 +1,8 @@
-"""V and L of a population of latent-state models, and which member plays."""
+"""V and L of a population of latent-state models, and which member plays. docs/memory.md derives them."""
 
 import math
 from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ from mex_torch.data.tensors import to_tensors
 from mex_torch.experience import Experience
 from mex_torch.hypotheses.base import Choose, Hypothesis, Spaces, StartValues, View
 from mex_torch.hypotheses.latent.alphabet import END, Alphabet
-from mex_torch.hypotheses.latent.belief_planning import Plan, soft_value
+from mex_torch.hypotheses.latent.belief_planning import Plan
 from mex_torch.hypotheses.latent.control import EpisodeLengths, Planner, action_values
 from mex_torch.hypotheses.latent.controller import AT_START, MIDWAY, Controller
 from mex_torch.hypotheses.latent.operators import (
@@ -25,6 +26,7 @@ from mex_torch.hypotheses.latent.operators import (
     SignedOperators,
     Trajectories,
     negative_log_likelihood,
+    visits,
 )
 from mex_torch.hypotheses.latent.population import Population
 from mex_torch.hypotheses.latent.sizes import sizes_of
@@ -36,18 +38,36 @@ from mex_torch.settings.constants import LatentConfig
 from mex_torch.storage import State
 
 _JUDGED_ENTRIES = 2**21  # limits memory
+_JUDGED_STEPS, _COUNTED_STEPS = 2_048, 8_192  # of data, on which models are compared, and visits counted
+_JUDGE_EVERY = 32  # updates
+_CHOOSE_EVERY = 32  # steps of a long episode, between choices of a model
+_RIVALS = 2  # the best members, which are planned in
+_DELTA = 0.05
+_OPTIMISM_GAIN = 40.0
 
 
 class _Plans(NamedTuple):
     """What the latest planning found. Values are in units of `reward_size`."""
 
-    values: Tensor  # V_f of each optimistic member
-    gradients: list[Tensor]
+    values: Tensor  # V_f of each rival
+    losses: Tensor  # their L
     controllers: list[Controller]
     plain_value: float
-    weight: float  # on V
+    weight: float  # on their values
+    leverage: float  # V and L of the bonus are both in proportion to it
     reward_size: float
     data_size: int
+
+
+class _Optimism(nn.Module):
+    """The size of the bonus. Its maximiser is 1/η."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(()))
+
+    def forward(self) -> Tensor:
+        return _OPTIMISM_GAIN * self.weight
 
 
 class LatentModel(Hypothesis):
@@ -64,15 +84,16 @@ class LatentModel(Hypothesis):
         observations, self._actions, size = sizes_of(spaces, settings)
         self._settings, self._generator = settings, generator
         self.alphabet = Alphabet(observations, self._actions)
-        models = self.operators(2 * settings.latent_members, size, self._actions, 1 + observations, settings)
-        self.population = Population(models, generator)
+        models = self.operators(settings.latent_members, size, self._actions, 1 + observations)
+        self.population = Population(models, settings.latent_penalty, generator)
+        self.optimism = _Optimism()
         self._lengths = EpisodeLengths(spaces.time_limit)
         self._updates, self._is_time_to_choose = 0, False
         self._plans: _Plans | None = None
         self._playing: Controller | None = None
 
     def parameters(self) -> Iterator[nn.Parameter]:
-        return self.population.model.parameters()
+        return chain(self.model.parameters(), self.optimism.parameters())
 
     @property
     def model(self) -> LatentStates:
@@ -86,13 +107,13 @@ class LatentModel(Hypothesis):
     def _outline(self) -> Outline:
         return Outline(self._planner.horizon, len(self.alphabet), self.alphabet.reward_count)
 
-    def _kernel(self, model: LatentStates, members: slice = slice(None)) -> Kernel:
+    def _kernel(self, model: LatentStates, members: Tensor | slice = slice(None)) -> Kernel:
         kernel: Kernel = model(self._outline.symbols, self._outline.rewards, members)
         return kernel
 
     def _radius(self, data_size: int) -> float:
         """β, in nats: `log(data / δ)`."""
-        return math.log(data_size / self._settings.latent_delta)
+        return math.log(data_size / _DELTA)
 
     def sample(self, experience: Experience, count: int) -> Iterator[Batch]:
         return (self._prepared(batch, experience) for batch in experience.batches(count))
@@ -103,30 +124,23 @@ class LatentModel(Hypothesis):
         if not self._updates:
             # Its guesses at the structure need the horizon and the symbols, which the warm-up has shown.
             self.population.start(self._outline)
-        if self._updates % config.latent_judge_every == 0:
+        if self._updates % _JUDGE_EVERY == 0:
             self._judge(experience)
         if (
             self._plans is None
             or self._updates % max(config.latent_plan_every, self._planner.depth // 4) == 0
         ):
-            self._plans = self._plan(int(batch.data_size), float(batch.units.value), float(batch.units.bound))
+            self._plans = self._plan(experience, float(batch.units.value))
         self._updates += 1
         windows: Any = batch.windows
         return batch._replace(extras=self._trajectories(experience, Sequences(windows.slot, windows.scored)))
 
     def terms(self, batch: Batch) -> Terms:
         assert self._plans is not None
-        optimistic, plain = self.population.optimistic, self.population.plain
+        data_size, size, leverage = int(batch.data_size), self.optimism()[None], self._plans.leverage
         losses = _mean_loss(self._kernel(self.model), *to_tensors(batch.extras, torch.device("cpu")))
-        losses = losses + self.model.prior_loss() / int(batch.data_size)
-
-        # Between plans, V is followed along its latest gradient.
-        moved = sum(
-            (gradient * (weights - weights.detach())[optimistic]).flatten(1).sum(dim=1)
-            for weights, gradient in zip(self.model.weights, self._plans.gradients, strict=True)
-        )
-        value = self._plans.weight * (self._plans.values + moved)
-        return Terms(value, losses[optimistic] + losses[plain], int(batch.data_size))
+        priors = self.model.prior_loss().sum() + leverage * size.square()
+        return Terms(2 * leverage * size, losses.sum() + priors / data_size, data_size)
 
     def _trajectories(self, experience: Experience, windows: Sequences) -> tuple[Trajectories, Tensor]:
         """And which of their steps are scored."""
@@ -145,57 +159,63 @@ class LatentModel(Hypothesis):
 
     def _judge(self, experience: Experience) -> None:
         kernel = self._kernel(self.population.average)
-        size = min(self._settings.latent_judged_steps, _JUDGED_ENTRIES // kernel.entries_per_step)
+        size = min(_JUDGED_STEPS, _JUDGED_ENTRIES // kernel.entries_per_step)
         data = self._trajectories(experience, experience.sampler.windows(size, uniformly=True))
         self.population.judge(_mean_loss(kernel, *data), len(experience.replay))
         self.population.replace_worst(self._updates, self._outline)
 
-    def _plan(self, data_size: int, unit: float, bound: float) -> _Plans:
-        config, optimistic = self._settings, self.population.optimistic
-        planner = self._planner
+    def _plan(self, experience: Experience, unit: float) -> _Plans:
+        config, planner, data_size = self._settings, self._planner, len(experience.replay)
         _, reward_size = self.alphabet.rewards(planner.horizon)
-        root_episodes = math.sqrt(data_size / planner.depth)
-        return_size = min(unit / reward_size, planner.depth)
-        kernel = self._kernel(self.model, optimistic)
-        process = planner.process(kernel, allow_unseen_reward=True)
-        graph = planner.plan(process, config.latent_points, self._generator)
-        value = soft_value(process, graph, config.latent_temperature * return_size / root_episodes)
-        bound = bound * unit / reward_size
-        total = value.clamp(max=bound)[graph.is_possible].sum()
-        gradients = torch.autograd.grad(total, self.model.weights, materialize_grads=True)
-        self.model.retreat((~graph.is_possible).nonzero()[:, 0])
+        root_episodes, return_size = (
+            math.sqrt(data_size / planner.depth),
+            min(unit / reward_size, planner.depth),
+        )
+        rivals = self.population.shortfalls.argsort(stable=True)[:_RIVALS]
+        kernel = self._kernel(self.population.average, rivals)
+        data, scored = self._trajectories(
+            experience, experience.sampler.windows(_COUNTED_STEPS, uniformly=True)
+        )
+        leverage = 1 / (config.latent_ridge + visits(kernel, data, scored) * data_size / scored.sum())
+        weight = config.latent_leverage_weight * root_episodes / planner.depth
+        bonus = self.optimism().item() * weight * return_size * leverage
+        kernel, graph = self._valid_plan(rivals, bonus, config.latent_points, self._generator)
         return _Plans(
-            values=graph.value.clamp(max=bound).where(graph.is_possible, -2 * planner.depth),
-            # An impossible plan's values may have overflowed.
-            gradients=[gradient[optimistic].nan_to_num(0, 0, 0) for gradient in gradients],
-            controllers=[planner.controller(kernel, graph, member) for member in range(len(value))],
+            values=graph.value,
+            losses=self.population.shortfalls[rivals],
+            controllers=[planner.controller(kernel, graph, member) for member in range(len(rivals))],
             plain_value=self._plain_plan(config.latent_points, self._generator)[1].value.item(),
-            weight=config.latent_value_weight * root_episodes / return_size,
+            weight=root_episodes / return_size,
+            leverage=weight**2 * leverage[0, :, : self.model.sizes[rivals[0]]].sum().item(),
             reward_size=reward_size,
             data_size=data_size,
         )
 
-    @torch.no_grad()
     def _plain_plan(self, points: int, generator: torch.Generator) -> tuple[Kernel, Plan]:
-        """In the best plain member whose operators are valid, or failing that in the best one's POMDP."""
-        planner, members = self._planner, self.population.plain_ranking()
-        for rank, member in enumerate([*members, members[0]]):
-            kernel = self._kernel(self.population.average, slice(member, member + 1))
-            kernel = kernel if rank < len(members) else kernel._replace(signed=None)
-            graph = planner.plan(planner.process(kernel, allow_unseen_reward=False), points, generator)
-            if graph.is_possible:
-                break
+        return self._valid_plan(self.population.penalised.argmin()[None], 0.0, points, generator)
+
+    @torch.no_grad()
+    def _valid_plan(
+        self, members: Tensor, bonus: Tensor | float, points: int, generator: torch.Generator
+    ) -> tuple[Kernel, Plan]:
+        """In their POMDPs, if a PSR's operators prove invalid."""
+        planner, kernel = self._planner, self._kernel(self.population.average, members)
+        graph = planner.plan(planner.process(kernel, bonus), points, generator)
+        if not graph.is_possible.all():
+            kernel = kernel._replace(signed=None)
+            graph = planner.plan(planner.process(kernel, bonus), points, generator)
         return kernel, graph
 
     def excess(self, batch: Batch) -> float:
-        return self.population.excess() / self._radius(int(batch.data_size))
+        assert self._plans is not None
+        return float(self._plans.leverage * self.optimism().item() ** 2 / self._radius(int(batch.data_size)))
 
     def upkeep(self, batch: Batch) -> None:
         self.population.grow_older()
 
     def observe(self, transition: Transition, step: int, as_batch: Callable[[], Batch]) -> None:
         self.alphabet.add(transition, begins_episode=step == 0)
-        self._is_time_to_choose = (step + 1) % self._settings.latent_choose_every == 0
+        self._is_time_to_choose = (step + 1) % _CHOOSE_EVERY == 0
         self._lengths.add(transition, step + 1)
         if step + 1 < self._lengths.horizon:
             self.alphabet.count_ending(transition)
@@ -208,8 +228,7 @@ class LatentModel(Hypothesis):
 
     def prepare(self, choose: Choose, new_episode: bool, new_round: bool) -> None:
         if (plans := self._plans) and (new_episode or self._is_time_to_choose):
-            mean_losses = self.population.playing_losses() / plans.data_size
-            standing = Terms(plans.weight * plans.values, mean_losses, plans.data_size)
+            standing = Terms(plans.weight * plans.values, plans.losses / plans.data_size, plans.data_size)
             self._playing = plans.controllers[choose(standing, self._radius(plans.data_size))]
 
     def act(self, view: View) -> Tensor:
@@ -237,7 +256,7 @@ class LatentModel(Hypothesis):
     def measurements(self) -> dict[str, float]:
         if not self._updates:
             return {}
-        return {"model/states": float(self.model.sizes[self.population.plain_ranking()[0]])}
+        return {"model/states": float(self.model.sizes[self.population.penalised.argmin()])}
 
     @torch.no_grad()
     def policy_network(self) -> Controller:
@@ -265,7 +284,7 @@ class LatentModel(Hypothesis):
         if plans := state["plans"]:
             self._plans = _Plans(**plans)._replace(
                 values=plans["values"].clone(),
-                gradients=[gradient.clone() for gradient in plans["gradients"]],
+                losses=plans["losses"].clone(),
                 controllers=[Controller.from_state_dict(each) for each in plans["controllers"]],
             )
         self._playing = Controller.from_state_dict(state["playing"]) if state["playing"] else None

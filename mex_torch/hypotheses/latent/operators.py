@@ -9,13 +9,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import one_hot
 
-from mex_torch.hypotheses.latent.alphabet import END, MAX_REWARDS, UNSEEN_REWARD
+from mex_torch.hypotheses.latent.alphabet import END, MAX_REWARDS
 from mex_torch.hypotheses.latent.controller import AT_START, normalised
 from mex_torch.networks import Network
-from mex_torch.settings.constants import LatentConfig
 
 _LEAST_CHANCE = 1e-6  # so that nothing is ever ruled out for good
 _FLOOR = 1e-5
+_GAIN, _SIGNED_GAIN = 40.0, 10.0  # on the parameters, which must move further than a network's
+_SIGNED_PRIOR = 5.0  # its weight
+_HINT, _UNSEEN = 3.0, -3.0  # logits of a new model: for its guesses, and for ending or a reward not yet seen
+_HINT_CHANCES = (0.75, 0.75, 0.25)
 
 
 class Outline(NamedTuple):
@@ -59,11 +62,10 @@ class LatentStates(Network):
 
     sizes: Tensor  # [members]: how many of its states each uses
 
-    def __init__(self, members: int, size: int, actions: int, symbols: int, config: LatentConfig) -> None:
+    def __init__(self, members: int, size: int, actions: int, symbols: int) -> None:
         super().__init__()
-        self.config = config
         self.start = nn.Parameter(torch.zeros(members, 2, symbols, size))
-        self.reward = nn.Parameter(torch.zeros(members, actions, size, 1 + MAX_REWARDS))
+        self.reward = nn.Parameter(torch.zeros(members, actions, size, MAX_REWARDS))
         self.transition = nn.Parameter(torch.zeros(members, actions, size, size))
         # What a state shows is most often the same after any action, so that part learns from all of them.
         self.emission = nn.Parameter(torch.zeros(members, 1, size, symbols))
@@ -77,48 +79,38 @@ class LatentStates(Network):
         """With `size` states, and random guesses at their structure: that each shows one observation, that
         some part of them lasts, and that they follow a clock."""
         horizon, symbols, rewards = outline
-        config, self.sizes[member] = self.config, size
-        hint = config.latent_hint
+        self.sizes[member] = size
         for weights in self.weights:
             weights[member] = 0
         start, transition, emission = self.start[member], self.transition[member], self.emission[member, 0]
         for logits in (start, transition, emission):
             logits.normal_(0, 1, generator=generator)
         reward = self.reward[member]
-        reward[..., UNSEEN_REWARD] = emission[:, END] = config.latent_unseen_logit
-        chances = torch.tensor(
-            [config.latent_hint_chance, config.latent_hint_chance, config.latent_clock_chance]
-        )
-        is_shown, is_lasting, is_clocked = torch.rand(3, generator=generator) < chances
+        emission[:, END] = _UNSEEN
+        is_shown, is_lasting, is_clocked = torch.rand(3, generator=generator) < torch.tensor(_HINT_CHANCES)
         state = torch.arange(self.size)
         if is_shown:
-            emission[state, 1 + state % (symbols - 1)] += hint
-            start[:, 1 + state % (symbols - 1), state] += hint
+            emission[state, 1 + state % (symbols - 1)] += _HINT
+            start[:, 1 + state % (symbols - 1), state] += _HINT
         if is_clocked and 2 * horizon <= size:
             stage = state * horizon // size
-            start[AT_START] += 2 * hint * (stage == 0)
-            transition += 2 * hint * ((stage[:, None] + 1) % horizon == stage)
+            start[AT_START] += 2 * _HINT * (stage == 0)
+            transition += 2 * _HINT * ((stage[:, None] + 1) % horizon == stage)
         elif is_lasting:
             layer = state // (symbols - 1) if size >= 2 * (symbols - 1) else state
-            transition += hint * (layer[:, None] == layer)
+            transition += _HINT * (layer[:, None] == layer)
         for logits, columns in [(start, size), (transition, size), (emission, symbols), (reward, rewards)]:
-            logits[..., columns:] = config.latent_unseen_logit
-            logits.copy_(
-                ((logits - logits[..., :columns].logsumexp(dim=-1, keepdim=True)) / 2).exp()
-                / config.latent_gain
-            )
+            logits[..., columns:] = _UNSEEN
+            logits.copy_(((logits - logits[..., :columns].logsumexp(dim=-1, keepdim=True)) / 2).exp() / _GAIN)
 
     def prior_loss(self) -> Tensor:
         """[members], in nats."""
         return torch.zeros(len(self.sizes))
 
-    def retreat(self, members: Tensor) -> None:
-        """Moves `members`, whose operators have proved invalid, towards valid ones. A POMDP's never do."""
-
-    def forward(self, symbols: int, rewards: int, members: slice = slice(None)) -> Kernel:
+    def forward(self, symbols: int, rewards: int, members: Tensor | slice = slice(None)) -> Kernel:
         """Over the `symbols` and `rewards` that are in use so far."""
         emission = self.emission[members, ..., :symbols] + self.action_emission[members, ..., :symbols]
-        in_use = torch.arange(self.size) < self.sizes[members, None, None, None]
+        in_use = torch.arange(self.size) < self.sizes[members][:, None, None, None]
         return Kernel(
             starts=self._chances(self.start[members, :, :symbols], in_use),
             reward=self._chances(self.reward[members, ..., :rewards]),
@@ -130,7 +122,7 @@ class LatentStates(Network):
     def _chances(self, roots: Tensor, in_use: Tensor | None = None) -> Tensor:
         """Weights are the square roots of chances, in which the Fisher metric is the same everywhere. A logit
         would take hundreds of updates to rule something out, and as many to take that back."""
-        squares = roots.square() + _LEAST_CHANCE / self.config.latent_gain**2
+        squares = roots.square() + _LEAST_CHANCE / _GAIN**2
         squares = squares if in_use is None else squares * in_use
         return squares / squares.sum(dim=-1, keepdim=True)
 
@@ -142,29 +134,23 @@ class SignedOperators(LatentStates):
     positive, every set of operators with that property has such a form, signed ones included.
     """
 
-    def __init__(self, members: int, size: int, actions: int, symbols: int, config: LatentConfig) -> None:
-        super().__init__(members, size, actions, symbols, config)
+    def __init__(self, members: int, size: int, actions: int, symbols: int) -> None:
+        super().__init__(members, size, actions, symbols)
         self.deviation = nn.Parameter(torch.zeros(members, actions, symbols, size, size))
         self.weights = list(self.parameters())
 
     def prior_loss(self) -> Tensor:
         """Gaussian, so that S stays at zero unless the data ask for it. Free, it fits their noise."""
-        return (
-            self.config.latent_signed_prior
-            * self.config.latent_signed_gain**2
-            * self.deviation.square().flatten(1).sum(dim=1)
-        )
+        return _SIGNED_PRIOR * _SIGNED_GAIN**2 * self.deviation.square().flatten(1).sum(dim=1)
 
-    @torch.no_grad()
-    def retreat(self, members: Tensor) -> None:
-        self.deviation[members] /= 2
-
-    def forward(self, symbols: int, rewards: int, members: slice = slice(None)) -> Kernel:
+    def forward(self, symbols: int, rewards: int, members: Tensor | slice = slice(None)) -> Kernel:
         kernel = super().forward(symbols, rewards, members)
         positive = operators_of(kernel)
         shifted = positive * self.deviation[members, :, :symbols]
-        mean, gain = shifted.sum(dim=(2, 4), keepdim=True), self.config.latent_signed_gain
-        return kernel._replace(signed=torch.add(positive * (1 - gain * mean), shifted, alpha=gain))
+        mean = shifted.sum(dim=(2, 4), keepdim=True)
+        return kernel._replace(
+            signed=torch.add(positive * (1 - _SIGNED_GAIN * mean), shifted, alpha=_SIGNED_GAIN)
+        )
 
 
 def operators_of(kernel: Kernel) -> Tensor:
@@ -189,6 +175,17 @@ def negative_log_likelihood(kernel: Kernel, data: Trajectories) -> Tensor:
         chances.append(belief.sum(dim=2, keepdim=True))
         belief = belief / chances[-1]
     return -torch.stack(chances, dim=1)[..., 0].log()
+
+
+def visits(kernel: Kernel, data: Trajectories, scored: Tensor) -> Tensor:
+    """[members, actions, size]: how often each action was taken in each state, by the posterior.
+
+    That is the gradient of the log-likelihood in a factor on each pair (Eisner 2016, "Inside-outside and
+    forward-backward algorithms are just backprop"). A PSR's states are taken to be its POMDP's.
+    """
+    factor = torch.ones_like(kernel.reward[..., :1], requires_grad=True)
+    losses = negative_log_likelihood(kernel._replace(reward=factor * kernel.reward, signed=None), data)
+    return torch.autograd.grad(-(losses * scored).sum(), factor)[0][..., 0].relu()
 
 
 def _signed_loss(kernel: Kernel, operators: Tensor, data: Trajectories) -> Tensor:

@@ -1,7 +1,7 @@
 """Latent-state models of several sizes, which are compared and started again.
 
 Likelihood has many local maxima, and a model that has settled on few data seldom leaves its own when more
-arrive. So the worst members are replaced by new ones, at full size or near the best size so far.
+arrive. So the worst member is regularly replaced by a new one.
 """
 
 import math
@@ -11,64 +11,53 @@ from torch import Tensor, nn
 
 from mex_torch.hypotheses.latent.operators import LatentStates, Outline
 
+_SIZE_RANGE = 8  # the largest model's size over the smallest's
+_YOUTH, _YOUTH_SHARE = 256, 0.1  # a model is safe for that many updates, or that share of all so far
+_YOUNG = 4  # the most models that are too young to be replaced
+_AVERAGED_SHARE = 0.2  # of a model's life, over which its weights are averaged
+_JUDGEMENT_RATE = 0.3  # of the moving average of a model's loss
+
 
 class Population(nn.Module):
-    """Two groups of models: the optimistic ones, which ascend V too, and then the plain ones."""
-
     ages: Tensor
     losses: Tensor  # L, in nats, less the best member's
 
-    def __init__(self, model: LatentStates, generator: torch.Generator) -> None:
+    def __init__(self, model: LatentStates, penalty: float, generator: torch.Generator) -> None:
+        """`penalty` is in nats for each state and action."""
         super().__init__()
         self.model = model
         self.average = model.frozen_copy()
-        self._generator, self._config = generator, model.config
-        group = model.config.latent_members
-        self.optimistic, self.plain, self._members = slice(group), slice(group, None), range(2 * group)
-        self.register_buffer("ages", torch.zeros(2 * group, dtype=torch.long))
-        self.register_buffer("losses", torch.full((2 * group,), math.inf))
+        self._generator, self._penalty = generator, penalty
+        self.register_buffer("ages", torch.zeros_like(model.sizes))
+        self.register_buffer("losses", torch.full(model.sizes.shape, math.inf))
 
     def start(self, outline: Outline) -> None:
-        group = self._config.latent_members
-        for member in self._members:
-            share = self._config.latent_size_range ** ((member % group + 1 - group) / max(1, group - 1))
-            self._restart(member, share * self.model.size, outline)
+        for member, shrinking in enumerate(torch.linspace(0, 1, len(self.ages)).tolist()):
+            self._restart(member, shrinking, outline)
 
     def replace_worst(self, updates: int, outline: Outline) -> None:
-        """In each group, if it is time."""
-        config = self._config
-        youth = max(config.latent_youth, config.latent_youth_share * updates)
-        if self.ages.min() < youth / config.latent_young or self.ages.max() < youth:
+        """If it is time."""
+        youth = max(_YOUTH, _YOUTH_SHARE * updates)
+        if self.ages.min() < youth / _YOUNG or self.ages.max() < youth:
             return
-        best = int(self._penalised().argmin())
-        for group in (self.optimistic, self.plain):
-            members = self._members[group]
-            worst = members[self._shortfalls(group).masked_fill(self.ages[group] < youth, -math.inf).argmax()]
-            # What one group has found, the other should not have to find again.
-            if best not in members and self._draw() < config.latent_copy_chance:
-                self._copy(best, worst)
-            elif self._draw() < config.latent_full_size_chance:
-                self._restart(worst, self.model.size, outline)
-            else:
-                octaves = self._draw(-config.latent_shrinking, config.latent_growth)
-                self._restart(worst, 2**octaves * int(self.model.sizes[best]), outline)
+        worst = int(self.shortfalls.masked_fill(self.ages < youth, -math.inf).argmax())
+        # A third start at full size.
+        self._restart(
+            worst, max(0, torch.empty(()).uniform_(-0.5, 1, generator=self._generator).item()), outline
+        )
 
-    def _draw(self, low: float = 0, high: float = 1) -> float:
-        return torch.empty(()).uniform_(low, high, generator=self._generator).item()
-
-    def _restart(self, member: int, size: float, outline: Outline) -> None:
-        self.model.initialise(member, min(max(2, round(size)), self.model.size), outline, self._generator)
-        self._copy(member, member)
-
-    def _copy(self, source: int, member: int) -> None:
+    def _restart(self, member: int, shrinking: float, outline: Outline) -> None:
+        """At full size if `shrinking` is 0, and at the least if it is 1."""
+        size = min(max(2, round(self.model.size / _SIZE_RANGE**shrinking)), self.model.size)
+        self.model.initialise(member, size, outline, self._generator)
         for name, tensor in self.model.state_dict().items():
-            tensor[member] = self.average.state_dict()[name][member] = tensor[source]
+            self.average.state_dict()[name][member] = tensor[member]
         self.ages[member], self.losses[member] = 0, math.inf
 
     @torch.no_grad()
     def grow_older(self) -> None:
         self.ages += 1
-        rate = 1 / (1 + self._config.latent_averaged_share * self.ages)
+        rate = 1 / (1 + _AVERAGED_SHARE * self.ages)
         for average, weights in zip(self.average.weights, self.model.weights, strict=True):
             average.lerp_(weights, rate.view(-1, *[1] * (weights.ndim - 1)))
 
@@ -77,29 +66,17 @@ class Population(nn.Module):
         latest = data_size * mean_losses + self.average.prior_loss()
         # Only differences count, and they are far steadier than the level, which moves with the sample.
         latest -= latest.min()
-        is_settled = self.losses.isfinite() & (self.ages >= self._config.latent_youth)
-        self.losses = torch.where(
-            is_settled, self.losses.lerp(latest, self._config.latent_judgement_rate), latest
-        )
+        is_settled = self.losses.isfinite() & (self.ages >= _YOUTH)
+        self.losses = torch.where(is_settled, self.losses.lerp(latest, _JUDGEMENT_RATE), latest)
 
-    def playing_losses(self) -> Tensor:
-        """Of the optimistic members, with one penalty or the other at random."""
-        return self._penalised(lightly=self._draw() >= 0.5)[self.optimistic]
+    @property
+    def penalised(self) -> Tensor:
+        return self.losses + self._penalty * self.model.actions * self.model.sizes
 
-    def excess(self) -> float:
-        """Of the best optimistic member over the best of all."""
-        losses = self._penalised()
-        return (losses[self.optimistic].min() - losses.min()).item()
+    @property
+    def shortfalls(self) -> Tensor:
+        """From the best, with the penalty or without, whichever is kinder.
 
-    def plain_ranking(self) -> list[int]:
-        """The plain members, from the best."""
-        return (self.plain.start + self._penalised()[self.plain].argsort(stable=True)).tolist()
-
-    def _shortfalls(self, group: slice) -> Tensor:
-        """From the group's best, by whichever penalty is kinder to each member."""
-        heavy, light = self._penalised()[group], self._penalised(lightly=True)[group]
-        return torch.minimum(heavy - heavy.min(), light - light.min())
-
-    def _penalised(self, lightly: bool = False) -> Tensor:
-        penalty = self._config.latent_light_penalty if lightly else self._config.latent_penalty
-        return self.losses + penalty * self.model.actions * self.model.sizes
+        It is a large model that tells a rare state from a common one, and a small one that is saved.
+        """
+        return torch.minimum(*(each - each.min() for each in (self.losses, self.penalised)))
