@@ -133,9 +133,17 @@ def test_flags_win_over_a_config_saved_on_windows():
     Path("my.toml").write_bytes(b'\xef\xbb\xbfsteps = 5\r\nseed = 8\r\nbatch-size = 9\r\neta = "inf"\r\n')
     main(["train", "--config", "my.toml", "--seed", "0", "--hidden", "8", "4", "--run-dir", "run"])
     saved = tomllib.loads(Path("run/config.toml").read_text())
-    assert saved.keys() == Settings.model_fields.keys()
+    others = ("ucb_", "table_", "model_", "latent_")  # the constants of other agents
+    assert saved.keys() == {name for name in Settings.model_fields if not name.startswith(others)} | {
+        "latent_states"
+    }
     chosen = {"steps": 5, "seed": 0, "batch_size": 9, "eta": float("inf"), "hidden": [8, 4]}
     assert {name: saved[name] for name in chosen} == chosen
+
+
+def test_a_config_keeps_the_agents_own_constants_and_any_that_was_changed():
+    saved = tomllib.loads(Settings(agent="ucb-pomdp", table_sweeps=3).to_toml())
+    assert {"ucb_rate", "latent_penalty", "table_sweeps"} <= saved.keys() and "table_gain" not in saved
 
 
 @pytest.mark.parametrize(

@@ -50,8 +50,8 @@ def test_it_plays_well_at_once_and_relearns_only_what_has_changed(train):
 
 
 def test_optimism_returns_until_the_new_task_has_been_tried(train):
-    old = train(Cue, steps=200, **SMALL).run_dir
-    new = train(Cue, init=old, steps=2, **SMALL).run_dir
+    old = train(Cue, steps=200, noise_leverage=0, **SMALL).run_dir
+    new = train(Cue, init=old, steps=2, noise_leverage=0, **SMALL).run_dir
     was, now = (mex_torch.load_agent(each).values(np.arange(3)).leverage for each in (old, new))
     assert now.min() > 5 * was.max()
 
@@ -115,10 +115,9 @@ def test_actions_must_have_the_same_structure_but_not_the_same_bounds(train, old
 def test_narrow_data_do_not_undo_what_was_learned_of_other_actions(train, anchor_weight, is_kept):
     """The new run only ever takes the right action, and its values are a little noisy."""
     old = train(Cue, steps=150, eta=np.inf, dither=1, batch_size=32).run_dir
-    noisy = gymnasium.wrappers.TransformReward(Cue(), lambda reward: reward + np.random.normal(0, 0.15))
-    new = train(
-        noisy, init=old, steps=150, eta=np.inf, anchor_weight=anchor_weight, learning_rate=0.01
-    ).run_dir
+    rng = np.random.default_rng(0)
+    noisy = gymnasium.wrappers.TransformReward(Cue(), lambda reward: reward + rng.normal(0, 0.15))
+    new = train(noisy, init=old, steps=150, eta=np.inf, anchor_weight=anchor_weight).run_dir
     before, after = (mex_torch.load_agent(each).values(np.arange(3)).value for each in (old, new))
     gaps = [each.max(axis=1, keepdims=True) - each for each in (before, after)]
-    assert (abs(gaps[0] - gaps[1]).max() < 0.4) == is_kept  # of gaps of 1
+    assert (abs(gaps[0] - gaps[1]).max() < 0.1) == is_kept  # of gaps of 1

@@ -7,14 +7,17 @@ import pytest
 from gymnasium import spaces
 
 from mex_torch import Agent
+from mex_torch.data.action_scale import ActionScale
+from mex_torch.envs.actions import actions_of
+from mex_torch.explore.search import reward_floor
 
 TORQUE = spaces.Box(-1, 1, (1,))
 
 
-def fed(reward, dimensions=6):
+def fed(reward, dimensions=6, **settings):
     """The experience of 1,500 random steps, in episodes of 100."""
     rng, space = np.random.default_rng(0), spaces.Box(-np.inf, np.inf, (dimensions,))
-    agent = Agent("mex-mf", space, TORQUE, warm_up_steps=2_000, replay_size=2_000)
+    agent = Agent("mex-mf", space, TORQUE, warm_up_steps=2_000, replay_size=2_000, **settings)
     states = rng.standard_normal((1_501, dimensions)).astype(np.float32)
     for step in range(1_500):
         action = rng.uniform(-1, 1, 1).astype(np.float32)
@@ -45,9 +48,25 @@ def test_in_many_dimensions_optimism_is_strong_only_while_rewards_ignore_the_sta
 
 @pytest.mark.parametrize(("dimensions", "pays"), [(1, True), (6, False)])
 def test_the_value_unit_pays_for_a_search_where_there_is_little_to_cover(dimensions, pays):
-    returns = fed(lambda state, action: -abs(state), dimensions).scales.returns
-    assert returns.effort > 1.5 * returns.lead
-    assert returns.unit == pytest.approx(returns.effort if pays else returns.lead, rel=0.02)
+    returns = fed(lambda state, action: abs(state) < 0.5, dimensions, optimism_patience=100).scales.returns
+    boldness = math.log(returns.unit / returns.lead) / math.log(returns.effort / returns.lead)
+    assert boldness > 0.8 if pays else boldness < 0.2
+
+
+@pytest.mark.parametrize(
+    ("pay", "floor"), [(lambda x: x < 0.2, 1.0), (lambda x: -(x**4), (0.75 / 0.95) ** 8)]
+)
+def test_the_floor_compares_the_worse_cells_with_the_worst(pay, floor):
+    cells = np.arange(1_000)
+    assert reward_floor(7 + 3.0 * pay(cells / 1_000), cells) == pytest.approx(floor, abs=0.01)
+
+
+def test_a_bold_search_keeps_the_whole_range_of_actions():
+    scale, narrow = ActionScale(actions_of(TORQUE)), np.linspace(-0.01, 0.01, 100)[:, None]
+    for boldness, radius in [(0.0, 0.0146), (1.0, 1.0)]:
+        scale.measure(narrow, 2.5, boldness)
+        scale.glide(1.0)
+        assert scale.range[1] == pytest.approx(radius, rel=0.01)
 
 
 def test_a_lucky_win_does_not_make_a_losing_lottery_look_good():

@@ -43,6 +43,7 @@ REWORKED |= {"discount", "features", "members", "reference", "frequencies", "pha
 IN_NEW_UNITS = {"robust_scale", "statistics", "held_scale", "next_calibration", "effort_range", "lucky"}
 IN_NEW_UNITS |= {"largest_effort", "guidance"}
 IN_NEW_UNITS |= {"leverage", "episodic", "next_redraw"}  # they are counted afresh from the replay
+MOMENTS = {(owner, moment) for owner in ("optimiser", "rule") for moment in ("mean", "square")}
 
 
 def name_of(path):
@@ -163,8 +164,13 @@ def test_a_stored_agent_is_loaded_whole(stored, tmp_path):
         del before["state"]["loop"]["agent"]["experience"]["replay"]["observations"]["rows"]
     before, after = (leaves(each["state"]["loop"]["agent"]) for each in (before, after))
     assert ("experience", "replay", "reward") in before
+    if reworked and ("hypothesis", "population", "ages") in before:
+        reworked = reworked | {"plans"}  # they are made again
     for path, value in before.items():
         places = [path] if path in after else list(after)
+        if "plans" in reworked and ("population" in path or path[:2] in MOMENTS):  # the plain half is kept
+            is_reward = path[-1] in (1, "model.reward", "average.reward")
+            value = np.array(value[len(value) // 2 :])[..., int(is_reward) :].tolist()
         if reworked.isdisjoint(str(part).rpartition(".")[2] for part in path):
             assert any(is_carried_over(value, after[each]) for each in places), path
 

@@ -7,22 +7,23 @@ from helpers import board
 from tasks import TWO_ACTIONS, Walk
 
 from mex_torch import Agent
+from mex_torch.data.action_scale import ActionScale
+from mex_torch.envs.actions import actions_of
 
 LINE = spaces.Box(-np.inf, np.inf, (2,))
 
 
-def fed(rewards, lengths=(20,), terminates=False, see=lambda step, left: [0, 0], actions=None, **settings):
+def fed(rewards, lengths=(20,), terminates=False, see=lambda step, left: [0, 0], **settings):
     """An agent's experience of episodes with those lengths in turn. It makes no update."""
-    space = TWO_ACTIONS if actions is None else spaces.Box(-1, 1, actions.shape[1:])
     agent = Agent(
-        "mex-mf", LINE, space, updates_per_step=1e-9, replay_size=len(rewards), hidden=[4], **settings
+        "mex-mf", LINE, TWO_ACTIONS, updates_per_step=1e-9, replay_size=len(rewards), hidden=[4], **settings
     )
     episode, step, observation = 0, 0, np.float32(see(0, lengths[0]))
-    for number, reward in enumerate(rewards):
+    for reward in rewards:
         step, length = step + 1, lengths[episode % len(lengths)]
         following, is_last = np.float32(see(step, length - step)), step == length
         ending = is_last and terminates, is_last and not terminates
-        agent.observe(observation, 0 if actions is None else actions[number], reward, following, *ending)
+        agent.observe(observation, 0, reward, following, *ending)
         observation = following
         if is_last:
             episode, step = episode + 1, 0
@@ -92,7 +93,10 @@ def test_no_value_is_above_what_the_rewards_could_add_up_to(terminates, best):
 def test_the_range_of_actions_follows_each_dimension_within_its_bounds():
     noise = np.random.default_rng(0).uniform(-1, 1, (8_000, 3))
     actions = np.float32([0.4, 0, 1] + noise * [0.02, 1, 0.02]).clip(max=1)
-    centre, radius, spread = fed(np.zeros(8_000), actions=actions).scales.actions.range
+    scale = ActionScale(actions_of(spaces.Box(-1, 1, (3,))))
+    scale.measure(actions, 2.5, boldness=0.0)
+    scale.glide(1.0)
+    centre, radius, spread = scale.range
     # The deviations from the medians are 0.0115, 0.58 and 0.008.
     assert radius == pytest.approx([0.029, 1, 0.02], abs=0.006)
     assert centre == pytest.approx([0.4, 0, 1 - radius[2]], abs=0.004)

@@ -18,6 +18,7 @@ _BYTES_PER_OBSERVATION = 550
 _BYTES_PER_COUNT = 12  # a float, held up to three times over while the counts grow or are saved
 # The leverage projects observations in chunks, as floats.
 _PROJECTION_FACTOR, _MOST_PROJECTION_BYTES = 12, 2**24
+_BYTES_PER_NEIGHBOUR, _MOST_NEIGHBOURS = 2_000, 2_048  # of the search for a gap in the states' distances
 # Measured with 10,000 actions: the floats that an update keeps for each action, by row of the batch and by
 # unit of the last hidden layer.
 _FLOATS_PER_ROW, _FLOATS_PER_UNIT = 40, 12
@@ -53,6 +54,7 @@ class MemoryEstimate:
             + min(capacity * rows_per_transition, distinct) * per_observation
             + max(cells, likely_cells) * self._bins * _BYTES_PER_COUNT
             + min(capacity * self._observations.dtype.itemsize * _PROJECTION_FACTOR, _MOST_PROJECTION_BYTES)
+            + min(capacity, _MOST_NEIGHBOURS) * _BYTES_PER_NEIGHBOUR
             + self._update_bytes
         )
 

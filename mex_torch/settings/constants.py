@@ -157,7 +157,7 @@ class QConfig(Section):
         5_000, "with --init: steps after which that pull has fallen to a quarter"
     )
     anchor_reach: Positive = _is(
-        0.25, "with --init: the pull ends where a value has changed by this many knees"
+        0.15, "with --init: the pull ends where a value has changed by this many knees"
     )
     optimism_width: PositiveCount = _is(64, "the widest that D's layers are")
     action_noise: Weight = _is(
@@ -277,4 +277,9 @@ CONFIGS = (DataConfig, NetworkConfig, QConfig, RuleConfig, TableConfig, ModelCon
 CONSTANTS = frozenset(name for config in CONFIGS for name in config.model_fields)
 
 # The rules or classes that read each config, where few do.
-READERS = {RuleConfig: {"ucb"}, TableConfig: {"mb"}, ModelConfig: {"mb"}, LatentConfig: {"pomdp", "psr"}}
+READERS: dict[type[Section], set[str]] = {
+    RuleConfig: {"ucb"},
+    TableConfig: {"mb"},
+    ModelConfig: {"mb"},
+    LatentConfig: {"pomdp", "psr"},
+}

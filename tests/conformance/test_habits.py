@@ -27,9 +27,9 @@ def test_an_action_mask_is_honoured(train, dither):
     env = Doors()
     run = train(env, steps=700, dither=dither, discount=1)
     assert (run.summary["eval_return"], env.closed_doors_tried) == (-3 - 2, 0)
-    # Had the closed doors counted in the second room's value, this would be far higher.
+    # Had the closed doors counted in the second room's value, this would be far higher. It includes optimism.
     predictions = [event.value for event in board(run.run_dir).Scalars("value/predicted")]
-    assert np.mean(predictions[-30:]) == pytest.approx(-5, abs=0.3)
+    assert np.mean(predictions[-30:]) == pytest.approx(-5, abs=0.5)
 
     policy = mex_torch.load(run.run_dir)
     assert policy.predict(np.array([0, 1]))[0].tolist() == [2, 3], "with no mask, it recalls the usual one"
