@@ -38,8 +38,8 @@ def test_only_a_truncated_episode_bootstraps(train, action_space, terminated, tr
 
 @pytest.mark.slow
 def test_the_saved_policy_has_shed_its_optimism(train):
-    env = OneStep(spaces.Discrete(3, start=-1), lambda action: {-1: 0.8, 0: 0.9, 1: 1.0}[action])
-    run = train(env, steps=800, eta=0.001, plain_every=0)
+    env = OneStep(spaces.Discrete(3, start=-1), lambda action: {-1: 0.0, 0: 0.98, 1: 1.0}[action])
+    run = train(env, steps=800, eta=0.1, plain_every=0)
     assert np.mean([episode["return"] < 1 for episode in episodes(run.run_dir)[-300:]]) > 0.3
     assert run.policy.predict(0)[0] == 1
 
@@ -49,7 +49,7 @@ def test_the_saved_policy_has_shed_its_optimism(train):
 def test_play_reaches_a_peak_that_the_actor_cannot_climb_to(train, seed):
     def share_on_the_peak(**settings):
         env = OneStep(ONE_TORQUE, lambda action: 1.0 if action[0] < -0.7 else 0.7 * float(action[0]))
-        run = train(env, steps=700, seed=seed, action_noise=0, **settings)
+        run = train(env, steps=700, seed=seed, action_noise=0, plain_every=0, **settings)
         return np.mean([episode["return"] == 1 for episode in episodes(run.run_dir)[-200:]])
 
     assert share_on_the_peak() > 0.15

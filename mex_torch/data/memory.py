@@ -18,7 +18,7 @@ _BYTES_PER_OBSERVATION = 550
 _BYTES_PER_COUNT = 12  # a float, held up to three times over while the counts grow or are saved
 # The leverage projects observations in chunks, as floats.
 _PROJECTION_FACTOR, _MOST_PROJECTION_BYTES = 12, 2**24
-_BYTES_PER_NEIGHBOUR, _MOST_NEIGHBOURS = 2_000, 2_048  # of the search for a gap in the states' distances
+_BYTES_PER_NEIGHBOUR, _MOST_NEIGHBOURS = 3_200, 2_048  # of the search for a gap in the states' distances
 # Measured with 10,000 actions: the floats that an update keeps for each action, by row of the batch and by
 # unit of the last hidden layer.
 _FLOATS_PER_ROW, _FLOATS_PER_UNIT = 40, 12
