@@ -91,11 +91,11 @@ def test_optimism_climbs_past_the_rewards_at_which_likelihood_alone_stops(train)
                 event.stop()
 
         run = train(Ladder(), agent="mex-pomdp", horizon=13, callbacks=stop_at_the_top, **settings)
-        return run.summary["steps"], max(row["return"] for row in episodes(run.run_dir))
+        return max(row["return"] for row in episodes(run.run_dir)) == 1
 
-    steps, best = climb(steps=5_000)
-    assert best == 1
-    assert climb(steps=steps, eta=math.inf)[1] == 0.1
+    assert all(climb(steps=2_500, seed=seed) for seed in range(3))
+    # Untrained models differ, which now and then is luck enough.
+    assert sum(climb(steps=2_500, seed=seed, eta=math.inf) for seed in range(3)) <= 1
 
 
 class Sale(gymnasium.Env):

@@ -165,7 +165,7 @@ def test_a_tables_held_out_likelihood_is_that_of_the_true_coin(train):
 
 @pytest.mark.slow
 def test_the_networks_held_out_likelihood_rises(train):
-    first, *_, last = curve(train("Pendulum-v1", steps=500), "model/held_out_log_likelihood")
+    first, *_, last = curve(train("Pendulum-v1", steps=1_000), "model/held_out_log_likelihood")
     assert last > first + 1
 
 

@@ -42,8 +42,8 @@ _JUDGED_STEPS, _COUNTED_STEPS = 2_048, 8_192  # of data, on which models are com
 _JUDGE_EVERY = 32  # updates
 _CHOOSE_EVERY = 32  # steps of a long episode, between choices of a model
 _RIVALS = 2  # the best members, which are planned in
-_DELTA = 0.05
-_OPTIMISM_GAIN = 40.0
+_DELTA = 0.05  # in β
+_OPTIMISM_GAIN = 40.0  # so that Adam reaches the maximiser within a few dozen updates
 
 
 class _Plans(NamedTuple):
@@ -167,16 +167,10 @@ class LatentModel(Hypothesis):
     def _plan(self, experience: Experience, unit: float) -> _Plans:
         config, planner, data_size = self._settings, self._planner, len(experience.replay)
         _, reward_size = self.alphabet.rewards(planner.horizon)
-        root_episodes, return_size = (
-            math.sqrt(data_size / planner.depth),
-            min(unit / reward_size, planner.depth),
-        )
+        root_episodes = math.sqrt(data_size / planner.depth)
+        return_size = min(unit / reward_size, planner.depth)
         rivals = self.population.shortfalls.argsort(stable=True)[:_RIVALS]
-        kernel = self._kernel(self.population.average, rivals)
-        data, scored = self._trajectories(
-            experience, experience.sampler.windows(_COUNTED_STEPS, uniformly=True)
-        )
-        leverage = 1 / (config.latent_ridge + visits(kernel, data, scored) * data_size / scored.sum())
+        leverage = 1 / (config.latent_ridge + self._visits(experience, rivals))
         weight = config.latent_leverage_weight * root_episodes / planner.depth
         bonus = self.optimism().item() * weight * return_size * leverage
         kernel, graph = self._valid_plan(rivals, bonus, config.latent_points, self._generator)
@@ -190,6 +184,13 @@ class LatentModel(Hypothesis):
             reward_size=reward_size,
             data_size=data_size,
         )
+
+    def _visits(self, experience: Experience, members: Tensor) -> Tensor:
+        """[members, actions, size], in all the data. A long replay's are estimated from a sample."""
+        kernel = self._kernel(self.population.average, members)._replace(signed=None)
+        size = min(_COUNTED_STEPS, _JUDGED_ENTRIES // kernel.entries_per_step)
+        data, scored = self._trajectories(experience, experience.sampler.windows(size, uniformly=True))
+        return visits(kernel, data, scored) * len(experience.replay) / scored.sum()
 
     def _plain_plan(self, points: int, generator: torch.Generator) -> tuple[Kernel, Plan]:
         return self._valid_plan(self.population.penalised.argmin()[None], 0.0, points, generator)

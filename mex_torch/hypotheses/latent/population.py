@@ -79,4 +79,5 @@ class Population(nn.Module):
 
         It is a large model that tells a rare state from a common one, and a small one that is saved.
         """
-        return torch.minimum(*(each - each.min() for each in (self.losses, self.penalised)))
+        both = (each - each.min() for each in (self.losses, self.penalised))
+        return torch.minimum(*both).nan_to_num(0, math.inf)  # a lone member may be new, and not yet judged
