@@ -71,10 +71,10 @@ def test_short_episodes_that_would_not_fit_stop_the_run_early_and_the_advice_wor
     train, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(machine, "memory", lambda: 100e6)  # 10,000 images take 48 MB
-    with pytest.raises(MexError, match="--replay-size 6000"):
+    with pytest.raises(MexError, match="--replay-size 5000"):
         train(noise_camera, steps=10_000, run_dir=tmp_path)
     assert saved_step(tmp_path) == 100
-    run = resume(tmp_path, env=noise_camera, replay_size=6000, callbacks=lambda e: e.step > 200 and e.stop())
+    run = resume(tmp_path, env=noise_camera, replay_size=5000, callbacks=lambda e: e.step > 200 and e.stop())
     assert run.summary["steps"] == 201
 
 
