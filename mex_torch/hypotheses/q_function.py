@@ -235,9 +235,6 @@ class QFunction(Hypothesis):
         if self.members and new_round:
             self.members.draw(choose)
 
-    def act(self, view: View) -> Tensor:
-        return self.greedy_action(view)
-
     def greedy_action(self, view: View) -> Tensor:
         optimistic, plain = self.greedy(view.features, view.forbidden, view.units)
         return torch.where(view.is_plain, plain, optimistic)[0]

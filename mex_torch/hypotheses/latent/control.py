@@ -37,7 +37,7 @@ class Planner(NamedTuple):
     def _recedes(self) -> bool:
         return self.horizon > self.config.latent_depth
 
-    def process(self, kernel: Kernel, bonus: Tensor | float = 0.0) -> Process:
+    def process(self, kernel: Kernel, bonus: Tensor | float) -> Process:
         """`bonus`, [members, actions, size], is added to the rewards."""
         # With no discount, a plan whose horizon recedes could put a reward off for ever.
         discount = min(self.config.discount, 1 - 2 / self.config.latent_depth if self._recedes else 1)

@@ -54,7 +54,7 @@ class _Plans(NamedTuple):
     controllers: list[Controller]
     plain_value: float
     weight: float  # on their values
-    leverage: float  # V and L of the bonus are both in proportion to it
+    bonus_loss: float  # L of a bonus of size 1. V and L are both in proportion to it
     reward_size: float
     data_size: int
 
@@ -137,10 +137,10 @@ class LatentModel(Hypothesis):
 
     def terms(self, batch: Batch) -> Terms:
         assert self._plans is not None
-        data_size, size, leverage = int(batch.data_size), self.optimism()[None], self._plans.leverage
+        data_size, size, bonus_loss = int(batch.data_size), self.optimism()[None], self._plans.bonus_loss
         losses = _mean_loss(self._kernel(self.model), *to_tensors(batch.extras, torch.device("cpu")))
-        priors = self.model.prior_loss().sum() + leverage * size.square()
-        return Terms(2 * leverage * size, losses.sum() + priors / data_size, data_size)
+        priors = self.model.prior_loss().sum() + bonus_loss * size.square()
+        return Terms(2 * bonus_loss * size, losses.sum() + priors / data_size, data_size)
 
     def _trajectories(self, experience: Experience, windows: Sequences) -> tuple[Trajectories, Tensor]:
         """And which of their steps are scored."""
@@ -180,7 +180,7 @@ class LatentModel(Hypothesis):
             controllers=[planner.controller(kernel, graph, member) for member in range(len(rivals))],
             plain_value=self._plain_plan(config.latent_points, self._generator)[1].value.item(),
             weight=root_episodes / return_size,
-            leverage=weight**2 * leverage[0, :, : self.model.sizes[rivals[0]]].sum().item(),
+            bonus_loss=weight**2 * leverage[0, :, : self.model.sizes[rivals[0]]].sum().item(),
             reward_size=reward_size,
             data_size=data_size,
         )
@@ -209,7 +209,9 @@ class LatentModel(Hypothesis):
 
     def excess(self, batch: Batch) -> float:
         assert self._plans is not None
-        return float(self._plans.leverage * self.optimism().item() ** 2 / self._radius(int(batch.data_size)))
+        return float(
+            self._plans.bonus_loss * self.optimism().item() ** 2 / self._radius(int(batch.data_size))
+        )
 
     def upkeep(self, batch: Batch) -> None:
         self.population.grow_older()

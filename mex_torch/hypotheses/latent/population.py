@@ -36,15 +36,13 @@ class Population(nn.Module):
             self._restart(member, shrinking, outline)
 
     def replace_worst(self, updates: int, outline: Outline) -> None:
-        """If it is time."""
+        """Restarts the worst member that is old enough, unless too many are still young."""
         youth = max(_YOUTH, _YOUTH_SHARE * updates)
         if self.ages.min() < youth / _YOUNG or self.ages.max() < youth:
             return
         worst = int(self.shortfalls.masked_fill(self.ages < youth, -math.inf).argmax())
-        # A third start at full size.
-        self._restart(
-            worst, max(0, torch.empty(()).uniform_(-0.5, 1, generator=self._generator).item()), outline
-        )
+        draw = torch.empty(()).uniform_(-0.5, 1, generator=self._generator).item()
+        self._restart(worst, max(0, draw), outline)  # so one restart in three is at full size
 
     def _restart(self, member: int, shrinking: float, outline: Outline) -> None:
         """At full size if `shrinking` is 0, and at the least if it is 1."""
