@@ -157,7 +157,7 @@ def test_a_large_discrete_observation_is_an_index_and_is_learned():
     drive(agent, env, 5)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 100_000  # a one-hot observation alone would take four times that
+    assert peak < 200_000  # one one-hot observation takes twice that, and measuring the scales half
 
 
 def test_bursts_start_at_one_step_and_grow_to_their_limit():
