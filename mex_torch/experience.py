@@ -227,6 +227,7 @@ class Experience:
             "reward": rewards[:, 0],
             "next_observation": inputs[:, 1],
             "discount": discounts[:, 0],
+            "terminated": replay.terminated.take(slots),
             "leverage": leverage,
             "slot": slots,
             "imitation": (slots < self.logged * self.follows_demonstrations).astype(np.float32),

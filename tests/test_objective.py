@@ -30,6 +30,7 @@ def bandit_batch(actions, rewards, leverage, data_size=None, unit=1.0, horizon=1
         reward=torch.tensor(rewards),
         next_observation=state,
         discount=torch.zeros(size),
+        terminated=torch.ones(size, dtype=torch.bool),
         leverage=torch.tensor(leverage).expand(size, -1),
         slot=torch.arange(size),
         imitation=torch.zeros(size),
@@ -191,3 +192,13 @@ def test_on_the_same_data_optimism_changes_nothing_in_the_saved_policy(name, act
     (bold, optimism), (timid, none) = policy_and_optimism(0.01), policy_and_optimism(math.inf)
     assert bold == timid
     assert optimism > none == 0
+
+
+@pytest.mark.parametrize("terminated", [False, True])
+def test_optimism_is_carried_back_over_a_deadline_but_not_over_an_ending(terminated):
+    """Q's discount is 0 in both, and D's target network says 1 everywhere."""
+    batch = bandit_batch([0, 1], [0.0, 0.0], [0.0, 0.0])._replace(terminated=torch.tensor([terminated] * 2))
+    f = DiscreteQ(1, 2, Settings(members=1, prior_scale=0, discount=0.9), torch.Generator())
+    f.optimism_target.scale_outputs(0)
+    f.optimism_target.layers[-1][1].fill_(1)
+    assert f._optimism_target(batch, f._fit(batch))[0].tolist() == pytest.approx([0.9 * (not terminated)] * 2)

@@ -78,6 +78,7 @@ class Batch(NamedTuple):
     reward: Tensor  # [batch]
     next_observation: Tensor  # [batch, features]
     discount: Tensor  # [batch]; zero where the episode ended
+    terminated: Tensor  # [batch]: whether the task itself ended it, and not a deadline
     leverage: Tensor  # [batch, action bins]: u(s, ·), and zero for forbidden actions
     slot: Tensor  # [batch]: a number that stays with each transition
     imitation: Tensor  # [batch]: how much an actor is to imitate its action

@@ -131,7 +131,8 @@ class QFunction(Hypothesis):
             difference = optimistic - batch.reward - batch.discount * plain_value
             return difference.clamp(-self._settings.value_headroom, self._settings.value_headroom)
         gain = self._next_values(batch.next_observation, batch, fit.following)[1]
-        target = batch.discount * batch.optimism_discount * gain
+        # What is left to discover outlasts a deadline, whose clock D may not even see.
+        target = ~batch.terminated * (self._settings.discount * batch.optimism_discount) * gain
         if self.members:  # as if each member counted a transition twice, or not at all
             target = target + (self.members.weights(batch) - 1) * fit.surprise.clamp(-1, 1)
         return target
