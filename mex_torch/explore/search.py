@@ -13,7 +13,7 @@ from mex_torch.storage import State
 _LATEST = 2**14  # transitions, whose rewards are read
 _DEVIATIONS = 3.0  # beyond chance
 _ROUNDING = 1e-10  # a deviation that is this share of the rewards is only their rounding
-_BOLD_WEIGHT = 3.0  # what is added to the weight of leverage at full boldness
+_BOLD_WEIGHT = 8.0  # what is added to the weight of leverage at full boldness
 _LEAST_PLAIN = 0.2  # of the usual share of episodes without optimism
 
 
