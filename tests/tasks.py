@@ -74,6 +74,42 @@ class Cue(gymnasium.Env):
         return 1.0 if miss < 0.2 else float(0.2 - miss)
 
 
+class Bits(gymnasium.Env):
+    """Flips one bit at a step, towards a goal. It follows Gymnasium-Robotics' convention."""
+
+    def __init__(self, size=8, ends_at_goal=True, crash=None):
+        keys = ("observation", "achieved_goal", "desired_goal")
+        self.observation_space = spaces.Dict(dict.fromkeys(keys, spaces.MultiBinary(size)))
+        self.action_space, self.size, self.ends_at_goal, self.crash = (
+            spaces.Discrete(size),
+            size,
+            ends_at_goal,
+            crash,
+        )
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps, (self.bits, self.goal) = 0, self.np_random.integers(2, size=(2, self.size), dtype=np.int8)
+        return self.observe(), {}
+
+    def observe(self):
+        return {"observation": self.bits.copy(), "achieved_goal": self.bits.copy(), "desired_goal": self.goal}
+
+    def step(self, action):
+        self.bits[action] ^= 1
+        self.steps, is_there, crashes = (
+            self.steps + 1,
+            bool((self.bits == self.goal).all()),
+            action == self.crash,
+        )
+        terminated = bool(crashes or (is_there and self.ends_at_goal))
+        reward = is_there - 1.0 - 10 * crashes
+        return self.observe(), reward, terminated, self.steps == self.size, {"is_success": is_there}
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return (achieved_goal == desired_goal).all(axis=-1) - 1.0
+
+
 class Rooms(gymnasium.Env):
     """The next of two rooms is random, and room i forbids action i."""
 

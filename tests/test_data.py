@@ -118,7 +118,7 @@ def interleaved(replay_size, **settings):
         experience.catch_up()
         played[number] = episode, step, terminated, truncated
         places[stream] = (episode + 3, 0) if terminated or truncated else (episode, step + 1)
-    restored = Experience(vectors(2), actions_of(TWO_ACTIONS), settings, rng, experience._in_windows)
+    restored = Experience(vectors(2), actions_of(TWO_ACTIONS), settings, rng, experience.batches._in_windows)
     restored.load_state_dict(experience.state_dict())
     return {number: played[number] for number in range(max(0, 200 - replay_size), 200)}, experience, restored
 

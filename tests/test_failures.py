@@ -39,7 +39,6 @@ def with_mask(mask):
         (with_reward(np.ones(2)), "At step 30, .* not one finite number"),
         (with_x([math.nan]), r"At step 30, the env's observation\['x'\] holds NaN or infinity"),
         (with_x([math.inf]), r"At step 30, the env's observation\['x'\] holds NaN or infinity"),
-        (with_mask([0, 0, 0]), "At step 30, the env's action_mask allows no action"),
         (
             with_mask([1, 0]),
             "At step 30, the env's action_mask is not 3 zeros and ones.* --action-mask ignore",

@@ -3,6 +3,7 @@
 import json
 import shutil
 from contextlib import nullcontext
+from functools import partial
 
 import gymnasium
 import numpy as np
@@ -111,13 +112,37 @@ def test_actions_must_have_the_same_structure_but_not_the_same_bounds(train, old
         train(OneStep(new), init=folder, steps=1, eval_episodes=0)
 
 
-@pytest.mark.parametrize(("anchor_weight", "is_kept"), [(10, True), (0, False)])
-def test_narrow_data_do_not_undo_what_was_learned_of_other_actions(train, anchor_weight, is_kept):
-    """The new run only ever takes the right action, and its values are a little noisy."""
-    old = train(Cue, steps=150, eta=np.inf, dither=1, batch_size=32).run_dir
-    rng = np.random.default_rng(0)
-    noisy = gymnasium.wrappers.TransformReward(Cue(), lambda reward: reward + rng.normal(0, 0.15))
-    new = train(noisy, init=old, steps=150, eta=np.inf, anchor_weight=anchor_weight).run_dir
-    before, after = (mex_torch.load_agent(each).values(np.arange(3)).value for each in (old, new))
-    gaps = [each.max(axis=1, keepdims=True) - each for each in (before, after)]
-    assert (abs(gaps[0] - gaps[1]).max() < 0.1) == is_kept  # of gaps of 1
+def has_inherited(run):
+    return mex_torch.load_agent(run.run_dir).learner.experience.scales.has_inherited
+
+
+def test_a_policy_that_no_longer_works_is_given_up_and_one_that_does_is_kept(train):
+    task = {"eta": np.inf, "dither": 0.5, "batch_size": 32, "eval_episodes": 20}
+    old = train(Cue, steps=200, **task).run_dir
+    changed = train(Cue(answers=(1, 2, 0)), init=old, steps=150, **task | {"dither": 0.1})
+    costlier = gymnasium.wrappers.TransformReward(Cue(), lambda reward: reward - 0.05)
+    kept = train(costlier, init=old, steps=40, **task | {"dither": 0})
+    assert (has_inherited(changed), changed.summary["eval_return"]) == (False, 1)
+    assert (has_inherited(kept), kept.summary["eval_return"]) == (True, pytest.approx(0.95))
+
+
+def test_a_run_that_starts_afresh_resumes_exactly_on_either_side_of_that(train):
+    old, task = train(Cue, steps=150, dither=0.3, **SMALL).run_dir, {"batch_size": 16, "eval_episodes": 1}
+    changed = partial(Cue, answers=(1, 2, 0))
+    pieces, unbroken = (train(changed, init=old, steps=steps, **task) for steps in (10, 60))
+    for steps in (25, 60):
+        resume(pieces.run_dir, env=changed, steps=steps)
+    assert not has_inherited(unbroken)
+    assert_same_run(pieces.run_dir, unbroken.run_dir)
+
+
+@pytest.mark.parametrize(("anchor_weight", "is_kept"), [(2, True), (0, False)])
+def test_narrow_noisy_data_do_not_undo_the_old_policy(train, anchor_weight, is_kept):
+    """The new run's actions stay near the old policy's, and its rewards are mostly noise."""
+    rng, space = np.random.default_rng(0), spaces.Box(-1, 1, (1,))
+    task = {"eta": np.inf, "batch_size": 32}
+    old = train(OneStep(space, lambda action: -abs(action[0] - 0.3)), steps=300, **task)
+    noisy = OneStep(space, lambda action: rng.normal(0.2, 1) - abs(action[0] - 0.3))
+    new = train(noisy, init=old.run_dir, steps=150, anchor_weight=anchor_weight, **task)
+    assert has_inherited(new)
+    assert (abs(new.policy.predict(0)[0] - old.policy.predict(0)[0]) < 0.05) == is_kept

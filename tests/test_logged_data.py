@@ -1,8 +1,8 @@
 """Starting from logged transitions."""
 
-import itertools
 import json
 import pickle
+import signal
 from contextlib import nullcontext
 from functools import partial
 
@@ -15,6 +15,8 @@ from tasks import THREE_CUES, Cue, OneStep, Walk
 
 import mex_torch
 from mex_torch import MexError
+from mex_torch.report.writing import write_report
+from mex_torch.run.progress import ProgressDisplay
 
 FIELDS = ("observations", "actions", "rewards", "next_observations", "terminations", "truncations")
 
@@ -232,11 +234,85 @@ def test_a_minari_dataset_is_read_by_its_id_or_its_folder(train, tmp_path, monke
         train("Pendulum-v1", data="swings/random-v0")
 
 
-@pytest.mark.parametrize(("reward", "is_imitated"), [(1.0, True), (0.0, False)])
-def test_an_actor_imitates_logged_actions_only_if_they_led_to_gains(train, saved, reward, is_imitated):
-    rewards = itertools.cycle([0.0, reward])  # whatever the action
-    env = OneStep(spaces.Box(-1, 1, (1,)), lambda _: next(rewards), terminated=False)
-    env = gymnasium.wrappers.TimeLimit(env, 10)
-    log = saved(played(env, 30, lambda _: np.float32([0.6])))
-    run = train(env, data=log, steps=15, warm_up_steps=20, eta=np.inf, **SMALL)
-    assert (abs(run.policy.predict(0)[0] - 0.6) < 0.1) == is_imitated
+class Steer(gymnasium.Env):
+    """Costs the squared distance of the action from a number that it shows, and `shift` more.
+
+    Half of that number is paid whatever the action, which in an expert's log looks like the action's doing.
+    """
+
+    observation_space = spaces.Box(-1, 1, (1,))
+
+    def __init__(self, action_space, shift=0.0):
+        self.action_space, self.shift, self.steps = action_space, shift, 0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.x = self.np_random.uniform(-1, 1, 1).astype(np.float32)
+        return self.x, {}
+
+    def step(self, action):
+        chosen = action.item() if isinstance(self.action_space, spaces.Box) else action / 2 - 1
+        self.steps, cost = self.steps + 1, (chosen - self.x[0]) ** 2 - self.x[0] / 2
+        info = {"miss": cost + self.x[0] / 2}
+        return self.reset()[0], -cost - self.shift, True, False, info
+
+
+WIDE, FIVE = spaces.Box(-10, 10, (1,)), spaces.Discrete(5)
+OFFLINE = {"steps": 0, "data_most_updates": 400, "eval_episodes": 50, "eta": np.inf}
+
+
+def miss(run):
+    return run.summary["eval_info"]["miss"]
+
+
+def expert(space):
+    return (lambda x: x) if space is WIDE else (lambda x: round(2 * x[0] + 2))
+
+
+@pytest.mark.parametrize("space", [WIDE, FIVE], ids=str)
+@pytest.mark.parametrize("shift", [-5, 5])
+def test_an_experts_log_alone_gives_its_policy_whatever_the_sign_of_the_rewards(train, saved, space, shift):
+    log, env = saved(played(Steer(space, shift), 400, expert(space))), Steer(space, shift)
+    run = train(env, data=log, **OFFLINE)
+    assert miss(run) < 0.04
+    assert (run.summary["steps"], env.steps, run.summary["symptoms"]) == (0, 50, {})
+
+
+@pytest.mark.parametrize("space", [WIDE, FIVE], ids=str)
+def test_without_the_pull_an_experts_log_leaves_the_other_actions_to_chance(train, saved, space):
+    log = saved(played(Steer(space), 400, expert(space)))
+    assert miss(train(Steer(space), data=log, anchor_weight=0, **OFFLINE)) > 0.1
+
+
+@pytest.mark.parametrize("space", [spaces.Box(-1, 1, (1,)), FIVE], ids=str)
+def test_a_random_log_alone_gives_a_better_policy_than_its_own_or_its_mean(train, saved, space):
+    """Random actions cost 2/3 or more, and always taking their mean 1/3."""
+    run = train(Steer(space), data=saved(played(Steer(space), 400)), **OFFLINE)
+    assert miss(run) < 0.15
+
+
+def test_learning_from_a_log_can_be_stopped_and_resumed_and_then_go_online(
+    train, saved, tmp_path, monkeypatch
+):
+    task = SMALL | {"data": saved(played(gymnasium.make("Pendulum-v1"), 15)), "horizon": 9}
+    unbroken = train("Pendulum-v1", steps=10, **task).run_dir
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(ProgressDisplay, "record_updates", lambda *_: signal.raise_signal(signal.SIGINT))
+        train("Pendulum-v1", steps=0, run_dir=tmp_path / "pieces", **task)
+    assert 0 < mex_torch.load_agent(tmp_path / "pieces").learner.updates < 150
+    for steps in (0, 10):
+        resume(tmp_path / "pieces", steps=steps)
+    assert_same_run(tmp_path / "pieces", unbroken)
+
+
+@pytest.mark.parametrize("agent", ["mex-mb", "mex-rnn", "ps-mf", "mex-pomdp"])
+def test_every_class_learns_from_a_log_alone_and_can_be_reported(train, saved, tmp_path, agent):
+    log = saved(played(Cue(), 90))
+    run = train(Cue, agent=agent, data=log, steps=0, data_updates=2, eval_episodes=10, batch_size=32)
+    assert run.summary["eval_return"] == 1
+    assert "Cue" in write_report(tmp_path, {})
+
+
+def test_no_steps_and_no_log_are_refused(train):
+    with pytest.raises(MexError, match="nothing to learn from"):
+        train("CartPole-v1", steps=0)

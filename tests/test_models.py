@@ -81,7 +81,7 @@ def sample(agent):
 
 
 def latest(agent):
-    return to_tensors(agent.learner.experience.latest(), CPU)
+    return to_tensors(agent.learner.experience.batches.latest(), CPU)
 
 
 def ascend(agent, updates, eta=1.0, learning_rate=1e-3):

@@ -33,11 +33,12 @@ def bandit_batch(actions, rewards, leverage, data_size=None, unit=1.0, horizon=1
         terminated=torch.ones(size, dtype=torch.bool),
         leverage=torch.tensor(leverage).expand(size, -1),
         slot=torch.arange(size),
-        imitation=torch.zeros(size),
+        is_logged=torch.zeros(size),
         units=Units(unit * one, 0 * one, horizon * one, one, 3 * one, 1e6 * one, -one, one, *[None] * 3),
         data_size=(data_size or size) * one,
         pairs=one,
         optimism_discount=one,
+        trust=one,
         start_observation=state[:1],
     )
 

@@ -23,6 +23,7 @@ from mex_torch.agents.table import agent_defaults, check_agent_name
 from mex_torch.agents.torch_state import plain_modes, torch_for
 from mex_torch.agents.unused import unused_by_agent, warn_of_unused
 from mex_torch.agents.values import ActionValues, leverage_of, usual_actions, values_of
+from mex_torch.data.goal_reward import RewardFunction
 from mex_torch.data.memory import MemoryEstimate, fitting_in_memory
 from mex_torch.data.replay import Transition
 from mex_torch.envs.action_layouts import structure
@@ -51,7 +52,14 @@ class Agent:
     """
 
     def __init__(
-        self, name: str, observation_space: Space, action_space: Space, seed: int = 0, **settings: Any
+        self,
+        name: str,
+        observation_space: Space,
+        action_space: Space,
+        seed: int = 0,
+        *,
+        compute_reward: RewardFunction | None = None,
+        **settings: Any,
     ) -> None:
         if of_a_run := [each for each in ("agent", *_OF_A_RUN) if each in settings]:
             raise MexError(f"{of_a_run[0]} is a setting of mex_torch.train, and not of an Agent. Drop it.")
@@ -62,6 +70,7 @@ class Agent:
             resolved = resolved.model_copy(update={"replay_size": _fitting_replay_size(resolved, spaces)})
         resolved = with_compiling_settled(resolved)
         self._set_up(resolved.model_copy(update={"steps": resolved.replay_size}), spaces)
+        self.compute_reward = compute_reward
         warn_of_unused(self.settings, settings, unused_by_agent(self.learner))
 
     @classmethod
@@ -83,6 +92,17 @@ class Agent:
                 split_seed(settings.seed).agent,
             )
         self._reused = ReusedArrays(spaces.observations, spaces.actions)
+
+    @property
+    def compute_reward(self) -> RewardFunction | None:
+        """The env's, for hindsight replay. No code is saved, so set it again on an agent that was loaded."""
+        return self.learner.experience.hindsight.compute_reward
+
+    @compute_reward.setter
+    def compute_reward(self, function: RewardFunction | None) -> None:
+        if not (function is None or callable(function)):
+            raise MexError(f"compute_reward is {type(function).__name__}. Give env.unwrapped.compute_reward.")
+        self.learner.experience.hindsight.compute_reward = function
 
     def act(self, observation: Any, action_mask: Any = None, env_index: int = 0) -> Any:
         """The action to try, which explores. `action_mask` has a 1 for each action that is allowed.
@@ -115,7 +135,7 @@ class Agent:
         """
         stream, ends = self._stream(env_index), _checked_ends(terminated, truncated)
         given = self._shown(observation, action_mask)
-        following = self._with_forbidden(self._shown(next_observation, next_action_mask), any(ends))
+        following = self._with_forbidden(self._shown(next_observation, next_action_mask))
         before = self._with_forbidden(self._reused.before_step(stream, given, action, following, any(ends)))
         transition = self._transition(before, action, reward, following, ends)
         with torch_for(self.settings):
@@ -136,7 +156,7 @@ class Agent:
         """One logged step in the env's own terms, checked and encoded."""
         ends = _checked_ends(terminated, truncated)
         before = self._with_forbidden(self._shown(observation, action_mask))
-        following = self._with_forbidden(self._shown(next_observation, next_action_mask), any(ends))
+        following = self._with_forbidden(self._shown(next_observation, next_action_mask))
         return self._transition(before, action, reward, following, ends)
 
     def _transition(
@@ -152,16 +172,16 @@ class Agent:
         """The mask is not read yet, since the env may have written over it."""
         observations = self.spaces.observations
         record = observations.encode_one(observation)
-        if self.settings.action_mask != "honour" or not self.spaces.actions.takes_masks:
+        if self.settings.action_mask != "honour" or not self.spaces.actions.reads_masks:
             mask = None
         elif mask is None and not isinstance(observation, np.ndarray) and (key := observations.mask_key):
             mask = observation[key]
         return Shown(record, None, observation, mask)
 
-    def _with_forbidden(self, shown: Shown, may_forbid_all: bool = False) -> Shown:
+    def _with_forbidden(self, shown: Shown) -> Shown:
         if shown.mask is None or shown.forbidden is not None:
             return shown
-        return shown._replace(forbidden=self.spaces.actions.forbidden(shown.mask, may_forbid_all))
+        return shown._replace(forbidden=self.spaces.actions.forbidden(shown.mask))
 
     def _stream(self, env_index: Any) -> int:
         if not (isinstance(env_index, int | np.integer) and env_index >= 0):
@@ -238,6 +258,7 @@ class Agent:
             "learned": learned.getvalue(),
             "settings": self.settings.to_toml(),
             "encoder": self.spaces.encoder,  # only a pattern: the learner trains a copy of it
+            "compute_reward": self.compute_reward,
             "added": {name: each for name, each in vars(self).items() if name not in _OWN_ATTRIBUTES},
         }
 
@@ -245,6 +266,7 @@ class Agent:
         with plain_modes():
             state = torch.load(io.BytesIO(frozen["learned"]), map_location="cpu", weights_only=True)
         self._restore(state, frozen["settings"], None, frozen["encoder"])
+        self.compute_reward = frozen["compute_reward"]
         vars(self).update(frozen["added"])
 
     def __copy__(self) -> Self:

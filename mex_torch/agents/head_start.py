@@ -23,7 +23,7 @@ _AFRESH = (
 
 
 def preload(learner: Learner, transitions: Iterable[Transition]) -> None:
-    """Stores logged transitions before any step of its own. Their updates come with its first steps."""
+    """Stores logged transitions before any step of its own. It makes no update."""
     experience, replay = learner.experience, learner.experience.replay
     for transition in transitions:
         step = replay.steps_before(transition.observation)
@@ -36,7 +36,8 @@ def preload(learner: Learner, transitions: Iterable[Transition]) -> None:
     if replay.in_progress:
         replay.abandon_episode()
     learner.catch_up()
-    experience.judge_logged_data()
+    experience.scales.settle()
+    learner.units = experience.units
 
 
 def inherit(learner: Learner, state: State) -> None:
@@ -65,4 +66,4 @@ def _inherited(state: State) -> State:
         name.removeprefix("network."): each for name, each in state["average"].items() if name != "updates"
     }
     # It is a Q-function, which may have had no optimism.
-    return parts | dict.fromkeys(_AFRESH) | {"anchor": saved, "anchor_critics": state["online"]}
+    return parts | dict.fromkeys(_AFRESH) | {"anchor": saved}

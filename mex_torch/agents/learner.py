@@ -32,6 +32,7 @@ from mex_torch.settings import Settings
 from mex_torch.storage import State
 
 _UPDATES_BETWEEN_CHECKS = 100  # a check makes the CPU wait for the device
+_LOGGED_BURST = 50  # updates
 _LATE_HANDOVER = 1_000  # steps
 
 
@@ -57,9 +58,13 @@ class Learner:
         self._new_rule = partial(RULES[rule], settings, self._generator)
         in_effect = _in_effect(settings, RULES[rule])
         self._compiles = settings.compile is True
-        hypothesis = CLASSES[hypothesis_class](
-            spaces._replace(features=self._perception.encoder.size), in_effect, self._generator
+        self._new_hypothesis = partial(
+            CLASSES[hypothesis_class],
+            spaces._replace(features=self._perception.encoder.size),
+            in_effect,
+            self._generator,
         )
+        hypothesis = self._new_hypothesis()
         self.experience = Experience(
             spaces.observations, spaces.actions, in_effect, self._rng, hypothesis.has_memory
         )
@@ -101,11 +106,14 @@ class Learner:
 
     @property
     def is_warming_up(self) -> bool:
-        if self.experience.scales.has_inherited:
+        if self.experience.scales.has_inherited or (self.experience.logged and self.updates):
             return False
         if self.rounds.holds_policy:
             return not self.updates
-        return self.experience.replay.added < self.settings.warm_up_steps
+        return (
+            self.experience.replay.added
+            < self.experience.scales.trial.failed_at + self.settings.warm_up_steps
+        )
 
     @property
     def runs_past_time_limits(self) -> bool:
@@ -155,7 +163,7 @@ class Learner:
         self.hypothesis.observe(transition, step, self._latest)
 
     def _learn(self, ends_episode: bool, stream: int) -> None:
-        replay, settings = self.experience.replay, self.settings
+        replay = self.experience.replay
         if ends_episode:
             self.schedule.end_episode(stream)
         # Streams share one member, which would otherwise change several times in each of their episodes.
@@ -166,14 +174,43 @@ class Learner:
         if ends_burst or learns:
             self.catch_up(rescales=learns)  # a policy that is held keeps its scales
         if learns:
-            # Choose between a table and networks only after the warm-up.
-            if replay.added >= settings.warm_up_steps and not self.hypothesis.suits_data():
-                self._hand_over()
-            if (due := self.schedule.updates_due(self.hypothesis)) > self.updates:
-                for batch in self.hypothesis.sample(self.experience, due - self.updates):
-                    self.update(batch)
-                self._compile_if_due()
+            if self.experience.scales.fails_trial():
+                self._start_afresh()
+            self._choose_class()
+            self._update_until(self.schedule.updates_due(self.hypothesis))
         self.hypothesis.prepare(self.rule.choose, ends_episode, ends_round)
+
+    @property
+    def logged_updates_left(self) -> int:
+        return max(0, self.schedule.logged_updates - self.updates)
+
+    def learn_from_log(self) -> None:
+        """A burst of the updates that come before its first step."""
+        self._choose_class()
+        self._update_until(self.updates + min(self.logged_updates_left, _LOGGED_BURST))
+        self.hypothesis.prepare(self.rule.choose, True, True)
+
+    def _start_afresh(self) -> None:
+        """Unlearning a policy that no longer works takes longer than learning one. The data are kept."""
+        spaces, handovers = self._spaces, self._handovers
+        self._perception = Perception(spaces, self.settings, self._generator)
+        self._adopt(self._new_hypothesis())
+        self.updates = self._handovers = 0
+        self.follow_handovers(handovers)
+        self.experience.scales.forget(spaces.observations, spaces.actions)
+        self.catch_up()
+        self._ignore_features()
+
+    def _choose_class(self) -> None:
+        """Between a table and networks, but only after the warm-up."""
+        if self.experience.replay.added >= self.settings.warm_up_steps and not self.hypothesis.suits_data():
+            self._hand_over()
+
+    def _update_until(self, due: int) -> None:
+        if due > self.updates:
+            for batch in self.hypothesis.sample(self.experience, due - self.updates):
+                self.update(batch)
+            self._compile_if_due()
 
     def catch_up(self, rescales: bool = True) -> None:
         """Counts the transitions that have been stored since the last call."""
@@ -208,7 +245,7 @@ class Learner:
 
     @torch.no_grad()
     def _latest(self) -> Batch:
-        return self._perception.encode(to_tensors(self.experience.latest(), self._device))
+        return self._perception.encode(to_tensors(self.experience.batches.latest(), self._device))
 
     def _masks(self) -> MaskModel:
         sizes = self._perception.encoder.size, self._spaces.actions.size
@@ -219,7 +256,7 @@ class Learner:
         with fitting_in_memory():
             self.follow_handovers(self._handovers + 1)
         self._ignore_features()
-        if (step := self.experience.replay.added) > _LATE_HANDOVER:
+        if (step := self.experience.replay.added - self.experience.logged) > _LATE_HANDOVER:
             warnings.warn(
                 f"At step {step:,} the states have outgrown a table, so networks take over. "
                 "Returns will dip while they learn from the replay.",
@@ -260,7 +297,8 @@ class Learner:
 
     def measurements(self) -> dict[str, float]:
         experience = self.experience
-        parts = self.hypothesis, self.rule, experience.scales, experience.leverage, experience.search
+        of_data = experience.scales, experience.leverage, experience.search, experience.hindsight
+        parts = self.hypothesis, self.rule, *of_data
         return {tag: value for part in parts for tag, value in part.measurements().items()}
 
     def policy(self) -> Policy:

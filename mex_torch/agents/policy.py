@@ -76,7 +76,7 @@ class Policy:
                 features = self.encoder(torch.from_numpy(features)).numpy()
             outputs, memory = self._outputs(records, features, state, episode_start)
         forbidden = None
-        if space.takes_masks:
+        if space.reads_masks:
             if action_masks is None and self.mask_key:
                 action_masks = observation[self.mask_key]
             forbidden = self._forbidden(
@@ -126,7 +126,8 @@ class Policy:
         if masks is not None:
             if len(masks) != len(features):
                 raise BadData(f"action_masks has {len(masks)} rows for {len(features)} observations")
-            return np.array([self.actions.forbidden(mask) for mask in masks])
+            rows = map(self.actions.forbidden, masks)
+            return np.array([np.zeros(self.actions.size, np.bool_) if row is None else row for row in rows])
         if self.mask_network is None:
             return None
         log_odds = self.mask_network.outputs(features)

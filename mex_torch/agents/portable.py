@@ -124,16 +124,18 @@ class PortablePolicy(nn.Module):
         if isinstance(actions, DiscreteActions):
             if ruled_out is not None:
                 forbidden = ruled_out.float()[:, torch.from_numpy(actions.mask_entries)].sum(dim=2) > 0
-                outputs = outputs.masked_fill(forbidden, -math.inf)
+                outputs = outputs.masked_fill(forbidden & ~forbidden.all(dim=1, keepdim=True), -math.inf)
             chosen = outputs.argmax(dim=1)
             return chosen, torch.from_numpy(actions.values.astype(np.int64)).reshape(actions.size, -1)[chosen]
         if isinstance(actions, ContinuousActions):
             return outputs.tanh(), _stretched(actions, outputs.tanh())
         assert isinstance(actions, FactoredActions)
         size = actions.continuous.size
-        chosen = self._squash(
-            outputs, None if ruled_out is None else nn.functional.pad(ruled_out.float(), (size, 0)) > 0
-        )
+        if ruled_out is not None:  # a mask that leaves a component no value says nothing
+            counts = [each.sum(dim=1) for each in (~ruled_out).float().split(actions.counts.tolist(), 1)]
+            is_usable = torch.stack(counts, dim=1).amin(dim=1, keepdim=True) > 0
+            ruled_out = nn.functional.pad((ruled_out & is_usable).float(), (size, 0)) > 0
+        chosen = self._squash(outputs, ruled_out)
         choices = torch.stack(
             [each.argmax(dim=1) for each in chosen[:, size:].split(actions.counts.tolist(), 1)], 1
         )
@@ -146,7 +148,8 @@ def _stretched(actions: ContinuousActions, action: Tensor) -> Tensor:
     radius, centre, low, high = (
         torch.from_numpy(each.ravel()) for each in (actions.radius, actions.centre, actions.low, actions.high)
     )
-    return (action.double() * radius + centre).maximum(low).minimum(high)
+    stretched = (action.double() * radius + centre).maximum(low).minimum(high)
+    return torch.where(torch.from_numpy(actions.is_whole), stretched.round(), stretched)
 
 
 def _name(root: str, path: list[Any]) -> str:

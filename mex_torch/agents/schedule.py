@@ -7,7 +7,6 @@ from mex_torch.storage import State
 
 _LONGEST_LOGGED_BURST = 256
 _LONGEST_TURN = 1_000  # steps. A longer episode takes turns with itself
-_AFTER_DEMONSTRATIONS = 0.25  # of optimism's share of the episodes
 _GOLDEN_RATIO = (1 + 5**0.5) / 2  # its multiples' fractions fall evenly below any share
 
 
@@ -37,15 +36,15 @@ class Schedule:
         longest = min(_LONGEST_LOGGED_BURST, counted // 16)
         return added - counted > longest or added == self._settings.warm_up_steps
 
+    @property
+    def logged_updates(self) -> int:
+        """Those that come before the agent's first step."""
+        return min(self._settings.data_updates * self._experience.logged, self._settings.data_most_updates)
+
     def updates_due(self, f: Hypothesis) -> int:
         """How many updates should have been made by now, in all."""
         settings, added = self._settings, self._experience.replay.added
-        steps = added - self._start
-        for_logged = min(
-            settings.data_updates * self._experience.logged,
-            settings.data_most_updates,
-            settings.data_update_rate * max(0, steps),
-        )
+        steps, for_logged = max(0, added - self._start), self.logged_updates
         if settings.updates_per_step != "auto":
             return int(steps * settings.updates_per_step) + for_logged
         if not f.adapts_update_rate:
@@ -58,7 +57,7 @@ class Schedule:
 
     def is_plain_episode(self, stream: int = 0, step: int = 0) -> bool:
         experience = self._experience
-        share = experience.search.share * (_AFTER_DEMONSTRATIONS if experience.follows_demonstrations else 1)
+        share = experience.search.share * (1 - experience.trust)
         turn = self._episodes.get(stream, 0) + stream + step // _LONGEST_TURN
         return turn * _GOLDEN_RATIO % 1 >= share
 

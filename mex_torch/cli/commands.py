@@ -31,13 +31,15 @@ def train(**arguments: Any) -> int:
         return 128 + stop.signal_number
     summary = run.summary
     folder: list[str | Path] = [run.run_dir, *_trust_flag(run.run_dir)]
-    verdict, extension = "", ["--steps", str(2 * summary["steps"])]
+    verdict, extension = "", ["--steps", str(2 * summary["steps"] or resolve({}).steps)]
     if summary["solved"]:
         extension += ["--goal", "none"]
     if summary["goal"] != "none":
         verdict = " It met its goal." if summary["solved"] else " It did not meet its goal."
     evaluation = final_evaluation(summary)
     result = f"The saved policy's return is {evaluation}." if evaluation else "The policy was not evaluated."
+    if evaluation and evaluation.details:
+        result += f"\nIts episodes: {evaluation.details}."
     _say(
         f"\nTrained for {counted(summary['steps'], 'step')} and {counted(summary['episodes'], 'episode')} "
         f"in {summary['seconds']:,.0f} s.{verdict}\n{result}\n"
@@ -77,7 +79,8 @@ def evaluate(
 ) -> int:
     from mex_torch.run.saved_run import evaluate_run
 
-    print(f"return {evaluate_run(run_dir, best, gif, changes, trust)}")
+    evaluation = evaluate_run(run_dir, best, gif, changes, trust)
+    print(f"return {evaluation}\n{evaluation.details}")
     if gif is not None:
         print(f"The first episode is in {gif}.")
     return 0

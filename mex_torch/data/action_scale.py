@@ -7,6 +7,7 @@ from mex_torch.envs.actions import Actions, ContinuousActions, FactoredActions
 from mex_torch.storage import State
 
 _NARROWEST = 1e-6  # float32 tells little finer apart
+_FEWEST_LEVELS = 3  # of whole numbers in a radius, so that noise still reaches the next level
 
 
 class ActionScale:
@@ -16,7 +17,11 @@ class ActionScale:
         continuous = actions.continuous if isinstance(actions, FactoredActions) else actions
         self._size = continuous.size if isinstance(continuous, ContinuousActions) else 0
         self._now = np.array([[0.0], [1.0]]).repeat(actions.size if actions.dtype.shape else 0, axis=1)
-        self._goal = self._now.copy()
+        self._goal, self._narrowest = self._now.copy(), np.full(self._size, _NARROWEST)
+        if isinstance(continuous, ContinuousActions):
+            self._narrowest[continuous.is_whole] = (
+                _FEWEST_LEVELS / continuous.radius[continuous.is_whole]
+            ).clip(max=2)
 
     @property
     def range(self) -> np.ndarray:
@@ -29,7 +34,9 @@ class ActionScale:
         if self._size:
             actions = actions[:, : self._size].astype(np.float64)
             median = np.median(actions, axis=0)
-            spread = (deviations * np.sqrt(np.square(actions - median).mean(axis=0))).clip(min=_NARROWEST)
+            spread = (deviations * np.sqrt(np.square(actions - median).mean(axis=0))).clip(
+                min=self._narrowest
+            )
             spread = np.maximum(spread, spread ** (1 - boldness))
             room = (1 - spread).clip(min=0)
             self._goal[:, : self._size] = median.clip(-room, room), spread

@@ -81,11 +81,12 @@ class Batch(NamedTuple):
     terminated: Tensor  # [batch]: whether the task itself ended it, and not a deadline
     leverage: Tensor  # [batch, action bins]: u(s, ·), and zero for forbidden actions
     slot: Tensor  # [batch]: a number that stays with each transition
-    imitation: Tensor  # [batch]: how much an actor is to imitate its action
+    is_logged: Tensor  # [batch]: 1 where it came from a log, and otherwise 0
     units: Units
     data_size: Tensor  # []: transitions in the replay
     pairs: Tensor  # []: the states and actions that leverage tells apart
     optimism_discount: Tensor  # []: multiplies D's discount
+    trust: Tensor  # []: in an earlier policy. It falls from 1 as the agent gathers data of its own
     # Whether the rest are there follows from the spaces, the flags and the hypothesis class.
     forbidden: Tensor | None = None  # [batch, actions], if the env masks actions
     next_forbidden: Tensor | None = None
@@ -106,6 +107,7 @@ _SHARED = {
     "data_size",
     "pairs",
     "optimism_discount",
+    "trust",
     "start_observation",
     "start_forbidden",
 }

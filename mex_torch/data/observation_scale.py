@@ -1,6 +1,8 @@
 """Units for observations, taken from the data so that one set of defaults fits any task."""
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,7 +20,9 @@ class ObservationScale:
 
     def __init__(self, observations: Observations) -> None:
         self._size, self._has_indices = observations.features, bool(observations.indices)
-        self.features = _FeatureScale(self._size, observations.dtype["features"].base)
+        self.features = _FeatureScale(
+            self._size, observations.dtype["features"].base, _goal_columns(observations)
+        )
         self._images = [_ImageScale(shape) for shape in observations.images]
         self._image_starts = np.cumsum([math.prod(shape) for shape in observations.images])[:-1]
 
@@ -70,27 +74,47 @@ class ObservationScale:
             image.load_state_dict(stored)
 
 
+def _goal_columns(observations: Observations) -> list[int] | None:
+    """Where the achieved goal starts among the features, where the desired one does, and their size."""
+    parts = observations.goal_parts
+    if not parts or observations.parts[parts[0]]["kind"] != "numbers":
+        return None
+    achieved, desired = (observations.places[each][1] for each in parts)
+    return [achieved.start, desired.start, desired.stop - desired.start]
+
+
 class _FeatureScale:
     """`asinh((x − centre) / deviation)`, so that no value is too large to be told from its neighbours.
 
     Features that have only ever been 0 or 1 are not centred or scaled, so one-hot inputs stay sparse.
+    A desired goal is first taken relative to the achieved one, since what to do depends mostly on that.
     """
 
-    def __init__(self, size: int, precision: np.dtype) -> None:
+    def __init__(self, size: int, precision: np.dtype, goal_columns: list[int] | None) -> None:
+        self._goal_columns = goal_columns
         self._precision, self.binary = precision, np.ones(size, np.bool_)
         self._goal = np.zeros((2, size))
         self.limit: float | None = None  # some stored networks read `z / √(1 + (z/limit)²)` instead
         self._set(self._goal.copy())
 
+    def _relative(self, features: Any, join: Callable[..., Any] = np.concatenate) -> Any:
+        """Of an array, or with torch's `join` of a tensor."""
+        if not self._goal_columns:
+            return features
+        achieved, desired, size = self._goal_columns
+        difference = features[:, desired : desired + size] - features[:, achieved : achieved + size]
+        return join([features[:, :desired], difference, features[:, desired + size :]], 1)
+
     def update(self, features: np.ndarray) -> bool:
         if not self.binary.any():
             return False
+        features = self._relative(features)
         changed = self.binary & ((features != 0) & (features != 1)).any(axis=0)
         self.binary ^= changed
         return bool(changed.any())
 
     def measure(self, features: np.ndarray) -> None:
-        columns = np.sort(features.T[~self.binary]).astype(np.float64)
+        columns = np.sort(self._relative(features).T[~self.binary]).astype(np.float64)
         median = columns[:, len(features) // 2]
         distances = np.sort(abs(columns - median[:, None]))
         # Among those that are off the median, since a feature such as a contact force is mostly at it.
@@ -108,7 +132,7 @@ class _FeatureScale:
 
     def _set(self, statistics: np.ndarray) -> None:
         """Its rows are the centre and the deviation."""
-        self.statistics, self.is_identity = statistics, bool(self.binary.all())
+        self.statistics, self.is_identity = statistics, bool(self.binary.all() and not self._goal_columns)
         centre, deviation = statistics[0], np.where(statistics[1] > 0, statistics[1], 1)
         largest = np.finfo(self._precision).max
         reach = np.minimum(deviation, largest / 2 / _CLIP) * _CLIP
@@ -120,7 +144,7 @@ class _FeatureScale:
     def normalise(self, features: np.ndarray) -> np.ndarray:
         if self.is_identity:
             return features
-        z = np.maximum(np.minimum(features, self._highest), self._lowest)
+        z = np.maximum(np.minimum(self._relative(features), self._highest), self._lowest)
         z -= self._centre
         z *= self._factor
         return np.arcsinh(z, out=z) if self.limit is None else z / np.sqrt(1 + (z / self.limit) ** 2)
@@ -128,7 +152,7 @@ class _FeatureScale:
     def normalise_tensor(self, features: torch.Tensor) -> torch.Tensor:
         """The same in torch, for a GPU or an exported policy."""
         lowest, highest, centre, factor = to_tensor(self.rows, features.device)
-        z = (features.maximum(lowest).minimum(highest) - centre) * factor
+        z = (self._relative(features, torch.cat).maximum(lowest).minimum(highest) - centre) * factor
         return z.float().asinh() if self.limit is None else z / (1 + (z / self.limit) ** 2).sqrt()
 
     def state_dict(self) -> State:
@@ -137,6 +161,7 @@ class _FeatureScale:
             "statistics": torch.tensor(self.statistics),
             "goal": torch.tensor(self._goal),
             "limit": self.limit,
+            "goal_columns": self._goal_columns,
         }
 
     def load_state_dict(self, state: State) -> None:
@@ -145,6 +170,7 @@ class _FeatureScale:
             state["goal"].numpy(),
             state["limit"],
         )
+        self._goal_columns = state["goal_columns"]
         self._set(state["statistics"].numpy().copy())
 
 

@@ -176,6 +176,10 @@ class Replay:
             return actions.astype(np.float64)
         return np.eye(min(self.actions, _MOST_ACTION_FEATURES))[actions % _MOST_ACTION_FEATURES]
 
+    def rows_of(self, slots: np.ndarray) -> np.ndarray:
+        """[sequences, steps] → [sequences, steps + 1]: their observations' rows."""
+        return np.column_stack([self.state[slots[:, 0]], self.next_state[slots]])
+
     def slots(self, steps_back: np.ndarray) -> np.ndarray:
         """Where the transitions are that came `steps_back` before the latest."""
         return (self.added - 1 - steps_back) % self.capacity

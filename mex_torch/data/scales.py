@@ -8,8 +8,10 @@ import numpy as np
 from mex_torch.data.action_scale import ActionScale
 from mex_torch.data.batch import Units
 from mex_torch.data.deadline import shows_deadline
+from mex_torch.data.hindsight import OWN_GOAL, Hindsight
 from mex_torch.data.observation_scale import ObservationScale
 from mex_torch.data.replay import Replay
+from mex_torch.data.trial import EPISODES, STEPS, Trial
 from mex_torch.data.value_scale import ExtremeScale, ReturnScale, RewardRange, discounted_returns
 from mex_torch.envs.actions import Actions
 from mex_torch.envs.observations import Observations
@@ -18,6 +20,7 @@ from mex_torch.storage import State
 
 _MOST_ROWS, _MOST_BYTES = 2_048, 2**21  # of the observations that are measured at once
 _MEASUREMENTS = 8  # while the data in the window are replaced
+_INHERITED_VALUE_STEPS = 2_000  # that an inherited scale of values stands for
 _FEWEST_STEPS = 200  # in the window
 _ACTION_GLIDE_STEPS = 1_000  # at least. An untrained actor holds still, and must not narrow the range at once
 
@@ -26,9 +29,14 @@ class Scales:
     """They are measured now and then, and glide to what was measured, so that networks can keep up."""
 
     def __init__(
-        self, replay: Replay, observations: Observations, actions: Actions, settings: Settings
+        self,
+        replay: Replay,
+        hindsight: Hindsight,
+        observations: Observations,
+        actions: Actions,
+        settings: Settings,
     ) -> None:
-        self._replay, self._settings = replay, settings
+        self._replay, self._hindsight, self._settings = replay, hindsight, settings
         self._rows = max(64, min(_MOST_ROWS, _MOST_BYTES // observations.dtype.itemsize))
         self.observations, self.actions = ObservationScale(observations), ActionScale(actions)
         self.extremes = ExtremeScale(settings.discount)
@@ -37,24 +45,35 @@ class Scales:
         self.follows_returns = True  # otherwise the value unit is the largest return, and the centre is 0
         self.has_deadline = False
         self.has_inherited = False  # whether they began as another run's
+        self.trial = Trial()
         self._followed = self._next_measurement = 0  # counts of transitions
         self._largest_reward = 0.0  # once centred
 
-    def ended(self, slots: np.ndarray) -> np.ndarray:
-        """An episode that was truncated could have gone on, unless the agent saw its deadline."""
-        terminated = self._replay.terminated.take(slots)
-        return terminated | self._replay.truncated.take(slots) if self.has_deadline else terminated
+    @property
+    def relabels(self) -> bool:
+        return self.follows_returns and self._hindsight.is_on
 
-    def outcomes(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Rewards in value units, and discounts. Every value is less the centre, so no ranking changes."""
-        rewards, discounts = self._outcomes(slots)
+    def outcomes(self, slots: np.ndarray, goals: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """Rewards in value units, and discounts. Every value is less the centre, so no ranking changes.
+
+        With `goals` for hindsight, `slots` has a row for each.
+        """
+        rewards, discounts = self._outcomes(slots, goals)
         if not self.follows_returns:
             return self._replay.reward.take(slots) / self.extremes.unit, discounts
         return (rewards - (1 - discounts) * self.returns.centre) / (self.returns.unit or 1.0), discounts
 
-    def _outcomes(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        rewards = self._replay.reward.take(slots).clip(*self._reward_limits) - self._constant
-        return rewards, self._settings.discount * ~self.ended(slots)
+    def _outcomes(self, slots: np.ndarray, goals: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
+        rewards, ended = self._raw_outcomes(slots, goals)
+        return rewards.clip(*self._reward_limits) - self._constant, self._settings.discount * ~ended
+
+    def _raw_outcomes(self, slots: np.ndarray, goals: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+        """An episode that was truncated could have gone on, unless the agent saw its deadline."""
+        replay = self._replay
+        rewards, ended = replay.reward.take(slots), replay.terminated.take(slots)
+        if goals is not None:
+            rewards, ended = self._hindsight.outcomes(slots, goals)
+        return rewards, ended | replay.truncated.take(slots) if self.has_deadline else ended
 
     @property
     def _reward_limits(self) -> tuple[float, float]:
@@ -104,7 +123,10 @@ class Scales:
         if not steps:
             return
         slots = replay.slots(np.arange(steps))
-        self.rewards.update(replay.reward[slots], self.ended(slots))
+        self.rewards.update(*self._raw_outcomes(slots, None))
+        if self.relabels:  # each step attains some goal, whose reward may never have been seen
+            rewards, ended = self._raw_outcomes(slots[:, None], replay.next_state[slots])
+            self.rewards.update(rewards[:, 0], ended[:, 0])
         has_news = self.observations.update(self._records(slots[:: 1 + steps // self._rows]))
         is_warming_up = replay.added - steps < config.warm_up_steps
         if self.has_inherited and is_warming_up:
@@ -119,11 +141,41 @@ class Scales:
         if has_news or replay.added >= self._next_measurement:
             self._measure(window, boldness)
         # Inherited scales stand for more data than the window has.
-        rate = min(1.0, 2 * steps / (config.scale_steps if self.has_inherited else window))
+        rate, value_rate = (
+            min(1.0, 2 * steps / max(window, inherited * self.has_inherited))
+            for inherited in (config.scale_steps, _INHERITED_VALUE_STEPS)
+        )
         self.actions.glide(min(rate, steps / _ACTION_GLIDE_STEPS))
-        rate = 1.0 if is_warming_up else rate
-        self.returns.glide(rate, boldness)
-        self.observations.features.glide(rate)
+        self.returns.glide(1.0 if is_warming_up else value_rate, boldness)
+        self.observations.features.glide(1.0 if is_warming_up else rate)
+
+    def settle(self) -> None:
+        """On a whole log at once, since no network has to keep up yet."""
+        if not self.has_inherited:
+            self._measure(min(len(self._replay), self._settings.scale_steps), boldness=0.0)
+            self.returns.glide(1.0, boldness=0.0)
+            self.actions.glide(1.0)
+            self.observations.features.glide(1.0)
+
+    def fails_trial(self) -> bool:
+        """True once, if an inherited policy has proved to do little better than its run's random play."""
+        replay, config, mark = self._replay, self._settings, self.trial.pass_mark
+        is_long = replay.added >= config.envs * max(STEPS, self.extremes.longest)
+        if (
+            mark is None
+            or replay.added < config.warm_up_steps
+            or not (is_long or replay.episodes_ended >= EPISODES)
+        ):
+            return False
+        slots, self.trial.pass_mark = replay.in_order()[1], None
+        slots = slots if replay.optimistic[slots].all() else slots[~replay.optimistic[slots]]
+        return bool(self._returns(slots)[0].mean() < mark)
+
+    def forget(self, observations: Observations, actions: Actions) -> None:
+        """All that was inherited, but for the lengths of episodes. The next `follow` reads all the data."""
+        blank = Scales(self._replay, self._hindsight, observations, actions, self._settings)
+        self.load_state_dict(blank.state_dict() | {"extremes": asdict(self.extremes)})
+        self.trial.failed_at = self._replay.added
 
     def _measure(self, window: int, boldness: float) -> None:
         replay, config = self._replay, self._settings
@@ -138,6 +190,11 @@ class Scales:
         slots = slots if 4 * len(slots) >= window else latest[-window:]
         returns, rewards = self._returns(slots)
         all_returns, all_rewards = self._returns(latest[-window:])
+        self.trial.latest = float(returns.mean())
+        if replay.added <= config.warm_up_steps and not (config.data or self.has_inherited):
+            self.trial.at_random = self.trial.latest
+        if self.relabels:
+            returns, rewards = map(np.append, (returns, rewards), self._hindsight_returns(latest[-window:]))
         self.returns.measure(returns, rewards, float(max(returns.max(), all_returns.max())))
         self.returns.measure_effort(all_rewards, self.extremes.horizon)
         self.actions.measure(replay.action[slots], config.action_radius, boldness)
@@ -147,6 +204,18 @@ class Scales:
     def _returns(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         rewards, discounts = self._outcomes(slots)
         return discounted_returns(self._replay, slots, rewards, discounts), rewards
+
+    def _hindsight_returns(self, latest: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """With where each episode ended as its goal, which is then held for ever unless that ends it."""
+        replay, discount = self._replay, self._settings.discount
+        _, from_last, index = np.unique(replay.episode[latest[::-1]], True, True)
+        lasts = len(latest) - 1 - from_last
+        goals = replay.next_state[latest[lasts]][index[::-1]]
+        rewards, discounts = (each[:, 0] for each in self._outcomes(latest[:, None], goals))
+        with_rest = rewards.copy()
+        with_rest[lasts] *= 1 + discounts[lasts] / (1 - discount or 1 / self.extremes.longest)
+        discounts[lasts] = 0
+        return discounted_returns(replay, latest, with_rest, discounts), rewards
 
     def measurements(self) -> dict[str, float]:
         if not self.follows_returns:
@@ -160,13 +229,17 @@ class Scales:
         }
 
     def _records(self, slots: np.ndarray) -> np.ndarray:
-        return self._replay.observations.take(self._replay.state[slots])
+        """Every second one has a goal that was achieved, if networks are shown such."""
+        rows = self._replay.state[slots]
+        if not self.relabels:
+            return self._replay.observations.take(rows)
+        return self._hindsight.records(rows[:, None], np.where(np.arange(len(rows)) % 2, OWN_GOAL, rows))
 
     def state_dict(self) -> State:
         return {
             "observations": self.observations.state_dict(),
             "actions": self.actions.state_dict(),
-            **{name: asdict(getattr(self, name)) for name in ("extremes", "rewards", "returns")},
+            **{name: asdict(getattr(self, name)) for name in ("extremes", "rewards", "returns", "trial")},
             "hazard": self.hazard,
             "has_deadline": self.has_deadline,
             "has_inherited": self.has_inherited,
@@ -185,9 +258,12 @@ class Scales:
         """From another run's `state_dict`."""
         self._load_units(state)
         self.has_inherited = True
+        if not self._settings.data:
+            self.trial.begin()
 
     def _load_units(self, state: State) -> None:
         self.observations.load_state_dict(state["observations"])
         self.actions.load_state_dict(state["actions"])
         self.extremes = ExtremeScale(**state["extremes"] | {"discount": self._settings.discount})
         self.rewards, self.returns = RewardRange(**state["rewards"]), ReturnScale(**state["returns"])
+        self.trial = Trial(**state["trial"])

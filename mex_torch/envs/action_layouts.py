@@ -13,10 +13,14 @@ from mex_torch.errors import MexError
 # Up to this, each combination is an output of the network, and optimism tries them all.
 _MOST_COMBINATIONS = 1_024
 _MOST_VALUES = 4_096  # of all components together. Past that, each value is an output
+_MOST_UNORDERED = 4  # values in a component of a Box of integers. So few are better tried one by one
+_MOST_LEVELS = 2**20  # an encoded action is a float32
 
 
-def layout_of(space: spaces.Space) -> Layout:
-    parts = [_leaf(each) for each in nesting.leaves(space)]
+def layout_of(space: spaces.Space, like: Layout | None = None) -> Layout:
+    """A Box of integers has ordered levels, unless it is to be `like` a stored layout that has none."""
+    orders = like is None or "whole" in like
+    parts = [_leaf(each, orders) for each in nesting.leaves(space)]
     if isinstance(space, spaces.Dict | spaces.Tuple):
         layout = _joined(parts) | {"nesting": nesting.tree_of(space)}
     else:
@@ -27,7 +31,7 @@ def layout_of(space: spaces.Space) -> Layout:
     if layout["kind"] == "factored" and sum(counts) > _MOST_VALUES:
         raise MexError(
             f"The components of the {type(space).__name__} action space have {sum(counts):,} values in all, "
-            f"and at most {_MOST_VALUES:,} are supported. Have the env take a Box of floats for the largest."
+            f"and at most {_MOST_VALUES:,} are supported. Have the env take a Box for the largest."
         )
     return layout
 
@@ -41,18 +45,19 @@ def structure(layout: Layout) -> Any:
 
 def _joined(parts: list[Layout]) -> Layout:
     """A continuous component has the count 0."""
-    counts, starts, low, high = [], [], [], []
+    counts, starts, low, high, whole = [], [], [], [], []
     for part in parts:
         zeros = [0] * np.size(part.get("low", ()))
         counts += part.get("counts", zeros)
         starts += part.get("starts", zeros)
+        whole += part.get("whole", [False] * len(zeros))
         low += np.ravel(part.get("low", ())).tolist()
         high += np.ravel(part.get("high", ())).tolist()
     if not counts:
         raise MexError("The action space is empty. If there is one action, use Discrete(1).")
     discrete, continuous = (
         {"shape": [len(counts)], "counts": counts, "starts": starts},
-        {"low": low, "high": high},
+        {"low": low, "high": high} | ({"whole": whole} if any(whole) else {}),
     )
     if not low:
         return {"kind": "discrete", "dtype": "int64"} | discrete
@@ -61,7 +66,7 @@ def _joined(parts: list[Layout]) -> Layout:
     return {"kind": "factored", "dtype": "float64"} | discrete | continuous
 
 
-def _leaf(space: spaces.Space) -> Layout:
+def _leaf(space: spaces.Space, orders: bool) -> Layout:
     if isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.floating):
         return _continuous(space)
     if isinstance(space, spaces.Discrete):
@@ -71,7 +76,10 @@ def _leaf(space: spaces.Space) -> Layout:
     if isinstance(space, spaces.MultiBinary):
         return _discrete(space, np.full(space.shape, 2), np.zeros(space.shape, int))
     if isinstance(space, spaces.Box):
-        return _discrete(space, space.high.astype(object) - space.low.astype(object) + 1, space.low)
+        counts = space.high.astype(object) - space.low.astype(object) + 1
+        if orders and np.max(counts) > _MOST_UNORDERED:
+            return _ordered(space, np.max(counts))
+        return _discrete(space, counts, space.low)
     raise MexError(
         f"The action space has a {type(space).__name__}, which is not supported. Wrap the env "
         "(see --wrappers) to take a Discrete, MultiDiscrete, MultiBinary or Box, or a Tuple or Dict of those."
@@ -94,6 +102,17 @@ def _continuous(space: spaces.Box) -> Layout:
         "low": space.low.tolist(),
         "high": space.high.tolist(),
     }
+
+
+def _ordered(space: spaces.Box, levels: int) -> Layout:
+    """It is learned as a Box of floats is, and rounded."""
+    if levels > _MOST_LEVELS or max(abs(space.low.astype(float)).max(), space.high.max()) > 2**53:
+        raise MexError(
+            f"A Box of integers in the action space has {levels:,} values in a component, and at most "
+            f"{_MOST_LEVELS:,} are supported, within 2**53. Give it the bounds that the env really uses."
+        )
+    bounds = {"low": space.low.astype(float).tolist(), "high": space.high.astype(float).tolist()}
+    return {"kind": "continuous", "dtype": str(space.dtype), "whole": [True] * space.low.size} | bounds
 
 
 def _discrete(space: spaces.Space, counts: Any, starts: Any) -> Layout:

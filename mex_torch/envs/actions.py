@@ -52,6 +52,11 @@ class Actions(ABC):
         self, action: np.ndarray, amount: float, rng: np.random.Generator, forbidden: np.ndarray | None = None
     ) -> np.ndarray: ...
 
+    @property
+    def reads_masks(self) -> bool:
+        """Ordered levels take none. But an env may mean one for them, so it is refused and not ignored."""
+        return self.takes_masks or "whole" in self.layout
+
     def for_env(self, raw: Any) -> Any:
         """A copy, which the env may change. `raw` may be a batch."""
         if self._nesting:
@@ -67,22 +72,23 @@ class Actions(ABC):
     def encode(self, action: Any) -> np.ndarray:
         return self.encode_raw(nesting.flatten(self._nesting, action) if self._nesting else action)
 
-    def forbidden(self, mask: Any, may_forbid_all: bool = False) -> np.ndarray | None:
+    def forbidden(self, mask: Any) -> np.ndarray | None:
         """[size]: what `mask` rules out. It has an entry for each value of each discrete component.
 
-        A mask may rule out everything only once an episode is over. It then says nothing, and gives None.
+        A mask that rules out everything says nothing, and gives None.
         """
-        entries = sum(self.layout["counts"])
+        entries = sum(self.layout.get("counts", ()))
         try:
             allowed = _mask_entries(mask, self._nesting).astype(np.float64)
         except (TypeError, ValueError):
             allowed = np.array([])
         if len(allowed) != entries or not ((allowed == 0) | (allowed == 1)).all():
+            if "whole" in self.layout:
+                raise BadMask(
+                    "action_mask does not fit: a Box of integers takes none, but a MultiDiscrete does"
+                )
             raise BadMask(f"action_mask is not {entries} zeros and ones, with a one for what is allowed")
-        forbidden = self._ruled_out(allowed == 0)
-        if forbidden is None and not may_forbid_all:
-            raise BadMask("action_mask allows no action")
-        return forbidden
+        return self._ruled_out(allowed == 0)
 
     def _ruled_out(self, entries: np.ndarray) -> np.ndarray | None:
         """None if no action is left."""
@@ -143,7 +149,7 @@ class DiscreteActions(Actions):
 
 
 class ContinuousActions(Actions):
-    """Actions in [−1, 1]^size, stretched over the env's bounds."""
+    """Actions in [−1, 1]^size, stretched over the env's bounds, and rounded where those are of integers."""
 
     takes_masks = False
 
@@ -155,15 +161,23 @@ class ContinuousActions(Actions):
         self.raw_dtype = np.dtype((layout["dtype"], self.low.shape))
         self.centre, radius = (self.low + self.high).ravel() / 2, (self.high - self.low).ravel() / 2
         self.radius = np.where(radius > 0, radius, 1)
+        self.is_whole = np.array(layout.get("whole") or [False] * self.size, np.bool_)
+        self._rounds = bool(self.is_whole.any())
 
     def encode_raw(self, raw: Any) -> np.ndarray:
-        scaled = (_numbers(raw, self.raw_dtype) - self.centre) / self.radius
-        if np.count_nonzero(abs(scaled) <= 1 + _ROUNDING) < self.size:
+        values = _numbers(raw, self.raw_dtype)
+        scaled, is_between = (
+            (values - self.centre) / self.radius,
+            self._rounds and (values % 1)[self.is_whole].any(),
+        )
+        if is_between or np.count_nonzero(abs(scaled) <= 1 + _ROUNDING) < self.size:
             raise _outside(raw)
         return scaled.astype(np.float32)
 
     def raw(self, action: np.ndarray) -> Any:
-        stretched = (action * self.radius + self.centre).reshape(self.low.shape)
+        stretched = action * self.radius + self.centre
+        stretched = np.where(self.is_whole, stretched.round(), stretched) if self._rounds else stretched
+        stretched = stretched.reshape(self.low.shape)
         return np.asarray(np.minimum(np.maximum(stretched, self.low), self.high), self.raw_dtype.base)
 
     def choose(self, outputs: np.ndarray, forbidden: np.ndarray | None) -> np.ndarray:
@@ -188,7 +202,12 @@ class FactoredActions(Actions):
         self.is_discrete = counts > 0  # by component
         self.counts, self.starts = counts[self.is_discrete], np.array(layout["starts"])[self.is_discrete]
         self.continuous = ContinuousActions(
-            {"dtype": "float64", "low": layout.get("low", []), "high": layout.get("high", [])}
+            {
+                "dtype": "float64",
+                "low": layout.get("low", []),
+                "high": layout.get("high", []),
+                "whole": layout.get("whole"),
+            }
         )
         self._firsts = self.continuous.size + self.counts.cumsum() - self.counts
         self.size = self.continuous.size + int(self.counts.sum())
@@ -263,5 +282,5 @@ def actions_from_layout(layout: Layout) -> Actions:
     return kinds[layout["kind"]](layout)  # type: ignore[abstract]
 
 
-def actions_of(space: spaces.Space) -> Actions:
-    return actions_from_layout(layout_of(space))
+def actions_of(space: spaces.Space, like: Layout | None = None) -> Actions:
+    return actions_from_layout(layout_of(space, like))

@@ -17,6 +17,7 @@ from mex_torch.errors import BadData, MexError
 Layout = dict[str, Any]
 
 MASK_KEYS = ("action_mask", "action_masks")  # in a Dict observation, or in `info`
+_GOAL_KEYS = ("achieved_goal", "desired_goal")  # as in Gymnasium-Robotics
 
 _MOST_CATEGORIES = 2**24  # an index is kept in a float32
 _MIN_IMAGE_SIDE = 5  # anything smaller is a table of numbers, with nothing for a convolution to find
@@ -98,6 +99,16 @@ class Observations:
         unstacked = [part["path"][:1] for part in self.parts if len(part["shape"]) <= 1]
         return next((key for key in MASK_KEYS if [key] in unstacked), None)
 
+    @property
+    def goal_parts(self) -> tuple[int, int] | None:
+        """Which parts are the achieved and the desired goal, if there are two such of the same kind."""
+        paths = [part["path"] for part in self.parts]
+        if any([key] not in paths for key in _GOAL_KEYS):
+            return None
+        achieved, desired = (paths.index([key]) for key in _GOAL_KEYS)
+        kinds = [self.parts[each] | {"path": None, "double": None} for each in (achieved, desired)]
+        return (achieved, desired) if kinds[0] == kinds[1] else None
+
     def is_batch(self, observation: Any) -> bool:
         first = self.parts[0]
         return _pick(observation, first).ndim > len(first["shape"])
@@ -129,18 +140,26 @@ class Observations:
 
     def decode(self, record: np.ndarray) -> Any:
         """Records of length 1 → the observation as the env gave it."""
-        values = []
-        for part, (field, place), first, dtype in zip(
-            self.parts, self.places, self._first_categories, self.dtypes, strict=True
-        ):
-            flat = record[field][0, place]
-            if part["kind"] == "categories":
-                entries = np.flatnonzero(flat) if first is None else flat.astype(np.int64) - first
-                flat = entries - np.cumsum(part["counts"]) + part["counts"] + part["starts"]
-            axes = part.get("axes", range(len(part["shape"])))
-            value = flat.reshape([part["shape"][axis] for axis in axes]).transpose(np.argsort(axes))
-            values.append(value.astype(dtype)[()])
-        return self.nest(values)
+        return self.nest([self.decode_part(record, index)[0] for index in range(len(self.parts))])
+
+    def decode_part(self, records: np.ndarray, index: int) -> np.ndarray:
+        """A batch of one part, as the env gave it."""
+        part, (field, place), first = self.parts[index], self.places[index], self._first_categories[index]
+        rows = records[field][:, place]
+        if part["kind"] == "categories":
+            entries = rows.nonzero()[1] if first is None else rows.astype(np.int64) - first
+            entries = entries.reshape(-1, len(part["counts"]))
+            rows = entries - np.cumsum(part["counts"]) + part["counts"] + part["starts"]
+        axes = part.get("axes", range(len(part["shape"])))
+        values = rows.reshape(len(records), *(part["shape"][axis] for axis in axes))
+        decoded: np.ndarray = values.transpose(0, *np.argsort(axes) + 1).astype(self.dtypes[index])
+        return decoded
+
+    def copy_part(self, sources: np.ndarray, old: int, new: int, records: np.ndarray, rows: Any) -> None:
+        """Writes part `old` of `sources` over part `new`, which is of the same kind, in those `rows`."""
+        (field, source), (_, place) = self.places[old], self.places[new]
+        shift = (self._first_categories[new] or 0) - (self._first_categories[old] or 0)
+        records[field][rows, place] = sources[field][:, source] + shift
 
     def nest(self, values: Sequence[Any]) -> Any:
         """One for each part → in the space's own tuples and dicts."""

@@ -154,6 +154,10 @@ class Hypothesis(ABC):
         """A hypothesis of another class, to train in place of one that does not suit the data."""
         raise NotImplementedError
 
+    def action_noise(self, units: Units) -> float:
+        """The mean deviation of the noise that `act` adds to a continuous action."""
+        return 0.0
+
     def measurements(self) -> dict[str, float]:
         """Its own curves for TensorBoard, by tag."""
         return {}

@@ -16,6 +16,7 @@ from mex_torch.data.batch import Batch, Units
 from mex_torch.experience import Experience
 from mex_torch.explore import action_bins
 from mex_torch.hypotheses import action_range, bellman
+from mex_torch.hypotheses.anchor import distance_loss
 from mex_torch.hypotheses.base import View
 from mex_torch.hypotheses.q_function import Fit, Optimism, QFunction
 from mex_torch.networks import MLP, Average
@@ -68,7 +69,7 @@ class ContinuousQ(QFunction):
         self.online = MLP([features + actions, *settings.hidden, 1], _TWINS, generator, settings).to(device)
         self._add_target()
         self.actor = MLP([features, *settings.hidden, actions], 1, generator, settings).to(device)
-        self.anchor, self.anchor_critics = self._anchor_to(self.actor), self._anchor_to(self.online)
+        self.anchor = self._anchor_to(self.actor)
         self.average, actors = Average(self.actor, settings), [self.actor]
         if self.has_optimism:
             self._add_optimism(features + actions, 1, generator)
@@ -244,16 +245,7 @@ class ContinuousQ(QFunction):
         twins = self.online(self._pairs(batch.observation, action, units))
         objective = penalised(twins, plain)
         objective = objective - self._squash.ranking_loss(plain[None], batch.forbidden, draws, plain_value)
-        unsquashed = action_range.before_tanh(plain, units)
-        if self.anchor and self.anchor_critics:
-            old = self.anchor(batch.observation)[0].detach()
-            drift = (unsquashed.tanh() - old.tanh()) / units.action_radius
-            pairs = self._pairs(batch.observation, self._squash(old, batch.forbidden), units)
-            revaluation = (self.online.first(pairs) - self.anchor_critics.first(pairs))[:, 0]
-            objective = objective - self._anchor_errors(drift, revaluation, batch).square().sum(dim=1).mean()
-        if self._settings.data:
-            misfits = self._squash.misfit(unsquashed, batch.action) * batch.imitation
-            objective = objective - self._settings.imitation_weight * misfits.mean()
+        objective = objective - self._actor_pull(plain, action, units.horizon * twins.mean(dim=0), batch)
         if not self._learns_optimism(batch):
             return objective
         states, forbidden = batch.observation[::2], _halved(batch.forbidden)
@@ -263,6 +255,19 @@ class ContinuousQ(QFunction):
         f = q + units.optimism * self.optimism(self._pairs(states, action, units))[..., 0]
         objective = objective - self._squash.ranking_loss(optimistic, forbidden, draws, optimistic_value)
         return objective + penalised(f * (units.optimism**2 + q.detach().square()).rsqrt(), optimistic)
+
+    def _actor_pull(self, outputs: Tensor, own: Tensor, values: Tensor, batch: Batch) -> Tensor | float:
+        """`values` are those of the actor's `own` actions."""
+
+        def loss(action: Tensor, rows: Tensor) -> Tensor:
+            radius, unsquashed = batch.units.action_radius, action_range.before_tanh(outputs, batch.units)
+            slopes = radius * torch.autograd.grad(values.sum(), own, retain_graph=True)[0]
+            return distance_loss(self._squash.misfit(unsquashed, action, radius), slopes, rows)
+
+        def anchored(actor: MLP) -> Tensor:
+            return self._squash(actor(batch.observation)[0], batch.forbidden)
+
+        return self._pull(batch, loss, anchored)
 
     def act(self, view: View) -> Tensor:
         """The best of the actor's action and a few uniform ones, with a little noise.
@@ -280,6 +285,9 @@ class ContinuousQ(QFunction):
         return self._squash.explored(
             action, self._settings.action_noise, normal, units.action_spread, view.forbidden
         )
+
+    def action_noise(self, units: Units) -> float:
+        return self._settings.action_noise * float(units.action_spread.mean())
 
     def greedy(self, observation: Tensor, forbidden: Tensor | None, units: Units) -> tuple[Tensor, Tensor]:
         optimistic, plain = self._policies(observation)

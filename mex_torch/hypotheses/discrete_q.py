@@ -10,9 +10,10 @@ from torch import Tensor
 from mex_torch.data.batch import Batch, Units
 from mex_torch.experience import Experience
 from mex_torch.hypotheses import bellman
+from mex_torch.hypotheses.anchor import choices_loss
 from mex_torch.hypotheses.base import View
 from mex_torch.hypotheses.q_function import Fit, Optimism, QFunction
-from mex_torch.networks import MLP, Average, action_features
+from mex_torch.networks import MLP, Average
 from mex_torch.rules.predictions import Layer, Predictions
 from mex_torch.settings import Settings
 from mex_torch.settings.constants import QConfig
@@ -86,20 +87,19 @@ class DiscreteQ(QFunction):
             )
             target = reward + discount * next_value - self._settings.gap_widening * gap.relu()
         errors = bellman.relative_error(_taken(outputs, batch.action), target, batch)[None]
-        if self._settings.data:
-            errors = torch.cat([errors, self._imitation_errors(outputs, batch)[None]])
-        if self.anchor:
-            old = self._outputs(self.anchor, batch.observation, options).detach()
-            drift, favoured = outputs - old, _allowed(old, batch.forbidden).argmax(dim=1)
-            of_gaps = drift - drift.mean(dim=1, keepdim=True)
-            errors = torch.cat([errors, self._anchor_errors(of_gaps, _taken(drift, favoured), batch).T])
-        return Fit(errors, target - taken, q, next_outputs[:, 0])
+        return Fit(errors, target - taken, q, next_outputs[:, 0], self._choices_pull(outputs, batch))
 
-    def _imitation_errors(self, outputs: Tensor, batch: Batch) -> Tensor:
-        """Holds back the actions that were not demonstrated, which would otherwise share the value."""
-        is_rival = 1 - action_features(batch.action, outputs.shape[1])
-        rivals = _allowed(outputs + self._settings.imitation_margin * is_rival, batch.forbidden)
-        return batch.imitation * (rivals.amax(dim=1) - _taken(outputs, batch.action))
+    def _choices_pull(self, outputs: Tensor, batch: Batch) -> Tensor | float:
+        def loss(action: Tensor, rows: Tensor) -> Tensor:
+            return choices_loss(
+                _allowed(outputs, batch.forbidden), action, rows, self._settings.imitation_margin
+            )
+
+        def anchored(network: MLP) -> Tensor:
+            old = self._outputs(network, batch.observation, batch.options and batch.options.now)
+            return _allowed(old, batch.forbidden).argmax(dim=1)
+
+        return self._pull(batch, loss, anchored)
 
     def _is_on_policy(self, batch: Batch, outputs: Tensor) -> Tensor | None:
         """Of each later action. Many nearly tie, and cutting returns at each would let overestimates grow."""

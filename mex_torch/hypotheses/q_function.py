@@ -6,7 +6,7 @@ and is all that V moves. docs/objective.md derives D's Bellman equation.
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import Any, ClassVar, NamedTuple
 
@@ -28,7 +28,11 @@ from mex_torch.settings import Settings
 from mex_torch.settings.constants import QConfig
 
 _LARGEST_ERROR = 3.0  # in spreads of returns. A rare outcome is not to pass for noise everywhere
+_INHERITED_EVIDENCE = 5_000  # transitions
 _MOST_SHRINKAGE = 0.2  # of Adam's step. Errors are large at first too, when weights must grow
+
+# An earlier policy's actions, and the rows that count → a loss for straying from them.
+PullLoss = Callable[[Tensor, Tensor], Tensor]
 
 
 class Fit(NamedTuple):
@@ -38,6 +42,7 @@ class Fit(NamedTuple):
     surprise: Tensor  # [batch]: target − Q
     q: Tensor  # [batch, actions], or at the action taken if they are continuous. It has no gradient
     following: Tensor  # at the next observation: Q's outputs, or its actor's. It has no gradient
+    pull: Tensor | float = 0.0  # the loss that draws Q's choices towards an earlier policy's
 
 
 class Optimism(NamedTuple):
@@ -54,6 +59,7 @@ class QFunction(Hypothesis):
     has_robust_units = True
     online: MLP  # Q
     target: MLP
+    anchor: MLP | None
     _takes_sparse = False  # whether nothing but an MLP's first layer reads the observations
     _lists_actions = False  # whether it takes batches with `options`
 
@@ -70,18 +76,16 @@ class QFunction(Hypothesis):
         self.target = self.online.frozen_copy()
 
     def _anchor_to(self, network: MLP) -> MLP | None:
-        """A run that starts from another's weights keeps that run's networks, to be drawn towards."""
+        """A run that starts from another's weights keeps that run's policy, to be drawn towards."""
         return network.frozen_copy() if self._settings.init else None
 
-    def _anchor_errors(self, drift: Tensor, revaluation: Tensor, batch: Batch) -> Tensor:
-        """The first new data are narrow, and a fit to them alone would forget the rest of the old policy.
-
-        `drift` from it is [batch, actions]. The pull fades as the data grow. It also lets go where the value
-        of the old policy's action has changed, by `revaluation`, since there the task has.
-        """
-        config = self._settings
-        weight = config.anchor_weight**0.5 * config.anchor_steps / (config.anchor_steps + batch.data_size)
-        return weight.float() * drift * (-((revaluation.detach()[:, None] / config.anchor_reach) ** 4)).exp()
+    def _pull(self, batch: Batch, loss: PullLoss, anchored: Callable[[MLP], Tensor]) -> Tensor | float:
+        """The loss towards the logged actions, and towards those that `anchored` gets from the old policy."""
+        terms = [(batch.action, batch.is_logged)] if self._settings.data else []
+        if self.anchor:
+            terms.append((anchored(self.anchor).detach(), torch.ones_like(batch.is_logged)))
+        weight = self._settings.anchor_weight
+        return sum((weight * batch.trust * loss(action, rows) for action, rows in terms), 0.0)
 
     def _add_optimism(self, inputs: int, outputs: int, generator: torch.Generator) -> None:
         self.optimism = optimism_network([inputs, *self._narrow, outputs], self._settings, generator)
@@ -95,7 +99,7 @@ class QFunction(Hypothesis):
 
     def terms(self, batch: Batch) -> Terms:
         fit = self._fit(batch)
-        mean_loss = self._mean_loss(fit.errors, batch).sum(dim=0, keepdim=True)
+        mean_loss = self._mean_loss(fit.errors, batch).sum(dim=0, keepdim=True) + fit.pull
         noise = self._noise(fit.errors[0].detach())
         if not self._learns_optimism(batch):
             return Terms(torch.zeros_like(mean_loss), mean_loss, batch.data_size, noise)
@@ -165,7 +169,9 @@ class QFunction(Hypothesis):
         assert terms.noise is not None
         config = self._settings
         # Inherited weights were fitted to data of their own.
-        evidence = batch.data_size + (config.anchor_steps if config.init else config.warm_up_steps)
+        evidence = (
+            batch.data_size + config.warm_up_steps + _INHERITED_EVIDENCE * batch.trust * bool(config.init)
+        )
         chance = (len(batch.action) / evidence).sqrt().float()
         share = (config.input_shrinkage * chance * terms.noise).clamp(max=_MOST_SHRINKAGE)
         self.online.shrink_inputs(self._features, config.learning_rate * share)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from mex_torch.data.batch import Batch, within_windows
+from mex_torch.data.batch import Batch, Units, within_windows
 from mex_torch.experience import Experience
 from mex_torch.hypotheses.base import Choose, Hypothesis, Spaces, StartValues, View
 from mex_torch.hypotheses.model_free import q_function
@@ -90,6 +90,9 @@ class RecurrentQ(Hypothesis):
 
     def act(self, view: View) -> Tensor:
         return self.q.act(view._replace(features=self._step(view.features, view.memory)[0]))
+
+    def action_noise(self, units: Units) -> float:
+        return self.q.action_noise(units)
 
     def prepare(self, choose: Choose, new_episode: bool, new_round: bool) -> None:
         self.q.prepare(choose, new_episode, new_round)

@@ -4,20 +4,26 @@ import math
 from collections import defaultdict
 from collections.abc import Callable
 from statistics import fmean, stdev
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import gymnasium
+import numpy as np
 from scipy.special import stdtrit
 
 from mex_torch.agents.policy import Policy
 from mex_torch.envs import api, normalisers
+from mex_torch.envs.actions import ContinuousActions
 from mex_torch.envs.known import time_limit
 from mex_torch.envs.masks import MaskReader
 from mex_torch.envs.randomness import seeded_globals
 from mex_torch.errors import BadData
 from mex_torch.settings import Settings
 from mex_torch.settings.text import figure
+from mex_torch.storage import State
 
+SUCCESS_KEYS = ("is_success", "success")  # in `info`
+
+_AT_BOUND = 0.98  # of the way there from the centre
 _ENDLESS_STEPS = 10_000
 _USUAL_EPISODES = 20
 _MOST_CUT_STEPS = 40_000
@@ -66,6 +72,15 @@ def make_plan(
     return Plan(_USUAL_EPISODES, max_steps, budget, counts_every_step=instance_steps is not None)
 
 
+class Play(NamedTuple):
+    """How a policy's episodes went, apart from their returns."""
+
+    length: float  # the mean
+    terminated: float  # the share of them
+    at_one_bound: float  # the share of steps at which the least stuck continuous component was at its bound
+    is_repeated: bool  # whether there were several, all with the same start, length and return
+
+
 class Evaluation(NamedTuple):
     """The returns of a policy's episodes."""
 
@@ -73,6 +88,12 @@ class Evaluation(NamedTuple):
     cut_short: int  # episodes that were stopped before they ended
     cut_at: int | None = None  # the step at which they were, or would have been
     info: dict[str, float] | None = None  # the mean of each number in the episodes' last `info`
+    play: Play | None = None  # earlier releases did not record it
+
+    @property
+    def success(self) -> float | None:
+        """The share of the episodes, if the env says."""
+        return next((self.info[key] for key in SUCCESS_KEYS if self.info and key in self.info), None)
 
     @property
     def mean(self) -> float:
@@ -85,6 +106,21 @@ class Evaluation(NamedTuple):
         margin = float(stdtrit(count - 1, 0.975)) * stdev(self.returns) / math.sqrt(count)
         return self.mean - margin, self.mean + margin
 
+    @property
+    def details(self) -> str:
+        """What the episodes were like, which a return alone can hide."""
+        parts = []
+        if self.play:
+            parts += [f"length {figure(self.play.length, 4)}", f"{self.play.terminated:.0%} terminated"]
+        return ", ".join(parts if self.success is None else [*parts, f"{self.success:.0%} succeeded"])
+
+    def state_dict(self) -> State:
+        return self._asdict() | {"play": self.play and self.play._asdict()}
+
+    @classmethod
+    def from_state_dict(cls, state: State) -> Self:
+        return cls(**state)._replace(play=Play(**state["play"]) if state.get("play") else None)
+
     def __str__(self) -> str:
         text = f"{figure(self.mean)} in 1 episode"
         if (count := len(self.returns)) > 1:
@@ -94,6 +130,28 @@ class Evaluation(NamedTuple):
             return text
         where = f", at step {self.cut_at:,}" if self.cut_at else ""
         return f"{text}; {self.cut_short} cut short by --eval-max-steps{where}"
+
+
+class _Tally:
+    """Gathers a `Play`."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._actions = policy.actions
+        self._episodes: list[tuple[bytes, int, bool, float]] = []
+        self._at_bounds = np.zeros((2, self._actions.size), np.int64)  # steps at the lower, and at the upper
+
+    def add_action(self, action: Any) -> None:
+        if isinstance(self._actions, ContinuousActions):
+            self._at_bounds += np.multiply.outer((-1, 1), self._actions.encode(action)) > _AT_BOUND
+
+    def add_episode(self, start: bytes, length: int, terminated: bool, total: float) -> None:
+        self._episodes.append((start, length, terminated, total))
+
+    @property
+    def play(self) -> Play:
+        _, lengths, terminated, _ = zip(*self._episodes, strict=True)
+        stuck = int(self._at_bounds.max(axis=0).min()) / sum(lengths)
+        return Play(fmean(lengths), fmean(terminated), stuck, len(set(self._episodes)) == 1 < len(lengths))
 
 
 def evaluate(
@@ -109,29 +167,32 @@ def evaluate(
     `watch` is called with the episode's index after its reset and after each of its steps.
     """
     masks, returns, cut_short, spent = MaskReader(env, settings), list[float](), 0, 0
-    figures = defaultdict[str, list[float]](list)
+    figures, tally = defaultdict[str, list[float]](list), _Tally(policy)
     with seeded_globals(seed), normalisers.for_evaluation(env, policy.normalisers) as env:
         for episode in range(plan.episodes):
             total, steps, state, over = 0.0, 0, None, False
             try:
                 observation, info = api.reset(env, None if episode else seed)
+                start = policy.observations.encode_one(observation).tobytes()
                 watch(episode)
                 while not over and steps < plan.max_steps:
                     action, state = policy.predict(
                         observation, state, action_masks=masks.read(observation, info)
                     )
                     steps += 1
+                    tally.add_action(action)
                     observation, reward, terminated, truncated, info = api.step(env, action)
                     total, over = total + reward, terminated or truncated
                     watch(episode)
             except BadData as error:
                 raise api.blame_env(error, f"At step {steps} of evaluation episode {episode + 1}") from None
             returns.append(total)
+            tally.add_episode(start, steps, terminated, total)
             cut_short += not over
             for name, value in api.numbers_in(info).items():
                 figures[name].append(value)
             if (plan.counts_every_step or not over) and (spent := spent + steps) >= plan.budget:
                 break
     return Evaluation(
-        returns, cut_short, plan.max_steps, {name: fmean(each) for name, each in figures.items()}
+        returns, cut_short, plan.max_steps, {name: fmean(each) for name, each in figures.items()}, tally.play
     )

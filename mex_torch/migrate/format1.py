@@ -298,7 +298,6 @@ def _experience(old: State, episodes_ended: int, observations: Observations) -> 
         "counted": added,
         "has_inherited": False,
         "logged": 0,
-        "are_demonstrations": False,
         "is_one_hot": bool(old["observation_scale"]["features"]["binary"].all()),
         "observation_scale": _scale(old["observation_scale"]),
         "robust_scale": robust,

@@ -105,7 +105,7 @@ def _observation_scale(old: State) -> State:
         "statistics": torch.stack([centre, deviation.where(is_hidden == 0, _HIDING)]),
         "goal": torch.stack([centre, deviation]),
     }
-    return old | {"features": old["features"] | statistics}
+    return old | {"features": old["features"] | statistics | {"goal_columns": None}}
 
 
 def _experience(old: State, settings: Settings, components: int) -> State:
@@ -122,12 +122,14 @@ def _experience(old: State, settings: Settings, components: int) -> State:
         "hazard": 0.0,
         "has_deadline": False,
         "has_inherited": old["has_inherited"],
+        "trial": {},
         "followed": old["counted"],
         "next_measurement": 0,
         "largest_reward": 0.0,
     }
     return old | {
         "replay": replay | {"optimistic": torch.zeros(_rows(replay["state"]), dtype=torch.bool)},
+        "hindsight": {},
         "scales": scales,
         "leverage": None,  # it is counted afresh
         "search": {"flatness": 1.0, "floor": 1.0, "next_measurement": 0},

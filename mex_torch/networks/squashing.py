@@ -45,9 +45,9 @@ class Squashing:
         """What trains the choices, which have no gradient. `outputs` is [members, states, size]."""
         return 0.0
 
-    def misfit(self, outputs: Tensor, action: Tensor) -> Tensor:
-        """[batch]: to an action that was demonstrated."""
-        return self.squared_distance(outputs.tanh(), action)
+    def misfit(self, outputs: Tensor, action: Tensor, radius: Tensor) -> Tensor:
+        """[batch]: to an earlier policy's action, in radii of the actions' range."""
+        return self.squared_distance(outputs.tanh() / radius, action / radius)
 
 
 class FactoredSquashing(Squashing):
@@ -106,8 +106,8 @@ class FactoredSquashing(Squashing):
         leads = (logits * (rival - own)).sum(dim=-1)
         return (gaps.abs() * softplus(-gaps.sign() * leads)).sum(dim=-1).mean()
 
-    def misfit(self, outputs: Tensor, action: Tensor) -> Tensor:
-        squares = ((outputs.tanh() - action).square() * self._is_continuous).sum(dim=-1)
+    def misfit(self, outputs: Tensor, action: Tensor, radius: Tensor) -> Tensor:
+        squares = (((outputs.tanh() - action) / radius).square() * self._is_continuous).sum(dim=-1)
         surprises = -self._grouped(outputs).log_softmax(dim=-1) * self._grouped(action).clamp(min=0)
         return (squares + surprises.sum(dim=(-2, -1))) / self.components
 

@@ -170,7 +170,9 @@ def _success(runs: list[Result]) -> Curve:
 def _training(runs: list[Result]) -> Curve:
     """The mean of the episodes that ended in each stretch of steps. A stretch with none repeats the last."""
     last = max(run.steps for run in runs)
-    fewest_episodes = min(len(run.episodes) * last // run.steps for run in runs)  # had all gone so far
+    fewest_episodes = min(
+        len(run.episodes) * last // max(1, run.steps) for run in runs
+    )  # had all gone so far
     points = min(_POINTS, max(1, fewest_episodes // _LEAST_EPISODES_A_POINT))
     ends = np.linspace(0, last, points + 1)[1:]
     curves = np.full((len(runs), points), np.nan)

@@ -202,7 +202,7 @@ def _read(path: Path) -> Result:
     info = summary["eval_info"]
     numbers = final, seconds, *(info.values() if isinstance(info, dict) else [None])
     are_numbers = all(isinstance(each, int | float) and math.isfinite(each) for each in numbers)
-    are_counts = all(isinstance(each, int) for each in (steps, count, cut_short)) and steps > 0
+    are_counts = all(isinstance(each, int) for each in (steps, count, cut_short)) and steps >= 0
     if not (are_counts and are_numbers):
         raise MexError("Its summary.json is damaged. Delete that, and resume the run to write it again.")
     episodes = folder.episodes.read(("step", "return"), at_least=count)

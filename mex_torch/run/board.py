@@ -12,12 +12,13 @@ from mex_torch.agents.naming import is_default
 from mex_torch.envs.api import numbers_in
 from mex_torch.measure.evaluation import Evaluation
 from mex_torch.run import figure_log
+from mex_torch.run.action_figures import action_histograms, action_noise
 from mex_torch.run.folder import RunFolder
 from mex_torch.run.loop import Step
 from mex_torch.run.optimism_map import optimism_map
 from mex_torch.settings.constants import CONSTANTS
 
-_LOG_EVERY = 250
+_LOG_EVERY, _ACTIONS_EVERY = 250, 1_000
 _FIRST_MAP, _MAP_STEPS = 1_000, re.compile("[12468]0{3,}")  # a picture is slow, so they get ever rarer
 _MEASURED_TAGS = {
     "regret": "regret/episode",
@@ -33,7 +34,10 @@ _MEASURED_TAGS = {
 
 def evaluation_scalars(evaluation: Evaluation) -> dict[str, float]:
     cut = {"eval/cut_short": evaluation.cut_short} if evaluation.cut_short else {}
-    return {"eval/return": evaluation.mean, **cut}
+    play = evaluation.play
+    endings = {"eval/length": play.length, "eval/terminated": play.terminated} if play else {}
+    success = {} if evaluation.success is None else {"eval/success": evaluation.success}
+    return {"eval/return": evaluation.mean, **cut, **endings, **success}
 
 
 class Board:
@@ -60,6 +64,7 @@ class Board:
                 {
                     "train/return": episode.total_reward,
                     "train/length": episode.length,
+                    "train/terminated": float(step.transition.terminated),
                     "value/predicted": episode.predicted.optimistic,
                     "value/achieved": episode.achieved,
                     "value/optimism": episode.predicted.optimistic - episode.predicted.plain,
@@ -73,6 +78,9 @@ class Board:
                 )
         if step.number % _LOG_EVERY == 0 or step.number == self._settings.steps:
             self._log_training(step)
+            if step.number % _ACTIONS_EVERY == 0 or step.number == self._settings.steps:
+                for summary in action_histograms(self._agent, min(step.number, _ACTIONS_EVERY)):
+                    self.events.add(step.number, summary)
             is_due = (
                 _MAP_STEPS.fullmatch(str(step.number)) or step.number == self._settings.steps >= _FIRST_MAP
             )
@@ -112,4 +120,4 @@ class Board:
         if terms := step.terms:
             scalars["objective/value"] = terms.value.mean().item() / float(terms.data_size)
             scalars["objective/loss"] = terms.mean_loss.mean().item()
-        self.events.add_scalars(step.number, scalars | step.measurements())
+        self.events.add_scalars(step.number, scalars | step.measurements() | action_noise(self._agent))

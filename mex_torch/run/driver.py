@@ -30,8 +30,8 @@ class Seen(NamedTuple):
 def seen(spaces: Spaces, observation: Any, mask: Any, info: dict[str, Any], *outcome: Any) -> Seen:
     """`outcome` is a step's reward, and whether it terminated or was truncated."""
     record, forbidden = spaces.observations.encode_one(observation), None
-    if mask is not None and spaces.actions.takes_masks:
-        forbidden = spaces.actions.forbidden(mask, may_forbid_all=any(outcome[1:]))
+    if mask is not None and spaces.actions.reads_masks:
+        forbidden = spaces.actions.forbidden(mask)
     return Seen(record, forbidden, dict(info), *outcome)  # an env may reuse its info
 
 

@@ -9,6 +9,7 @@ import gymnasium
 from gymnasium.wrappers import TimeLimit
 
 from mex_torch.agents.table import declarations
+from mex_torch.data.goal_reward import RewardFunction
 from mex_torch.envs import api, randomness
 from mex_torch.envs.carried_state import CarriedState
 from mex_torch.envs.identity import (
@@ -109,6 +110,14 @@ class Envs:
         with randomness.seeded_globals(split_seed(self._settings.seed).construction):
             env = make()
         return None if any(env.unwrapped is each for each in self._earlier) else env
+
+    def reward_function(self) -> RewardFunction | None:
+        """The env's `compute_reward`. A vector env's comes from one more copy."""
+        env = self._copy_of_vector() if self.vector else self.training
+        if env and env is not self.training:
+            self._resources.callback(env.close)
+        methods = (getattr(layer, "compute_reward", None) for layer in reversed(layers(env) if env else []))
+        return next(filter(callable, methods), None)
 
     def vector_is_simulated(self) -> bool:
         """Its functions or its id make new envs, so it does not stand for hardware."""

@@ -84,6 +84,16 @@ class EpisodeLog(LogWriter):
         numbers = self._parse(self.text, self._columns).numbers
         return int(numbers[self.rows][1]) if self.rows else -1
 
+    def own_rows(self) -> np.ndarray:
+        """[rows, columns], from the run's own copy."""
+        columns = range(len(self._columns))
+        if not self.rows:
+            return np.zeros((0, len(columns)))
+        text = io.StringIO(self.text.decode())
+        return np.loadtxt(
+            text, delimiter=",", quotechar='"', comments=None, skiprows=1, usecols=columns, ndmin=2
+        )
+
     def read(self, columns: Sequence[str], at_least: int) -> np.ndarray:
         """[episodes, columns], in the order of play."""
         numbers = self._parse(self._bytes(), columns).numbers

@@ -93,6 +93,7 @@ class Evaluator:
     def _play(self, snapshot: Snapshot, is_last: bool) -> Evaluation:
         settings, seed, env = self._settings, split_seed(self._settings.seed).evaluation, self._envs.training
         steps_trained = snapshot.training.steps if is_last else settings.eval_every
+        steps_trained = steps_trained or self._loop.agent.learner.experience.logged
         plan = make_plan(settings, env, snapshot.training, steps_trained if self._envs.is_instance else None)
         measured_by = [settings.eval_episodes, plan.max_steps]
 

@@ -100,10 +100,10 @@ def _field_at_fault(agent: Agent, values: list[Any]) -> str:
         flag,
         flag,
     ]
-    checks += [actions.forbidden, lambda mask: actions.forbidden(mask, any(values[4:6]))]
+    checks += [actions.forbidden] * len(_MASKS)
     for field, check, value in zip((*_FIELDS, *_MASKS), checks, values, strict=True):
         try:
-            if value is not None and (field in _FIELDS or actions.takes_masks):
+            if value is not None and (field in _FIELDS or actions.reads_masks):
                 check(value)
         except BadData:
             return field

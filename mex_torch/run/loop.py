@@ -83,6 +83,16 @@ class Loop:
         except BadData as error:
             raise blame_env(error, "At the first reset") from None
 
+    def learn_from_log(self) -> Iterator[int]:
+        """It comes before the first step, and yields how many updates are left after each burst."""
+        learner = self.agent.learner
+        while learner.logged_updates_left:
+            self.is_whole = False
+            with plain_modes():
+                learner.learn_from_log()
+            self.is_whole = True
+            yield learner.logged_updates_left
+
     def run(self, until: int) -> Iterator[Step]:
         while self.steps < until:
             require_float32()

@@ -10,7 +10,7 @@ from statistics import fmean
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from mex_torch.run.loop import Step
+from mex_torch.run.loop import Episode, Step
 from mex_torch.settings.text import figure
 
 _AVERAGED_EPISODES = 20
@@ -81,18 +81,28 @@ class ProgressDisplay(Display):
 
     def __init__(self, first_step: int, last_step: int, quiet: bool) -> None:
         super().__init__(first_step, last_step, quiet)
-        self._returns: deque[float] = deque(maxlen=_AVERAGED_EPISODES)
+        self._episodes: deque[Episode] = deque(maxlen=_AVERAGED_EPISODES)
         self._total_reward = 0.0
 
     def record(self, step: Step) -> None:
         self._total_reward += step.transition.reward
         if step.episode:
-            self._returns.append(step.episode.total_reward)
+            self._episodes.append(step.episode)
         self.show(step.number, lambda: self._status(step.number), force=step.number >= self._last_step)
 
+    def record_updates(self, made: int, left: int) -> None:
+        """Of those that come before the first step, whose time does not count towards the steps' speed."""
+        self.show(
+            self._first_step, lambda: f"learning from the log: update {made:,}/{made + left:,}", not left
+        )
+        self._started = time.monotonic()
+
     def _status(self, step: int) -> str:
-        if self._returns:
-            recent = f"return while exploring {figure(fmean(self._returns), 4)}"
+        if self._episodes:
+            returns, lengths = zip(
+                *((each.total_reward, each.length) for each in self._episodes), strict=True
+            )
+            recent = f"return while exploring {figure(fmean(returns), 4)}  length {figure(fmean(lengths), 3)}"
         else:
             recent = f"reward a step {self._total_reward / (step - self._first_step):.4g}"
         return f"step {step:,}/{self._last_step:,}  {recent}"

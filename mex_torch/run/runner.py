@@ -16,6 +16,7 @@ from mex_torch.measure.evaluation import Evaluation
 from mex_torch.run import figure_log
 from mex_torch.run.board import Board
 from mex_torch.run.callbacks import Callback, Event, decoded, log_scalar
+from mex_torch.run.diagnosis import Outcome, diagnose
 from mex_torch.run.envs import Envs
 from mex_torch.run.evaluator import Evaluator
 from mex_torch.run.folder import Rows, RunFolder, Score
@@ -143,6 +144,7 @@ class Runner:
     def _train(self, board: Board, progress: ProgressDisplay) -> None:
         loop = self.loop
         self._announce(progress)
+        self._learn_from_log(progress)
         self._evaluate_if_due(board, progress)  # a checkpoint comes before its step's evaluation
         for step in loop.run(loop.steps if self._is_solved else self._settings.steps):
             self._follow(step, board, progress)
@@ -152,6 +154,16 @@ class Runner:
             if self._stop_requested:
                 progress.say(f"step {step.number:,}  stopped by a callback")
                 break
+
+    def _learn_from_log(self, progress: ProgressDisplay) -> None:
+        learner, every = self.loop.agent.learner, self._settings.checkpoint_every
+        saved = learner.updates
+        for left in self.loop.learn_from_log():
+            progress.record_updates(learner.updates, left)
+            if 0 < every <= learner.updates - saved:
+                saved = learner.updates
+                self._save()
+            self._signals.check()
 
     def _announce(self, progress: ProgressDisplay) -> None:
         settings, steps, envs = self._settings, self.loop.steps, self._envs
@@ -224,7 +236,7 @@ class Runner:
             return None
         for step, evaluation in evaluator.play_waiting():
             self._record(step, evaluation, board)
-            progress.say(f"step {step:,}  evaluation {evaluation}")
+            progress.say(f"step {step:,}  evaluation {evaluation}  {evaluation.details}")
             if not self._evaluation and self._goal.is_reached_by(evaluation):
                 evaluator.request()  # that policy had waited, and it is the current one that would be saved
         return evaluation
@@ -243,7 +255,7 @@ class Runner:
             self._record(step, evaluation, board)
         if self._settings.eval_episodes and not self._evaluation:
             self._record(loop.steps, evaluation := evaluator.play_final(final), board)
-            progress.say(f"step {loop.steps:,}  evaluation {evaluation}")
+            progress.say(f"step {loop.steps:,}  evaluation {evaluation}  {evaluation.details}")
         summary = summarise(
             self._settings,
             self._envs,
@@ -255,6 +267,11 @@ class Runner:
         )
         best: Score | tuple[None, None, int] = evaluator.best or (None, None, 0)
         summary |= dict(zip(("best_step", "best_return", "best_cut_short"), best, strict=False))
+        episodes = self.folder.episodes.own_rows()[:, 1:]
+        symptoms = diagnose(Outcome(loop.agent.learner, episodes, self._evaluation, evaluator.best))
+        summary["symptoms"] = dict(symptoms)
+        for symptom in symptoms:
+            progress.say(f"Check: {symptom.text}")
         if self._evaluation:
             board.record_result(loop.steps, self._evaluation.mean)
         self.folder.catch_up()
@@ -301,7 +318,7 @@ class Runner:
             "figures": self.folder.figures.rows,
             "event_sizes": dict(self.folder.events.sizes),
             "unlogged_rewards": self._board.unlogged_rewards if self._board else [],
-            "evaluation": self._evaluation._asdict() if self._evaluation else None,
+            "evaluation": self._evaluation.state_dict() if self._evaluation else None,
             "waiting": self._evaluator.state_dict(),
             "policy_guarded_until": self._evaluator.guarded_until,
         }
@@ -327,6 +344,6 @@ class Runner:
         if state["evaluation"] and all(
             getattr(stored, name) == getattr(settings, name) for name in EVALUATION
         ):
-            self._evaluation = Evaluation(**state["evaluation"])
+            self._evaluation = Evaluation.from_state_dict(state["evaluation"])
         if settings.eval_episodes:
             self._evaluator.load_state_dict(state["waiting"])

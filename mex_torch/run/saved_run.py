@@ -78,7 +78,8 @@ def evaluate_run(
     env = make_env(settings.env, settings, construction, task if is_own_task else None, shows_step)
     with closing(env), torch_threads(settings.threads):
         trained_on = policy.state_dict()
-        layouts = Observations.of(env.observation_space).layout["parts"], actions_of(env.action_space).layout
+        actions = actions_of(env.action_space, like=trained_on["actions"])
+        layouts = Observations.of(env.observation_space).layout["parts"], actions.layout
         if layouts != (trained_on["observations"]["parts"], trained_on["actions"]):
             raise MexError("The env's spaces differ from those this policy was trained on. Use the same env.")
         if is_own_task:

@@ -8,6 +8,7 @@ from mex_torch.agents.agent import Agent
 from mex_torch.envs import normalisers
 from mex_torch.envs.layers import layers
 from mex_torch.envs.normalisers import NORMALISERS
+from mex_torch.envs.observations import Layout
 from mex_torch.errors import MexError
 from mex_torch.run.envs import Envs
 from mex_torch.run.folder import RunFolder
@@ -33,7 +34,17 @@ def settings_from_init(given: dict[str, Any]) -> dict[str, Any]:
     return stored.model_dump(include=names - given.keys())
 
 
+def inherited_actions(settings: Settings) -> Layout:
+    return RunFolder(Path(settings.init)).use_checkpoint(
+        lambda stored: dict(stored["loop"]["agent"]["actions"])
+    )
+
+
 def open_data(settings: Settings) -> LoggedData | None:
+    if not (settings.steps or settings.data):
+        raise MexError(
+            "With --steps 0 there is nothing to learn from. Give more steps, or a log with --data."
+        )
     data = LoggedData(settings.data) if settings.data else None
     if data and data.size > settings.replay_size:
         raise MexError(

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from mex_torch.measure.evaluation import Evaluation
+from mex_torch.measure.evaluation import Evaluation, Play
 from mex_torch.run.envs import Envs
 from mex_torch.settings import EVALUATION, Settings
 from mex_torch.storage import FORMAT_VERSION
@@ -46,16 +46,17 @@ def summarise(
         "eval_cut_short": evaluation.cut_short if evaluation else 0,
         "eval_cut_at": evaluation.cut_at if evaluation else None,
         "eval_info": (evaluation and evaluation.info) or {},
+        "eval_success": evaluation and evaluation.success,
+        **{f"eval_{name}": getattr(evaluation and evaluation.play, name, None) for name in Play._fields},
     }
 
 
 def final_evaluation(summary: Summary) -> Evaluation | None:
-    returns = summary["eval_returns"]
-    return (
-        Evaluation(returns, summary["eval_cut_short"], summary["eval_cut_at"], summary["eval_info"])
-        if returns
-        else None
-    )
+    if not (returns := summary["eval_returns"]):
+        return None
+    play = Play._make(summary.get(f"eval_{name}") for name in Play._fields)
+    rest = summary["eval_cut_short"], summary["eval_cut_at"], summary["eval_info"]
+    return Evaluation(returns, *rest, play if play.length else None)
 
 
 def has_same_evaluation(summary: Summary, settings: Settings) -> bool:

@@ -20,6 +20,7 @@ from mex_torch.agents.own_encoder import encoder_setting
 from mex_torch.agents.policy import Policy
 from mex_torch.agents.torch_state import torch_for
 from mex_torch.agents.unused import unused_by_agent, unused_by_evaluation, warn_of_unused
+from mex_torch.envs.actions import actions_of
 from mex_torch.envs.known import time_limit
 from mex_torch.envs.make import EnvSource
 from mex_torch.envs.observations import Observations
@@ -34,7 +35,7 @@ from mex_torch.run.interrupts import DeferredSignals
 from mex_torch.run.loop import Loop
 from mex_torch.run.optimism_map import check_map_features
 from mex_torch.run.runner import Runner
-from mex_torch.run.starting import open_data, settings_from_init, start
+from mex_torch.run.starting import inherited_actions, open_data, settings_from_init, start
 from mex_torch.settings import PYTHON_OBJECT, Settings, resolve
 from mex_torch.settings.parsing import read_toml
 from mex_torch.settings.retired import refuse_retired
@@ -144,6 +145,7 @@ def _open_run(
             with place.checkpoints.blaming():
                 stored_task, stored = dict(checkpoint["task"]), checkpoint["loop"]["agent"]
                 stored_layout, logged = dict(stored["observations"]), int(stored["experience"]["logged"])
+                stored_actions = dict(stored["actions"])
     seeds, envs = split_seed(settings.seed), Envs(source, settings, stored_task, resources)
     env = envs.training
     if envs.vector:
@@ -156,11 +158,18 @@ def _open_run(
     data = None
     if checkpoint is not None:  # it goes on with categories as it began, one-hot or as indices
         limit = 0 if stored_layout.get("indexed") else math.inf
-        spaces = spaces._replace(observations=Observations.of(env.observation_space, limit))
+        spaces = spaces._replace(
+            observations=Observations.of(env.observation_space, limit),
+            actions=actions_of(env.action_space, stored_actions),
+        )
     else:
         logged = data.size if (data := open_data(settings)) else 0
         settings = with_compiling_settled(settings)
+        if settings.init:
+            spaces = spaces._replace(actions=actions_of(env.action_space, inherited_actions(settings)))
     agent = Agent.from_settings(settings, spaces, logged)
+    if agent.learner.experience.hindsight.wants_function:
+        agent.compute_reward = envs.reward_function()
     check_map_features(agent)
     if checkpoint is None:
         start(agent, envs, data)

@@ -45,9 +45,15 @@ class DataConfig(Section):
         10, "episodes that try nothing new, after which fewer episodes are optimistic"
     )
     burst_growth: PositiveCount = _is(250, "bursts grow by one step after each this many steps")
-    data_updates: Natural = _is(10, "with --data: extra updates for each logged transition")
-    data_most_updates: Natural = _is(20_000, "with --data: the most extra updates in all")
-    data_update_rate: PositiveCount = _is(20, "with --data: extra updates at each of the run's first steps")
+    data_updates: Natural = _is(10, "with --data: updates before the first step, for each logged transition")
+    data_most_updates: Natural = _is(5_000, "with --data: the most such updates")
+    anchor_steps: PositiveCount = _is(
+        5_000, "with --data: the fewest steps in which trust in the log falls by e. With --init it is sooner"
+    )
+    hindsight_share: Share = _is(
+        0.8,
+        "where observations have goals: the share of a batch that is given a goal which it went on to reach",
+    )
     recent_steps: PositiveCount = _is(1_000, "how many of the latest transitions count as recent")
     recent_share: Annotated[float, Field(ge=0, le=0.5)] = _is(
         0.25, "the share of a batch that is recent transitions"
@@ -92,7 +98,6 @@ class DataConfig(Section):
     )
     cell_radius: Positive = _is(0.14, "the radius of a neighbourhood, as a share of the data's spread")
     resolution_power: Weight = _is(3.0, "how fast optimism weakens as balls grow wider than a neighbourhood")
-    imitation_horizons: Weight = _is(60.0, "with --data: demonstrations are followed for this many horizons")
     least_signal: Positive = _is(
         0.02, "the share of the rewards' variance that states explain, at which flatness is a half"
     )
@@ -148,17 +153,10 @@ class QConfig(Section):
         0.15, "the decay a step of D above value_headroom, so that it points to what is near"
     )
     episodic_discount: Share = _is(0.9, "multiplies D's discount while visits are counted within episodes")
-    imitation_weight: Weight = _is(
-        10.0, "the weight of an actor's squared distance from a demonstrated action"
+    anchor_weight: Weight = _is(
+        2.0, "with --data or --init: the weight of the pull towards the earlier policy"
     )
-    imitation_margin: Weight = _is(0.2, "the lead in output that a demonstrated discrete action is given")
-    anchor_weight: Weight = _is(10.0, "with --init: the weight of the pull towards the old policy")
-    anchor_steps: PositiveCount = _is(
-        5_000, "with --init: steps after which that pull has fallen to a quarter"
-    )
-    anchor_reach: Positive = _is(
-        0.15, "with --init: the pull ends where a value has changed by this many knees"
-    )
+    imitation_margin: Positive = _is(0.07, "the lead in output that this pull seeks for a discrete action")
     optimism_width: PositiveCount = _is(64, "the widest that D's layers are")
     action_noise: Weight = _is(
         0.12, "the deviation of noise on continuous actions, in radii of their recent range"

@@ -76,7 +76,11 @@ class _Task(Section):
     action_mask: Literal["honour", "ignore"] = Field(
         "honour", description="whether to keep to the env's action mask, where it gives one"
     )
-    steps: Count = Field(50_000, ge=1, description="environment steps in all, such as 100000, 100k or 1e5")
+    steps: Count = Field(
+        50_000,
+        ge=0,
+        description="environment steps in all, such as 100000, 100k or 1e5. 0 learns from --data alone",
+    )
     seed: Count = Field(0, ge=0, description="the one seed behind everything random")
 
 

@@ -17,6 +17,7 @@ RETIRED = frozenset(
         *("loop_judged_steps", "loop_unique_share", "loop_direct_share", "loop_memory"),
         *("history_visits", "cell_directions", "changing_share", "centre_bin"),
         *("granger_deviations", "granger_share"),
+        *("imitation_horizons", "imitation_weight", "anchor_reach", "data_update_rate"),
         *("latent_value_weight", "latent_temperature", "latent_delta", "latent_layers"),
         *("latent_choose_every", "latent_judge_every", "latent_judged_steps", "latent_judgement_rate"),
         *("latent_light_penalty", "latent_size_range", "latent_youth", "latent_youth_share"),

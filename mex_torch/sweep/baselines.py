@@ -32,6 +32,8 @@ def train_baseline(path: Path, given: dict[str, Any], on_step: Callable[[int], N
     """It has no checkpoint, so whatever `path` holds of the same run is played again from the start."""
     folder = RunFolder(path)
     settings = folder.settings_to_resume(given) if folder.is_started else resolve(given)
+    if not settings.steps:
+        raise MexError(f"{settings.agent} cannot learn from a log. Give --steps at least 1.")
     if (earlier := folder.read_summary()) and earlier["steps"] > settings.steps:
         raise MexError(f"This run has already taken {earlier['steps']:,} steps. Give --steps at least that.")
     with torch_threads(settings.threads), ExitStack() as resources:

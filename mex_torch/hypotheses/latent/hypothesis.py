@@ -145,7 +145,7 @@ class LatentModel(Hypothesis):
     def _trajectories(self, experience: Experience, windows: Sequences) -> tuple[Trajectories, Tensor]:
         """And which of their steps are scored."""
         replay, slots = experience.replay, windows.slots
-        rows, index = np.unique(experience.rows_of(slots), return_inverse=True)
+        rows, index = np.unique(replay.rows_of(slots), return_inverse=True)
         symbol = self.alphabet.symbols(replay.observations.take(rows))[torch.from_numpy(index)]
         action = torch.from_numpy(replay.action[slots])
         # An end at the horizon is no surprise, and to model it would take a state for each step. So it

@@ -181,7 +181,7 @@ class NeuralModel(Hypothesis):
                 observation=observation,
                 action=action,
                 unencoded=None,
-                imitation=torch.zeros_like(like.imitation),
+                is_logged=torch.zeros_like(like.is_logged),
             )
         )
         return forecast
