@@ -224,6 +224,7 @@ class Scales:
         return {
             "units/centre": self.returns.centre,
             "units/spread": self.returns.spread,
+            **({"units/inherited": float(self.has_inherited)} if self._settings.init else {}),
             "units/deadline": float(self.has_deadline),
             **({"units/action_radius": float(radii.mean())} if len(radii) else {}),
         }
