@@ -1,5 +1,6 @@
 """Building batches, in the networks' units, from an agent's data."""
 
+import weakref
 from collections import deque
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -41,7 +42,8 @@ class Batches:
         settings: Settings,
         in_windows: bool,
     ) -> None:
-        self._data, self._settings = data, settings
+        self._data: Experience = weakref.proxy(data)  # a cycle would keep a dropped agent's replay in memory
+        self._settings = settings
         self._in_windows, self._observation_dtype = in_windows, observations.dtype
         device = torch.device(settings.device)
         table, self._device_rows = data.replay.observations, None

@@ -116,7 +116,7 @@ def test_unusable_action_spaces_are_refused(space, message):
         (spaces.Discrete(3, start=-1, dtype=np.int8), 3),
         (spaces.MultiDiscrete([[2, 3], [1, 4]], np.uint8, start=[[0, 1], [9, 7]]), 24),
         (spaces.MultiBinary([2, 5]), 1024),
-        (spaces.Box(-128, 127, (1,), np.int8), 256),
+        (spaces.Box(124, 127, (2,), np.int8), 16),
     ],
 )
 def test_indices_name_each_action_of_the_space_once(space, count):

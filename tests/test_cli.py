@@ -64,7 +64,8 @@ def test_a_run_ends_with_commands_that_work(capsys):
     evaluated = subprocess.run(
         printed_command(output, "Evaluate"), capture_output=True, text=True, check=True
     )
-    assert f"return is {evaluated.stdout.removeprefix('return ').strip()}." in output
+    result, details = evaluated.stdout.removeprefix("return ").splitlines()
+    assert f"return is {result}.\nIts episodes: {details}." in output
 
 
 def test_a_run_is_named_by_its_settings_and_one_that_met_its_goal_says_how_to_go_on(capsys):

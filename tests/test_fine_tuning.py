@@ -51,8 +51,8 @@ def test_it_plays_well_at_once_and_relearns_only_what_has_changed(train):
 
 
 def test_optimism_returns_until_the_new_task_has_been_tried(train):
-    old = train(Cue, steps=200, noise_leverage=0, **SMALL).run_dir
-    new = train(Cue, init=old, steps=2, noise_leverage=0, **SMALL).run_dir
+    old = train(Cue, steps=200, **SMALL).run_dir
+    new = train(Cue, init=old, steps=2, **SMALL).run_dir
     was, now = (mex_torch.load_agent(each).values(np.arange(3)).leverage for each in (old, new))
     assert now.min() > 5 * was.max()
 

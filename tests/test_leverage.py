@@ -19,9 +19,7 @@ def test_leverage_of_recurring_states_is_the_matrix_formula(dense, noise):
     rng = np.random.default_rng(0)
     states, actions = rng.geometric(0.1, 700).clip(max=40) - 1, rng.integers(2, size=700)
     codes = rng.standard_normal((40, 5)) if dense else np.eye(40)
-    leverage = experience_of(
-        codes[states] + rng.normal(0, noise, codes[states].shape), actions, noise_leverage=0
-    ).leverage
+    leverage = experience_of(codes[states] + rng.normal(0, noise, codes[states].shape), actions).leverage
 
     features = np.eye(80)[2 * states + actions]
     expected = np.linalg.inv(0.008 * np.eye(80) + features.T @ features).diagonal().reshape(40, 2)
@@ -225,7 +223,7 @@ def test_a_noisy_tv_is_ignored_though_an_action_switches_it():
 
 
 @pytest.mark.parametrize("deviation", [0.0, 0.2])
-def test_the_bonus_fades_as_the_root_of_the_count_whatever_the_noise(deviation):
+def test_the_bonus_grows_with_neglect_whatever_the_noise(deviation):
     rng, one_state = np.random.default_rng(0), gymnasium.spaces.Discrete(1)
     agent = Agent("mex-mf", one_state, gymnasium.spaces.Discrete(2), warm_up_steps=5_000, replay_size=5_000)
     for step in range(1_700):
@@ -233,5 +231,4 @@ def test_the_bonus_fades_as_the_root_of_the_count_whatever_the_noise(deviation):
     agent.learner.catch_up()
     counts = np.array([1_360, 340])
     bonus = agent.learner.experience.leverage.at(np.array([0]))[0] * counts.sum() / counts
-    weight = agent.learner.settings.noise_leverage
-    np.testing.assert_allclose(bonus, counts.sum() / counts**2 + weight / np.sqrt(counts), rtol=1e-3)
+    np.testing.assert_allclose(bonus, counts.sum() / counts**2, rtol=1e-3)

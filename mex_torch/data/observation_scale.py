@@ -12,7 +12,6 @@ from mex_torch.envs.observations import Observations
 from mex_torch.storage import State
 
 _NEGLIGIBLE = 1e-20
-_FAULTY_SHARE, _WIDEST = 0.005, 300  # all but that share of the values are within that many deviations
 _CLIP = 1e15  # deviations. Features are clipped there first, so that nothing overflows
 
 
@@ -121,8 +120,6 @@ class _FeatureScale:
         # Among those that are off the median, since a feature such as a contact force is mostly at it.
         moved = np.count_nonzero(distances > _NEGLIGIBLE, axis=1)
         deviation = distances[np.arange(len(moved)), len(features) - 1 - moved // 4]
-        # At rest it may jitter by rounding errors, which are no measure of its movements.
-        deviation = np.maximum(deviation, distances[:, -1 - math.ceil(_FAULTY_SHARE * (len(features) - 1))] / _WIDEST)
         self._goal[:, ~self.binary] = median, np.where(moved, deviation, self._goal[1, ~self.binary])
 
     def glide(self, rate: float) -> None:

@@ -96,12 +96,11 @@ class Leverage:
         return self._of_counts(np.pad(self._counts, ((0, 1), (0, 0)))[cells])
 
     def _of_counts(self, counts: np.ndarray, bins: np.ndarray | None = None) -> np.ndarray:
-        config, visits = self._config, np.maximum(counts @ np.ones((counts.shape[1], 1), np.float32), 1)
-        counts = counts if bins is None else np.take_along_axis(counts, bins, axis=1)
+        config, listed = self._config, counts if bins is None else np.take_along_axis(counts, bins, axis=1)
         if not self.states_recur:  # an untried action would always be near, and hold the agent from the edge
-            return np.repeat(config.pooled_leverage / visits, counts.shape[1], axis=1)
-        leverage: np.ndarray = 1 / (config.exact_ridge + counts)
-        return leverage + config.noise_leverage * np.sqrt(counts) / visits
+            visits = np.maximum(counts @ np.ones((counts.shape[1], 1), np.float32), 1)
+            return np.repeat(config.pooled_leverage / visits, listed.shape[1], axis=1)
+        return np.reciprocal(config.exact_ridge + listed)
 
     def visits(self, slots: np.ndarray) -> np.ndarray:
         """n(s,a) of the transitions in `slots`."""

@@ -12,7 +12,6 @@ from scipy.special import stdtrit
 
 from mex_torch.agents.policy import Policy
 from mex_torch.envs import api, normalisers
-from mex_torch.envs.actions import ContinuousActions
 from mex_torch.envs.known import time_limit
 from mex_torch.envs.masks import MaskReader
 from mex_torch.envs.randomness import seeded_globals
@@ -23,7 +22,7 @@ from mex_torch.storage import State
 
 SUCCESS_KEYS = ("is_success", "success")  # in `info`
 
-_AT_BOUND = 0.98  # of the way there from the centre
+_MARGIN = 0.01  # of an action's range. Within it of a bound, the action is at that bound
 _ENDLESS_STEPS = 10_000
 _USUAL_EPISODES = 20
 _MOST_CUT_STEPS = 40_000
@@ -77,7 +76,7 @@ class Play(NamedTuple):
 
     length: float  # the mean
     terminated: float  # the share of them
-    at_one_bound: float  # the share of steps at which the least stuck continuous component was at its bound
+    at_one_bound: float  # the share of steps at which the least stuck component of a Box was at its bound
     is_repeated: bool  # whether there were several, all with the same start, length and return
 
 
@@ -135,22 +134,24 @@ class Evaluation(NamedTuple):
 class _Tally:
     """Gathers a `Play`."""
 
-    def __init__(self, policy: Policy) -> None:
-        self._actions = policy.actions
-        self._episodes: list[tuple[bytes, int, bool, float]] = []
-        self._at_bounds = np.zeros((2, self._actions.size), np.int64)  # steps at the lower, and at the upper
+    def __init__(self, space: gymnasium.Space) -> None:
+        self._box = space if isinstance(space, gymnasium.spaces.Box) else None
+        self._episodes: list[tuple[str, int, bool, float]] = []
+        self._at_low = self._at_high = np.zeros(1, np.int64)  # steps, by component
 
     def add_action(self, action: Any) -> None:
-        if isinstance(self._actions, ContinuousActions):
-            self._at_bounds += np.multiply.outer((-1, 1), self._actions.encode(action)) > _AT_BOUND
+        if (box := self._box) is not None:
+            margin = _MARGIN * box.high - _MARGIN * box.low
+            self._at_low = self._at_low + (action <= box.low + margin)
+            self._at_high = self._at_high + (action >= box.high - margin)
 
-    def add_episode(self, start: bytes, length: int, terminated: bool, total: float) -> None:
+    def add_episode(self, start: str, length: int, terminated: bool, total: float) -> None:
         self._episodes.append((start, length, terminated, total))
 
     @property
     def play(self) -> Play:
         _, lengths, terminated, _ = zip(*self._episodes, strict=True)
-        stuck = int(self._at_bounds.max(axis=0).min()) / sum(lengths)
+        stuck = int(np.maximum(self._at_low, self._at_high).min()) / sum(lengths)
         return Play(fmean(lengths), fmean(terminated), stuck, len(set(self._episodes)) == 1 < len(lengths))
 
 
@@ -167,13 +168,13 @@ def evaluate(
     `watch` is called with the episode's index after its reset and after each of its steps.
     """
     masks, returns, cut_short, spent = MaskReader(env, settings), list[float](), 0, 0
-    figures, tally = defaultdict[str, list[float]](list), _Tally(policy)
+    figures, tally = defaultdict[str, list[float]](list), _Tally(env.action_space)
     with seeded_globals(seed), normalisers.for_evaluation(env, policy.normalisers) as env:
         for episode in range(plan.episodes):
             total, steps, state, over = 0.0, 0, None, False
             try:
                 observation, info = api.reset(env, None if episode else seed)
-                start = policy.observations.encode_one(observation).tobytes()
+                start = repr(observation)
                 watch(episode)
                 while not over and steps < plan.max_steps:
                     action, state = policy.predict(

@@ -77,9 +77,6 @@ class DataConfig(Section):
     target_headroom: Weight = _is(0.5, "leads by which Q's targets may exceed the best return seen")
     value_headroom: Weight = _is(2.0, "value units by which a hypothesis may exceed the best return seen")
     exact_ridge: Positive = _is(0.008, "the ridge in leverage, where states are counted exactly")
-    noise_leverage: Weight = _is(
-        6.0, "the weight of the part of leverage that fades as one over the root of the visits"
-    )
     pooled_leverage: Weight = _is(
         6.0, "the leverage of a ball that has been visited once, where states do not recur"
     )
