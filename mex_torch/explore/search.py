@@ -13,7 +13,8 @@ from mex_torch.storage import State
 _LATEST = 2**14  # transitions, whose rewards are read
 _DEVIATIONS = 3.0  # beyond chance
 _ROUNDING = 1e-10  # a deviation that is this share of the rewards is only their rounding
-_BOLD_WEIGHT = 8.0  # what is added to the weight of leverage at full boldness
+# What is added to the weight of leverage at full boldness. Too much holds D at its bound, with no direction.
+_FLAT_WEIGHT, _LURED_WEIGHT = 3.0, 8.0  # while the rewards say nothing, and once there is one to give up
 _LEAST_PLAIN = 0.2  # of the usual share of episodes without optimism
 
 
@@ -75,7 +76,8 @@ class Search:
     @property
     def weight(self) -> float:
         """Of the leverage. Where actions share a ball's, it must be more to outweigh a search's cost."""
-        return 1.0 if self._leverage.states_recur else 1 + _BOLD_WEIGHT * self.boldness**2
+        bold = self.flatness * _FLAT_WEIGHT + (1 - self.flatness) * _LURED_WEIGHT
+        return 1.0 if self._leverage.states_recur else 1 + bold * self.boldness**2
 
     @property
     def boldness(self) -> float:
