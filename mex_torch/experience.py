@@ -19,6 +19,7 @@ from mex_torch.storage import State
 
 _STEPS_BETWEEN_RESERVATIONS = 100
 _CHANGED_TASK_SHARE = 0.15  # of the steps that a log is trusted for, since that is of this very task
+_LAST_FADING = 10  # beyond it, gradients would shrink to subnormal numbers, which are slow
 _PARTS = ("replay", "hindsight", "scales", "search")  # that save themselves
 
 
@@ -56,9 +57,10 @@ class Experience:
     def trust(self) -> float:
         """In a log's policy or in an earlier run's. It falls from 1 as the agent gathers data of its own."""
         steps, own = self._settings.anchor_steps, self.replay.added - self.logged
-        if self.logged:
-            return math.exp(-own / max(steps, self.logged / 2))
-        return math.exp(-own / (_CHANGED_TASK_SHARE * steps)) if self.scales.has_inherited else 0.0
+        if not (self.logged or self.scales.has_inherited):
+            return 0.0
+        fading = own / (max(steps, self.logged / 2) if self.logged else _CHANGED_TASK_SHARE * steps)
+        return math.exp(-fading) if fading < _LAST_FADING else 0.0
 
     @property
     def strength(self) -> float:

@@ -123,6 +123,7 @@ def test_a_policy_that_no_longer_works_is_given_up_and_one_that_does_is_kept(tra
     costlier = gymnasium.wrappers.TransformReward(Cue(), lambda reward: reward - 0.05)
     kept = train(costlier, init=old, steps=40, **task | {"dither": 0})
     assert (has_inherited(changed), changed.summary["eval_return"]) == (False, 1)
+    assert has_inherited(train(Cue(answers=(1, 2, 0)), init=old, steps=40, discount=0.5, **task))
     assert (has_inherited(kept), kept.summary["eval_return"]) == (True, pytest.approx(0.95))
 
 

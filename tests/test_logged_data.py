@@ -313,6 +313,12 @@ def test_every_class_learns_from_a_log_alone_and_can_be_reported(train, saved, t
     assert "Cue" in write_report(tmp_path, {})
 
 
+def test_an_expert_whose_rewards_never_vary_is_followed(train, saved):
+    env = gymnasium.wrappers.TransformReward(Steer(WIDE), lambda _: 1.0)
+    run = train(env, data=saved(played(env, 200, expert(WIDE))), **OFFLINE)
+    assert (miss(run) < 0.01, run.summary["symptoms"]) == (True, {})
+
+
 def test_no_steps_and_no_log_are_refused(train):
     with pytest.raises(MexError, match="nothing to learn from"):
         train("CartPole-v1", steps=0)

@@ -11,7 +11,7 @@ from mex_torch.data.deadline import shows_deadline
 from mex_torch.data.hindsight import OWN_GOAL, Hindsight
 from mex_torch.data.observation_scale import ObservationScale
 from mex_torch.data.replay import Replay
-from mex_torch.data.trial import EPISODES, STEPS, Trial
+from mex_torch.data.trial import Trial, is_over
 from mex_torch.data.value_scale import ExtremeScale, ReturnScale, RewardRange, discounted_returns
 from mex_torch.envs.actions import Actions
 from mex_torch.envs.observations import Observations
@@ -159,13 +159,8 @@ class Scales:
 
     def fails_trial(self) -> bool:
         """True once, if an inherited policy has proved to do little better than its run's random play."""
-        replay, config, mark = self._replay, self._settings, self.trial.pass_mark
-        is_long = replay.added >= config.envs * max(STEPS, self.extremes.longest)
-        if (
-            mark is None
-            or replay.added < config.warm_up_steps
-            or not (is_long or replay.episodes_ended >= EPISODES)
-        ):
+        replay, mark = self._replay, self.trial.pass_mark
+        if mark is None or not is_over(replay, self.extremes.longest, self._settings):
             return False
         slots, self.trial.pass_mark = replay.in_order()[1], None
         slots = slots if replay.optimistic[slots].all() else slots[~replay.optimistic[slots]]
@@ -208,12 +203,14 @@ class Scales:
     def _hindsight_returns(self, latest: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """With where each episode ended as its goal, which is then held for ever unless that ends it."""
         replay, discount = self._replay, self._settings.discount
-        _, from_last, index = np.unique(replay.episode[latest[::-1]], True, True)
+        _, from_last, index = np.unique(replay.episode[latest[::-1]], return_index=True, return_inverse=True)
         lasts = len(latest) - 1 - from_last
         goals = replay.next_state[latest[lasts]][index[::-1]]
         rewards, discounts = (each[:, 0] for each in self._outcomes(latest[:, None], goals))
         with_rest = rewards.copy()
-        with_rest[lasts] *= 1 + discounts[lasts] / (1 - discount or 1 / self.extremes.longest)
+        with_rest[lasts] *= 1 + discounts[lasts] * (
+            1 / (1 - discount) if discount < 1 else self.extremes.longest
+        )
         discounts[lasts] = 0
         return discounted_returns(replay, latest, with_rest, discounts), rewards
 
@@ -259,7 +256,7 @@ class Scales:
         """From another run's `state_dict`."""
         self._load_units(state)
         self.has_inherited = True
-        if not self._settings.data:
+        if not self._settings.data and state["extremes"]["discount"] == self._settings.discount:
             self.trial.begin()
 
     def _load_units(self, state: State) -> None:

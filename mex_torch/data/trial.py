@@ -2,8 +2,11 @@
 
 from dataclasses import dataclass
 
+from mex_torch.data.replay import Replay
+from mex_torch.settings import Settings
+
 _PASS_SHARE = 0.25  # of the way from random play's mean return to the old policy's own
-EPISODES, STEPS = 3, 1_000  # A trial lasts for whichever comes first, but for a whole episode
+_EPISODES, _STEPS = 3, 1_000
 
 
 @dataclass
@@ -18,3 +21,9 @@ class Trial:
     def begin(self) -> None:
         if self.at_random is not None and self.latest is not None:
             self.pass_mark = self.at_random + _PASS_SHARE * (self.latest - self.at_random)
+
+
+def is_over(replay: Replay, longest_episode: int, settings: Settings) -> bool:
+    """A trial lasts for a few episodes, or for as little as one if they are long."""
+    is_long = replay.added >= settings.envs * max(_STEPS, longest_episode)
+    return replay.added >= settings.warm_up_steps and (is_long or replay.episodes_ended >= _EPISODES)

@@ -7,6 +7,7 @@ errors. The pull's force is bounded, so it yields where the data show a clear ga
 from torch import Tensor
 
 _LEAST_NOISE = 0.05  # in radii of the actions' range
+_LEAST_SLOPE = 0.02  # the critics are flat if an expert's rewards never vary
 _TINY = 1e-12  # a batch may have no row that counts
 
 
@@ -22,5 +23,5 @@ def distance_loss(squares: Tensor, slopes: Tensor, rows: Tensor) -> Tensor:
     At a weight w > 1, the actor settles `1/√(w² − 1)` of the earlier policy's own noise uphill from its mean.
     Where that policy had no noise, the data say nothing of the slope, and the actor stays.
     """
-    slope = (rows * slopes.square().sum(dim=1)).mean().sqrt()
+    slope = (rows * slopes.square().sum(dim=1)).mean().sqrt() + _LEAST_SLOPE
     return slope * ((rows * (slopes.shape[1] * (squares + _LEAST_NOISE**2))).mean() + _TINY).sqrt()

@@ -34,17 +34,19 @@ class Outcome(NamedTuple):
 
 
 def diagnose(outcome: Outcome) -> list[Symptom]:
-    symptoms = [*_of_rewards(outcome.learner.experience.replay)]
+    symptoms = [*_of_rewards(outcome.learner)]
     if evaluation := outcome.evaluation:
         symptoms += [*_of_behaviour(outcome, evaluation), *_of_returns(outcome, evaluation)]
     return symptoms
 
 
-def _of_rewards(replay: Replay) -> Iterator[Symptom]:
+def _of_rewards(learner: Learner) -> Iterator[Symptom]:
     """A constant reward still ranks policies, if they decide when the episode ends."""
-    size = len(replay)
+    size, settings = len(replay := learner.experience.replay), learner.settings
     rewards, lengths = replay.reward[:size], replay.step[:size][replay.terminated[:size]]
     has_one_length = (lengths == replay.longest_episode - 1).all()
+    if rewards[0] > 0 and (settings.data or settings.init):  # it may have survived from the start
+        return
     if not replay.oldest and (rewards == rewards[0]).all() and (has_one_length or not rewards[0]):
         yield Symptom(
             "constant_reward",
