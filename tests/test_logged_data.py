@@ -294,7 +294,11 @@ def test_a_random_log_alone_gives_a_better_policy_than_its_own_or_its_mean(train
 def test_learning_from_a_log_can_be_stopped_and_resumed_and_then_go_online(
     train, saved, tmp_path, monkeypatch
 ):
-    task = SMALL | {"data": saved(played(gymnasium.make("Pendulum-v1"), 15)), "horizon": 9}
+    task = SMALL | {
+        "data": saved(played(gymnasium.make("Pendulum-v1"), 15)),
+        "horizon": 9,
+        "data_updates": 10,
+    }
     unbroken = train("Pendulum-v1", steps=10, **task).run_dir
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(ProgressDisplay, "record_updates", lambda *_: signal.raise_signal(signal.SIGINT))

@@ -45,7 +45,7 @@ class DataConfig(Section):
         10, "episodes that try nothing new, after which fewer episodes are optimistic"
     )
     burst_growth: PositiveCount = _is(250, "bursts grow by one step after each this many steps")
-    data_updates: Natural = _is(10, "with --data: updates before the first step, for each logged transition")
+    data_updates: Natural = _is(2, "with --data: updates before the first step, for each logged transition")
     data_most_updates: Natural = _is(5_000, "with --data: the most such updates")
     anchor_steps: PositiveCount = _is(
         5_000, "with --data: the fewest steps in which trust in the log falls by e. With --init it is sooner"
