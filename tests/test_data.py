@@ -197,7 +197,8 @@ def test_one_hot_observations_give_the_same_outputs_as_places_and_as_rows():
     network = MLP([70, 8, 2], 1, torch.Generator().manual_seed(0), Settings())
 
     def observations(codes, sparse):
-        (batch,) = experience_of(codes, np.zeros(200, int)).batches(1, sparse=sparse)
+        experience = experience_of(codes, np.zeros(200, int))
+        (batch,) = experience.batches(1, sparse=sparse)
         return torch.from_numpy(batch.observation)
 
     places = observations(codes, sparse=True)

@@ -40,6 +40,7 @@ def noise():
     return OneStep(reward=lambda _: rng.normal())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "symptoms"),
     [
@@ -54,6 +55,7 @@ def test_a_run_names_what_looks_wrong(train, make, symptoms):
     assert train(make(), **QUICK | {"steps": 400}).summary["symptoms"].keys() == symptoms
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "settings"),
     [

@@ -137,6 +137,7 @@ def test_a_run_that_starts_afresh_resumes_exactly_on_either_side_of_that(train):
     assert_same_run(pieces.run_dir, unbroken.run_dir)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("anchor_weight", "is_kept"), [(2, True), (0, False)])
 def test_narrow_noisy_data_do_not_undo_the_old_policy(train, anchor_weight, is_kept):
     """The new run's actions stay near the old policy's, and its rewards are mostly noise."""

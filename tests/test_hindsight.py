@@ -126,6 +126,7 @@ def test_a_run_relabels_with_no_flag_and_resumes_exactly(train, short_warm_up, s
     assert hindsight_curve(unbroken) == [1]
 
 
+@pytest.mark.slow
 def test_a_log_is_relabelled_too(train, tmp_path):
     env, rows = Bits(6), []
     env.action_space.seed(0)
@@ -186,6 +187,7 @@ def test_goals_may_be_categories(size):
         assert decode(relabelled[index : index + 1]) == before | {"desired_goal": after["achieved_goal"]}
 
 
+@pytest.mark.slow
 def test_an_exported_policy_takes_goals_as_the_env_gives_them(train, short_warm_up, tmp_path):
     pytest.importorskip("onnxruntime")
     from mex_torch.run.export import export  # it compares the file with predict

@@ -278,12 +278,14 @@ def test_an_experts_log_alone_gives_its_policy_whatever_the_sign_of_the_rewards(
     assert (run.summary["steps"], env.steps, run.summary["symptoms"]) == (0, 50, {})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("space", [WIDE, FIVE], ids=str)
 def test_without_the_pull_an_experts_log_leaves_the_other_actions_to_chance(train, saved, space):
     log = saved(played(Steer(space), 400, expert(space)))
     assert miss(train(Steer(space), data=log, anchor_weight=0, **OFFLINE)) > 0.1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("space", [spaces.Box(-1, 1, (1,)), FIVE], ids=str)
 def test_a_random_log_alone_gives_a_better_policy_than_its_own_or_its_mean(train, saved, space):
     """Random actions cost 2/3 or more, and always taking their mean 1/3."""
@@ -309,6 +311,7 @@ def test_learning_from_a_log_can_be_stopped_and_resumed_and_then_go_online(
     assert_same_run(tmp_path / "pieces", unbroken)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("agent", ["mex-mb", "mex-rnn", "ps-mf", "mex-pomdp"])
 def test_every_class_learns_from_a_log_alone_and_can_be_reported(train, saved, tmp_path, agent):
     log = saved(played(Cue(), 90))

@@ -35,11 +35,13 @@ def test_a_number_between_levels_is_refused():
         actions_of(LEVELS).encode(np.array([1.5, 0, 3]))
 
 
-def test_it_finds_the_best_of_thousands_of_combinations_in_fewer_steps(train):
+@pytest.mark.slow
+def test_it_finds_the_best_of_thousands_of_combinations_without_trying_each(train):
     env = OneStep(LEVELS, lambda action: -abs(action - [71, -4, 3]).sum())
     assert train(env, steps=700, hidden=[32, 32], batch_size=32, update_rate=1).summary["eval_return"] >= -2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("space", [LEVELS, MIXED], ids=str)
 def test_an_export_rounds_as_predict_does(train, tmp_path, space):
     pytest.importorskip("onnxruntime")

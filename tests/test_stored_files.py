@@ -43,6 +43,7 @@ REWORKED |= {"discount", "features", "members", "reference", "frequencies", "pha
 IN_NEW_UNITS = {"robust_scale", "statistics", "held_scale", "next_calibration", "effort_range", "lucky"}
 IN_NEW_UNITS |= {"largest_effort", "guidance"}
 IN_NEW_UNITS |= {"leverage", "episodic", "next_redraw"}  # they are counted afresh from the replay
+IN_NEW_UNITS |= {"anchor_critics", "are_demonstrations"}  # only mechanisms that are retired read them
 MOMENTS = {(owner, moment) for owner in ("optimiser", "rule") for moment in ("mean", "square")}
 
 

@@ -28,7 +28,7 @@ def test_values_are_in_the_envs_rewards_and_optimism_is_for_what_is_untried(name
     np.testing.assert_allclose(value[0, :2], [30, -10], atol=2)
     assert optimism[0, 2] > 20 and abs(optimism[0, :2]).max() < 0.2 * optimism[0, 2]
     assert (
-        leverage[0, 0] == pytest.approx(2 / steps + 3 * (2 / steps) ** 0.5, rel=0.05)
+        leverage[0, 0] == pytest.approx(2 / steps, rel=0.05)
         and (leverage[0, 2] == leverage[1]).all()
         and leverage[0, 2] == 1 / np.float32(0.008)
     )

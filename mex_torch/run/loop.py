@@ -86,7 +86,7 @@ class Loop:
     def learn_from_log(self) -> Iterator[int]:
         """It comes before the first step, and yields how many updates are left after each burst."""
         learner = self.agent.learner
-        while learner.logged_updates_left:
+        while not self.steps and learner.logged_updates_left:
             self.is_whole = False
             with plain_modes():
                 learner.learn_from_log()
