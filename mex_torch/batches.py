@@ -3,25 +3,25 @@
 import weakref
 from collections import deque
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 
-from mex_torch.data.batch import Batch, Later, Windows, split
+from mex_torch.data.batch import Batch, Later, Units, Windows, split
 from mex_torch.data.choices import choices
 from mex_torch.data.device_rows import DeviceRows
+from mex_torch.data.hindsight import Hindsight
 from mex_torch.data.observation_table import ObservationTable
 from mex_torch.data.one_hot_rows import OneHotRows
-from mex_torch.data.replay import Transition
-from mex_torch.data.sampler import Sequences
+from mex_torch.data.replay import Replay, Transition
+from mex_torch.data.sampler import Sampler, Sequences
+from mex_torch.data.scales import Scales
 from mex_torch.envs.actions import Actions
 from mex_torch.envs.observations import Observations
+from mex_torch.explore import Leverage, Search
 from mex_torch.settings import Settings
 from mex_torch.storage import State, bytes_as_tensor
-
-if TYPE_CHECKING:
-    from mex_torch.experience import Experience
 
 _NUMBERS_DRAWN_AT_ONCE = 2**17  # more would not stay in the processor's cache
 
@@ -31,18 +31,41 @@ def _is_remote(device: torch.device) -> bool:
     return device.type not in ("cpu", "mps")
 
 
+class Data(Protocol):
+    """What batches are made from. `Experience` has it all."""
+
+    replay: Replay
+    hindsight: Hindsight
+    scales: Scales
+    leverage: Leverage
+    search: Search
+    sampler: Sampler
+    rng: np.random.Generator
+    logged: int
+    counted: int
+
+    @property
+    def units(self) -> Units: ...
+
+    @property
+    def trust(self) -> float: ...
+
+    @property
+    def counts_within_episodes(self) -> bool: ...
+
+
 class Batches:
     """It keeps the observations in the forms that are quickest to draw, and the latest first states."""
 
     def __init__(
         self,
-        data: "Experience",
+        data: Data,
         observations: Observations,
         actions: Actions,
         settings: Settings,
         in_windows: bool,
     ) -> None:
-        self._data: Experience = weakref.proxy(data)  # a cycle would keep a dropped agent's replay in memory
+        self._data: Data = weakref.proxy(data)  # a cycle would keep a dropped agent's replay in memory
         self._settings = settings
         self._in_windows, self._observation_dtype = in_windows, observations.dtype
         device = torch.device(settings.device)
