@@ -8,7 +8,7 @@ import torch
 from gymnasium import spaces
 from helpers import ACCELERATED, SMALL, assert_same_run, assert_same_story, resume, run_plainly, weights
 
-from mex_torch import Agent, experience
+from mex_torch import Agent
 from mex_torch.agents import accelerate, table
 from mex_torch.agents.accelerate import Accelerated
 from mex_torch.hypotheses.discrete_q import DiscreteQ
@@ -90,7 +90,7 @@ def test_compiling_what_is_not_replayed_gets_a_note(train):
 def test_a_replay_on_the_device_gives_the_same_run(train, monkeypatch, task):
     on_the_host = train(steps=240, **task, **SMALL).run_dir
     begun_on_the_host = train(steps=100, **task, **SMALL).run_dir
-    monkeypatch.setattr(experience, "_is_remote", lambda device: True)
+    monkeypatch.setattr("mex_torch.batches._is_remote", lambda device: True)
     for run in train(steps=240, **task, **SMALL), resume(begun_on_the_host, steps=240):
         torch.testing.assert_close(weights(run.run_dir), weights(on_the_host), atol=1e-4, rtol=0)
 

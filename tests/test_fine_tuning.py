@@ -44,7 +44,7 @@ def test_it_starts_with_the_policy_and_without_the_replay(train, agent, env):
 @pytest.mark.slow
 def test_it_plays_well_at_once_and_relearns_only_what_has_changed(train):
     old = train(Cue, steps=200, eta=np.inf, dither=0.3).run_dir
-    new = train(Cue(answers=(0, 1, 0)), init=old, steps=600)
+    new = train(Cue(answers=(0, 1, 0)), init=old, steps=1_000)
     assert [new.policy.predict(cue)[0] for cue in range(3)] == [0, 1, 0]
     same = train(Cue, init=old, steps=19, eta=np.inf).run_dir
     assert all(row["return"] == 1 for row in episodes(same))

@@ -39,7 +39,7 @@ def test_only_a_truncated_episode_bootstraps(train, action_space, terminated, tr
 @pytest.mark.slow
 def test_the_saved_policy_has_shed_its_optimism(train):
     env = OneStep(spaces.Discrete(3, start=-1), lambda action: {-1: 0.0, 0: 0.98, 1: 1.0}[action])
-    run = train(env, steps=800, eta=0.1, plain_every=0)
+    run = train(env, steps=800, eta=0.01, plain_every=0)
     assert np.mean([episode["return"] < 1 for episode in episodes(run.run_dir)[-300:]]) > 0.3
     assert run.policy.predict(0)[0] == 1
 
