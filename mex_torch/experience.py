@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from mex_torch.batches import Batches
-from mex_torch.data.batch import Batch, Units
+from mex_torch.data.batch import Units
 from mex_torch.data.hindsight import Hindsight
 from mex_torch.data.memory import MemoryEstimate
 from mex_torch.data.replay import Replay, Transition
@@ -16,8 +16,6 @@ from mex_torch.envs.observations import Observations
 from mex_torch.explore import Leverage, Search
 from mex_torch.settings import Settings
 from mex_torch.storage import State
-
-__all__ = ["Batch", "Experience"]  # a hypothesis class of your own needs both
 
 _STEPS_BETWEEN_RESERVATIONS = 100
 _CHANGED_TASK_SHARE = 0.15  # of the steps that a log is trusted for, since that is of this very task
