@@ -15,12 +15,12 @@ from torch import Tensor, nn
 import mex_torch
 from mex_torch.agents.table import CLASSES
 from mex_torch.data.batch import Batch
-from mex_torch.envs.actions import DiscreteActions
 from mex_torch.hypotheses import bellman
 from mex_torch.hypotheses.base import Hypothesis, Spaces, StartValues, View
 from mex_torch.networks import MLP
 from mex_torch.objective import Terms
 from mex_torch.settings import Settings
+from mex_torch.spaces.actions import DiscreteActions
 
 
 class LinearQ(Hypothesis):

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from mex_torch import MexError, complexity, exact
-from mex_torch.envs.mdps import LinearMDP
-from mex_torch.envs.pomdps import Decodable, Revealing, random_rows
+from mex_torch.envs.tasks.mdps import LinearMDP
+from mex_torch.envs.tasks.pomdps import Decodable, Revealing, random_rows
 from mex_torch.exact.regularity import regular_alpha
 
 HORIZON, MEMBERS, EPISODES, EPSILON, GAMMA = 3, 12, 8, 0.02, 0.1

@@ -11,7 +11,7 @@ import numpy as np
 from scoring import steps_to_goal
 
 import mex_torch
-from mex_torch.envs.maze import LAYOUT
+from mex_torch.envs.tasks.maze import LAYOUT
 
 _FIELDS = ("observations", "actions", "rewards", "next_observations", "terminations", "truncations")
 _DIRECTIONS = ((-1, 0), (0, 1), (1, 0), (0, -1))

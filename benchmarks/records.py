@@ -5,7 +5,7 @@ import io
 from pathlib import Path
 from typing import NamedTuple
 
-from mex_torch.run import csv_file
+from mex_torch.run.logs import csv_file
 from mex_torch.storage import replacing
 
 

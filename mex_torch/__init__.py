@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from mex_torch.envs.registry import register as _register
 from mex_torch.errors import MexError
+from mex_torch.process import without_garbage_collection as _without_garbage_collection
 
 if TYPE_CHECKING:
     from mex_torch.agents.agent import Agent
@@ -26,5 +27,6 @@ _LAZY = {
 
 def __getattr__(name: str) -> Any:
     if name in _LAZY:
-        return getattr(import_module(_LAZY[name]), name)
+        with _without_garbage_collection():
+            return getattr(import_module(_LAZY[name]), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -17,10 +17,10 @@ from mex_torch.data.one_hot_rows import OneHotRows
 from mex_torch.data.replay import Replay, Transition
 from mex_torch.data.sampler import Sampler, Sequences
 from mex_torch.data.scales import Scales
-from mex_torch.envs.actions import Actions
-from mex_torch.envs.observations import Observations
 from mex_torch.explore import Leverage, Search
 from mex_torch.settings import Settings
+from mex_torch.spaces.actions import Actions
+from mex_torch.spaces.observations import Observations
 from mex_torch.storage import State, bytes_as_tensor
 
 _NUMBERS_DRAWN_AT_ONCE = 2**17  # more would not stay in the processor's cache

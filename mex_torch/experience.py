@@ -11,20 +11,22 @@ from mex_torch.data.memory import MemoryEstimate
 from mex_torch.data.replay import Replay, Transition
 from mex_torch.data.sampler import Sampler
 from mex_torch.data.scales import Scales
-from mex_torch.envs.actions import Actions
-from mex_torch.envs.observations import Observations
 from mex_torch.explore import Leverage, Search
+from mex_torch.saving import Saved
 from mex_torch.settings import Settings
+from mex_torch.spaces.actions import Actions
+from mex_torch.spaces.observations import Observations
 from mex_torch.storage import State
 
 _STEPS_BETWEEN_RESERVATIONS = 100
 _CHANGED_TASK_SHARE = 0.15  # of the steps that a log is trusted for, since that is of this very task
 _LAST_FADING = 10  # beyond it, gradients would shrink to subnormal numbers, which are slow
-_PARTS = ("replay", "hindsight", "scales", "search")  # that save themselves
 
 
-class Experience:
+class Experience(Saved):
     """A replay, with its scales and counts. Transitions are stored one by one, and counted in bursts."""
+
+    saved = ("replay", "hindsight", "scales", "search", "counted", "logged")
 
     def __init__(
         self,
@@ -105,20 +107,13 @@ class Experience:
             self.memory.check(self.replay.capacity, self._rows_per_transition, self.leverage.cells)
 
     def state_dict(self) -> State:
-        return {
-            **{name: getattr(self, name).state_dict() for name in (*_PARTS, "leverage")},
-            "counted": self.counted,
-            "logged": self.logged,
-            **self.batches.state_dict(),
-        }
+        return super().state_dict() | {"leverage": self.leverage.state_dict(), **self.batches.state_dict()}
 
     def load_state_dict(self, state: State) -> None:
-        for name in _PARTS:
-            getattr(self, name).load_state_dict(state[name])
+        super().load_state_dict(state)
         if state["leverage"] is not None:
             self.leverage.load_state_dict(state["leverage"])
         elif len(self.replay):
             self.leverage.redraw(self.rng)
-        self.counted, self.logged = state["counted"], state["logged"]
         self.sampler.rebuild()
         self.batches.load_state_dict(state)

@@ -1,5 +1,6 @@
 """State that belongs to the whole process. It is borrowed for a while, by any thread, and given back."""
 
+import gc
 import re
 import threading
 import warnings
@@ -46,3 +47,15 @@ def ignoring_warnings(pattern: str) -> Iterator[None]:
     finally:
         with suppress(ValueError):
             filters.remove(entry)
+
+
+@contextmanager
+def without_garbage_collection() -> Iterator[None]:
+    """For importing torch, which makes no garbage, and so many objects that collecting takes long."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()

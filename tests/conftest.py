@@ -16,6 +16,7 @@ threadpool_limits(1, "blas")
 def pytest_configure(config):
     """Compiled updates are kept with pytest's own cache, and not in the user's."""
     os.environ["XDG_CACHE_HOME"] = str(config.rootpath / ".pytest_cache" / "xdg")
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # ONNX Runtime would otherwise contact its makers
 
 
 def pytest_addoption(parser):

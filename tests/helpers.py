@@ -13,8 +13,8 @@ TESTS = Path(__file__).parent
 ROOT = TESTS.parent
 
 SMALL = {"hidden": [16, 16], "batch_size": 16, "eval_episodes": 1}
-# An env and settings for each path through an accelerated update.
-ACCELERATED = [
+# An env and settings for each path through a compiled update.
+COMPILED = [
     ("CartPole-v1", {}),
     ("Pendulum-v1", {"updates_per_step": 1.5}),
     ("Taxi-v4", {"agent": "ps-mf", "members": 3, "replay_size": 220}),
@@ -35,11 +35,6 @@ ACCELERATED = [
     ("tasks:Walk-v0", {}),
     ("tasks:Walk-v0", {"agent": "ucb-rnn", "sequence_length": 4}),
 ]
-
-
-def run_plainly(monkeypatch):
-    """From now on, no function is recorded or compiled."""
-    monkeypatch.setattr("mex_torch.agents.accelerate.Accelerated._record", None)
 
 
 def resume(folder, **settings):

@@ -10,8 +10,8 @@ from helpers import SMALL, assert_same_run, resume
 
 import mex_torch
 from mex_torch import MexError
-from mex_torch.envs.actions import actions_of
 from mex_torch.networks.squashing import FactoredSquashing
+from mex_torch.spaces.actions import actions_of
 
 MIXED = spaces.Dict(
     gear=spaces.Discrete(4, start=1), pedals=spaces.Tuple([spaces.Box(0, 10, (2,)), spaces.MultiBinary(1)])

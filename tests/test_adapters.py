@@ -6,8 +6,8 @@ from gymnasium import spaces
 from gymnasium.vector.utils import concatenate, create_empty_array
 
 from mex_torch import MexError
-from mex_torch.envs.actions import actions_of
-from mex_torch.envs.observations import Observations
+from mex_torch.spaces.actions import actions_of
+from mex_torch.spaces.observations import Observations
 
 OBSERVATION_SPACES = [
     spaces.Box(-1, 1, ()),

@@ -159,7 +159,7 @@ def test_a_config_keeps_the_agents_own_constants_and_any_that_was_changed():
             """train --env FrozenLake-v1 --env-kwargs '{"map_name": "9x9"}'""",
             "KeyError: '9x9'. Check --env-kwargs",
         ),
-        ("train --env envs/maze.py:Maze-v0", "not a module's name"),
+        ("train --env envs/tasks/maze.py:Maze-v0", "not a module's name"),
         ("train --env minigrid:MiniGrid-Empty-5x5-v0", "observation['mission'] is MissionSpace"),
         ("train --wrappers ClipAction", "expected MODULE:NAME"),
         ("train --wrappers gymnasium.wrappers:ClipActions", "Did you mean 'ClipAction'?"),

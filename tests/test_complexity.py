@@ -11,8 +11,8 @@ from scipy.optimize import linprog
 from test_finite import env_of, q_table
 
 from mex_torch import MexError, complexity, exact, finite
-from mex_torch.envs.mdps import LinearMDP
-from mex_torch.envs.pomdps import Decodable, LatentMDP, Revealing
+from mex_torch.envs.tasks.mdps import LinearMDP
+from mex_torch.envs.tasks.pomdps import Decodable, LatentMDP, Revealing
 from mex_torch.exact import TooLarge
 
 SEEDS = range(4)

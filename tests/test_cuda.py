@@ -4,9 +4,10 @@ from contextlib import nullcontext
 
 import pytest
 import torch
-from helpers import ACCELERATED, SMALL, assert_same_run, resume, run_plainly, tensors_in, weights
+from helpers import COMPILED, SMALL, assert_same_run, resume, tensors_in, weights
 
 import mex_torch
+from mex_torch.agents import compiled
 from mex_torch.agents.learner import Learner
 from mex_torch.agents.table import CLASSES
 
@@ -18,7 +19,7 @@ pytestmark = [
 ]
 
 WITH_NETWORKS = [
-    *ACCELERATED,
+    *COMPILED,
     ("CartPole-v1", {"agent": "mex-rnn", "bellman_loss": "average", "batch_episodes": 2, "horizon": 5}),
 ]
 
@@ -41,13 +42,17 @@ def test_it_learns_what_the_cpu_does_and_moves_either_way(run, monkeypatch, env,
         assert 0 < (weights(moved) - on_cpu).norm() < 0.05 * learned
 
 
-@pytest.mark.parametrize(("env", "settings"), ACCELERATED, ids=str)
-def test_a_replay_and_a_graph_give_the_plain_run_to_the_bit(run, monkeypatch, env, settings):
-    replayed, graphed = (run(env, 260, device="cuda", compile=each, **settings) for each in (False, True))
-    run_plainly(monkeypatch)
-    plain = run(env, 260, device="cuda", **settings)
-    assert_same_run(replayed, plain)
-    assert_same_run(graphed, plain)
+@pytest.mark.parametrize(("env", "settings"), [*COMPILED, ("Taxi-v4", {})], ids=str)
+def test_a_graph_learns_what_the_plain_run_does_and_resumes_exactly(run, monkeypatch, env, settings):
+    captures, capture = [], compiled._cuda_graph
+    monkeypatch.setattr(compiled, "_cuda_graph", lambda *given: captures.append(1) or capture(*given))
+    monkeypatch.setattr("mex_torch.networks.MLP.scale_outputs", lambda *_: None)
+    plain = weights(run(env, 240, device="cuda", compile=False, **settings))
+    learned = (plain - weights(run(env, 240, learning_rate=1e-12, **settings))).norm()
+    assert not captures
+    graphed = run(env, 240, device="cuda", **settings)
+    assert len(captures) >= 2 and (weights(graphed) - plain).norm() < 0.05 * learned
+    assert_same_run(graphed, resume(run(env, 220, device="cuda", **settings), steps=240).run_dir)
 
 
 @pytest.mark.parametrize(("agent", "waits"), [("mex-mf", False), ("ps-mf", False), ("ucb-mf", True)])
@@ -55,7 +60,7 @@ def test_an_update_does_not_wait_for_the_gpu(run, monkeypatch, agent, waits):
     update = Learner.update
 
     def watched(self, batch):
-        torch.cuda.set_sync_debug_mode("error" if self.updates > 2 else "default")  # recording does wait
+        torch.cuda.set_sync_debug_mode("error" if self.updates > 2 else "default")  # capturing does wait
         try:
             update(self, batch)
         finally:

@@ -8,11 +8,11 @@ from tasks import TWO_ACTIONS
 
 from mex_torch.data.observation_scale import ObservationScale
 from mex_torch.data.replay import Replay, Transition
-from mex_torch.envs.actions import actions_of
-from mex_torch.envs.observations import Observations
 from mex_torch.experience import Experience
 from mex_torch.networks import MLP
 from mex_torch.settings import Settings
+from mex_torch.spaces.actions import actions_of
+from mex_torch.spaces.observations import Observations
 
 
 def vectors(size):

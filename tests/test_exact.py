@@ -8,7 +8,7 @@ import pytest
 from brute_force import histories, joint, random_pomdp
 
 from mex_torch import MexError
-from mex_torch.envs.pomdps import Decodable, LatentMDP, Lock, LowRank, Revealing, Tiger
+from mex_torch.envs.tasks.pomdps import Decodable, LatentMDP, Lock, LowRank, Revealing, Tiger
 from mex_torch.exact import MDP, POMDP, PSR, TooLarge, policy_value, solve, structure, to_psr
 from mex_torch.exact.psr import psr_rank, to_psr_over
 from mex_torch.exact.regularity import decoding_operators, regular_alpha, revealing_operators

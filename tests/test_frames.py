@@ -14,9 +14,9 @@ import mex_torch
 from mex_torch import MexError, storage
 from mex_torch.data.frame_table import FrameTable
 from mex_torch.data.memory import MemoryEstimate
-from mex_torch.envs.actions import actions_of
-from mex_torch.envs.observations import Observations
 from mex_torch.settings import Settings
+from mex_torch.spaces.actions import actions_of
+from mex_torch.spaces.observations import Observations
 from mex_torch.sweep import transfer
 
 FRAME = 32 * 32
@@ -38,7 +38,7 @@ def camera(shape=(32, 32)):
 
 @pytest.fixture
 def small_pieces(monkeypatch):
-    monkeypatch.setattr("mex_torch.run.pieces._PIECE_BYTES", 8 * FRAME)
+    monkeypatch.setattr("mex_torch.run.resume.pieces._PIECE_BYTES", 8 * FRAME)
     monkeypatch.setattr("mex_torch.storage.sync", lambda file: None)  # so many would be slow
 
 

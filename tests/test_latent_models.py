@@ -9,7 +9,7 @@ from brute_force import random_pomdp
 
 from mex_torch import load_agent
 from mex_torch.data.replay import Transition
-from mex_torch.envs.pomdps import Tiger
+from mex_torch.envs.tasks.pomdps import Tiger
 from mex_torch.exact import solve
 from mex_torch.hypotheses.latent.alphabet import MAX_REWARDS, Alphabet
 from mex_torch.hypotheses.latent.belief_planning import Process, plan, reachable_points

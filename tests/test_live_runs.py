@@ -9,7 +9,7 @@ from helpers import assert_same_run, resume
 
 import mex_torch
 from mex_torch import storage
-from mex_torch.run import pieces
+from mex_torch.run.resume import pieces
 
 TASK = {
     "env": "tasks:Drift-v0",
@@ -22,7 +22,7 @@ TASK |= {"steps": 100, "checkpoint_every": 20, "eval_episodes": 0}
 
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
-    monkeypatch.setattr("mex_torch.run.pieces._PIECE_BYTES", 4_096)
+    monkeypatch.setattr("mex_torch.run.resume.pieces._PIECE_BYTES", 4_096)
     monkeypatch.setattr("mex_torch.storage.sync", lambda file: None)
 
 

@@ -16,7 +16,7 @@ from tasks import THREE_CUES, Cue, OneStep, Walk
 import mex_torch
 from mex_torch import MexError
 from mex_torch.report.writing import write_report
-from mex_torch.run.progress import ProgressDisplay
+from mex_torch.run.logs.progress import ProgressDisplay
 
 FIELDS = ("observations", "actions", "rewards", "next_observations", "terminations", "truncations")
 

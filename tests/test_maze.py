@@ -7,7 +7,7 @@ from gymnasium.utils.env_checker import check_env
 from scipy.spatial.distance import pdist
 
 from mex_torch import MexError
-from mex_torch.envs.maze import LAYOUT
+from mex_torch.envs.tasks.maze import LAYOUT
 
 WALLS = np.array([list(row) for row in LAYOUT]) == "#"
 CORNERS = [(1, 3), (3, 3), (3, 1), (5, 1), (5, 5), (1, 5), (1, 7), (5, 7)]  # on the way to the goal

@@ -10,10 +10,10 @@ from tasks import Cue
 
 from mex_torch import MexError
 from mex_torch.data.replay import Transition
-from mex_torch.envs.actions import actions_of
-from mex_torch.envs.observations import Observations
 from mex_torch.experience import Experience
 from mex_torch.settings import Settings, machine
+from mex_torch.spaces.actions import actions_of
+from mex_torch.spaces.observations import Observations
 from mex_torch.sweep.process import LocalPool
 
 IMAGES = spaces.Box(0, 255, (40, 40, 3), np.uint8)

@@ -219,7 +219,6 @@ def test_the_authors_term_is_refused(train):
 @pytest.mark.parametrize(("flag", "imagined"), [("3", 3), ("auto", 15)])
 def test_planning_steps_sets_how_many_steps_are_imagined(tmp_path, monkeypatch, flag, imagined):
     planned = []
-    monkeypatch.setattr(NeuralModel, "is_pure", False)
     monkeypatch.setattr(NeuralModel, "plan", lambda self, batch, noise: planned.append(1))
     command = f"train --agent mex-mb --steps 202 --eval-episodes 1 --planning-steps {flag} --run-dir"
     assert main([*command.split(), str(tmp_path / "run")]) == 0

@@ -169,7 +169,7 @@ def test_a_return_may_run_on_past_an_action_that_nearly_ties_with_the_best(gap, 
     plain = {"eta": math.inf, "gap_widening": 0, "members": 1, "prior_scale": 0, "advantage_power": 0}
     q = DiscreteQ(1, 3, Settings(trace_shortfall=gap, **plain), torch.Generator())
     with torch.no_grad():
-        q.online.layers[-1][1].copy_(torch.tensor([0, -0.04, -0.06, 0]))
+        q.online.layers()[-1][1].copy_(torch.tensor([0, -0.04, -0.06, 0]))
     ones = torch.ones(3, 1)
     later = Later(torch.arange(3)[:, None], 10 * ones, ones[..., None], 0 * ones, ones > 0, None)
     batch = bandit_batch([0] * 3, [1.0] * 3, [1.0] * 3)._replace(discount=torch.ones(3), later=later)
@@ -201,5 +201,5 @@ def test_optimism_is_carried_back_over_a_deadline_but_not_over_an_ending(termina
     batch = bandit_batch([0, 1], [0.0, 0.0], [0.0, 0.0])._replace(terminated=torch.tensor([terminated] * 2))
     f = DiscreteQ(1, 2, Settings(members=1, prior_scale=0, discount=0.9), torch.Generator())
     f.optimism_target.scale_outputs(0)
-    f.optimism_target.layers[-1][1].fill_(1)
+    f.optimism_target.layers()[-1][1].fill_(1)
     assert f._optimism_target(batch, f._fit(batch))[0].tolist() == pytest.approx([0.9 * (not terminated)] * 2)

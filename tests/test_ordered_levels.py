@@ -9,9 +9,9 @@ from tasks import OneStep
 
 import mex_torch
 from mex_torch import MexError
-from mex_torch.envs import action_layouts
-from mex_torch.envs.actions import actions_of
 from mex_torch.run.saved_run import evaluate_run
+from mex_torch.spaces import action_layouts
+from mex_torch.spaces.actions import actions_of
 
 pytestmark = pytest.mark.usefixtures("short_warm_up")
 

@@ -10,7 +10,7 @@ from tasks import Cue, Faulty, Walk
 
 from mex_torch import MexError
 from mex_torch.cli import main
-from mex_torch.run.figure_log import FigureLog
+from mex_torch.run.logs.figure_log import FigureLog
 
 
 def judged(env=Cue):

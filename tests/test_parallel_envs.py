@@ -95,7 +95,7 @@ def test_the_copies_get_the_steps_asked_for_and_no_more(train):
 
 def test_slow_copies_go_in_subprocesses_and_play_the_same(train, monkeypatch):
     def run(slow_step):
-        monkeypatch.setattr("mex_torch.run.copies._SLOW_STEP", slow_step)
+        monkeypatch.setattr("mex_torch.run.collect.copies._SLOW_STEP", slow_step)
         processes = set()
         folder = train(
             lambda: Faulty(Walk(noise="numpy"), 0, lambda *result: (*result[:4], {"process": os.getpid()})),

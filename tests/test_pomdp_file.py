@@ -9,7 +9,7 @@ import pytest
 from helpers import ROOT
 
 from mex_torch import MexError
-from mex_torch.envs.pomdps import Tiger
+from mex_torch.envs.tasks.pomdps import Tiger
 from mex_torch.exact import TooLarge, read_pomdp, solve
 
 SAMPLE = (ROOT / "envs/tiger.POMDP").read_text()

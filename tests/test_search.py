@@ -8,8 +8,8 @@ from gymnasium import spaces
 
 from mex_torch import Agent
 from mex_torch.data.action_scale import ActionScale
-from mex_torch.envs.actions import actions_of
 from mex_torch.explore.search import reward_floor
+from mex_torch.spaces.actions import actions_of
 
 TORQUE = spaces.Box(-1, 1, (1,))
 

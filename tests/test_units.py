@@ -8,7 +8,7 @@ from tasks import TWO_ACTIONS, Walk
 
 from mex_torch import Agent
 from mex_torch.data.action_scale import ActionScale
-from mex_torch.envs.actions import actions_of
+from mex_torch.spaces.actions import actions_of
 
 LINE = spaces.Box(-np.inf, np.inf, (2,))
 

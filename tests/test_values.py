@@ -85,7 +85,7 @@ def test_the_map_shows_visits_over_the_chosen_features_and_changes_nothing(train
     is_visited, warmth = (visits != 235).any(axis=2), visits[..., 1]
     assert not is_visited[:200, :100].any() and not is_visited[100:, 200:].any()
     assert warmth[270:, :30].mean() > 50 + warmth[:50, 250:][is_visited[:50, 250:]].mean()
-    monkeypatch.setattr("mex_torch.run.board.optimism_map", lambda agent: None)
+    monkeypatch.setattr("mex_torch.run.logs.board.optimism_map", lambda agent: None)
     assert_same_run(run.run_dir, train(Corner, **task).run_dir)
 
 

@@ -14,7 +14,6 @@ import torch
 from gymnasium import Space
 
 from mex_torch import migrate, storage
-from mex_torch.agents.accelerate import can_compile
 from mex_torch.agents.learner import Learner
 from mex_torch.agents.own_encoder import encoder_setting, make_encoder
 from mex_torch.agents.policy import Policy
@@ -26,14 +25,14 @@ from mex_torch.agents.values import ActionValues, leverage_of, usual_actions, va
 from mex_torch.data.goal_reward import RewardFunction
 from mex_torch.data.memory import MemoryEstimate, fitting_in_memory
 from mex_torch.data.replay import Transition
-from mex_torch.envs.action_layouts import structure
-from mex_torch.envs.actions import actions_from_layout, actions_of
-from mex_torch.envs.api import checked_flag, checked_reward
-from mex_torch.envs.observations import Observations
 from mex_torch.errors import BadData, MexError
 from mex_torch.hypotheses.base import Spaces
 from mex_torch.settings import Settings, resolve
 from mex_torch.settings.seeds import split_seed
+from mex_torch.spaces.action_layouts import structure
+from mex_torch.spaces.actions import actions_from_layout, actions_of
+from mex_torch.spaces.observations import Observations
+from mex_torch.spaces.outcomes import checked_flag, checked_reward
 from mex_torch.storage import State
 
 # The rest of the settings are the agent's own.
@@ -68,7 +67,6 @@ class Agent:
         spaces = spaces_of(observation_space, action_space, resolved, encoder)
         if "replay_size" not in settings:  # with no budget to go by, the default is what is sure to fit
             resolved = resolved.model_copy(update={"replay_size": _fitting_replay_size(resolved, spaces)})
-        resolved = with_compiling_settled(resolved)
         self._set_up(resolved.model_copy(update={"steps": resolved.replay_size}), spaces)
         self.compute_reward = compute_reward
         warn_of_unused(self.settings, settings, unused_by_agent(self.learner))
@@ -77,20 +75,17 @@ class Agent:
     def from_settings(cls, settings: Settings, spaces: Spaces, logged: int = 0) -> Self:
         """For a run, whose `steps` and `logged` transitions limit the size of the replay."""
         agent = cls.__new__(cls)
-        agent._set_up(settings, spaces, logged)
+        agent._set_up(settings, spaces, budget=settings.steps + logged)
         return agent
 
-    def _set_up(self, settings: Settings, spaces: Spaces, logged: int = 0) -> None:
+    def _set_up(self, settings: Settings, spaces: Spaces, budget: int = 0) -> None:
         check_agent_name(settings.agent)
         _check_device(settings.device)
         self.settings = settings.with_defaults(agent_defaults(settings, spaces))
         self.spaces = spaces
         with torch_for(settings), fitting_in_memory():
-            self.learner = Learner(
-                spaces,
-                self.settings.model_copy(update={"steps": settings.steps + logged}),
-                split_seed(settings.seed).agent,
-            )
+            sized = self.settings.model_copy(update={"steps": budget or settings.steps})
+            self.learner = Learner(spaces, sized, split_seed(settings.seed).agent, budget)
         self._reused = ReusedArrays(spaces.observations, spaces.actions)
 
     @property
@@ -112,7 +107,8 @@ class Agent:
         shown, stream = self._with_forbidden(self._shown(observation, action_mask)), self._stream(env_index)
         with torch_for(self.settings):
             action = self.learner.act(shown.record, shown.forbidden, stream)
-        self._reused.note_action(stream, shown, action)
+        if shown is not observation:
+            self._reused.note_action(stream, shown, action)
         return self.spaces.actions.decode(action)
 
     def observe(
@@ -136,10 +132,13 @@ class Agent:
         stream, ends = self._stream(env_index), _checked_ends(terminated, truncated)
         given = self._shown(observation, action_mask)
         following = self._with_forbidden(self._shown(next_observation, next_action_mask))
-        before = self._with_forbidden(self._reused.before_step(stream, given, action, following, any(ends)))
+        is_copy = given is observation  # as a run's collector gives, which no env can write over
+        before = given if is_copy else self._reused.before_step(stream, given, action, following, any(ends))
+        before = self._with_forbidden(before)
         transition = self._transition(before, action, reward, following, ends)
         with torch_for(self.settings):
-            self._reused.note_step(stream, given, before, following, any(ends))
+            if not is_copy:
+                self._reused.note_step(stream, given, before, following, any(ends))
             self.learner.observe(transition, stream)
 
     def transition(
@@ -170,6 +169,8 @@ class Agent:
 
     def _shown(self, observation: Any, mask: Any) -> Shown:
         """The mask is not read yet, since the env may have written over it."""
+        if type(observation) is Shown:
+            return observation
         observations = self.spaces.observations
         record = observations.encode_one(observation)
         if self.settings.action_mask != "honour" or not self.spaces.actions.reads_masks:
@@ -186,7 +187,7 @@ class Agent:
     def _stream(self, env_index: Any) -> int:
         if not (isinstance(env_index, int | np.integer) and env_index >= 0):
             raise MexError(f"env_index is {env_index!r}, not a whole number from 0.")
-        if env_index and self.learner.rounds.holds_policy:
+        if env_index and self.learner.schedule.holds_policy:
             raise MexError("This agent learns only between episodes, so it can follow only one env.")
         return int(env_index)
 
@@ -320,13 +321,6 @@ def spaces_of(
     module = make_encoder(settings.encoder if encoder is None else encoder, split_seed(settings.seed).agent)
     time_limit = None if settings.horizon == "auto" else settings.horizon
     return Spaces(observations, 0, actions_of(action_space), time_limit, module)
-
-
-def with_compiling_settled(settings: Settings) -> Settings:
-    """For a new agent. With no compiler it saves `false`, so that it goes on exactly on any machine."""
-    _check_device(settings.device)
-    is_off = settings.compile == "auto" and not can_compile(torch.device(settings.device))
-    return settings.model_copy(update={"compile": False}) if is_off else settings
 
 
 def _checked_ends(terminated: Any, truncated: Any) -> tuple[bool, bool]:

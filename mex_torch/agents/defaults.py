@@ -3,9 +3,9 @@
 import math
 from typing import Any
 
-from mex_torch.envs.actions import ContinuousActions
 from mex_torch.hypotheses.base import Spaces
 from mex_torch.settings import resolve
+from mex_torch.spaces.actions import ContinuousActions
 
 _IMAGE_BATCH = 32  # convolutions are expensive
 _MOST_GROWTH = 2.0

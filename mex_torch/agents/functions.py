@@ -1,4 +1,4 @@
-"""The pure functions that a learner calls at every step or update, each of them accelerated."""
+"""The functions that a learner calls at every step or update, which may be compiled."""
 
 from functools import partial
 from typing import Any
@@ -6,27 +6,43 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mex_torch.agents.accelerate import Accelerated
+from mex_torch.agents.compiled import Compiled
+from mex_torch.agents.mask_model import MaskModel
 from mex_torch.agents.update import Trained, update
 from mex_torch.data.batch import Batch, Units
 from mex_torch.hypotheses.base import View
+from mex_torch.hypotheses.optional import Constrainable, Plans, Remembers, requiring
 
 
 class Functions:
-    """The accelerated functions. They take arrays, and a result is valid until the next call."""
+    """They take arrays, and a result is valid until the next call."""
 
-    def __init__(self, state: Trained, device: torch.device, is_pure: bool, compiles: bool) -> None:
-        self.accelerated = partial(Accelerated, device=device, is_pure=is_pure, compiles=compiles)
-        self.update, self.plan = self.accelerated(partial(update, state)), self.accelerated(state.f.plan)
-        self.excess, self.act, self.remember = (
-            self.accelerated(partial(each, state)) for each in (_excess, _act, _remember)
-        )
+    def __init__(self, state: Trained, device: torch.device) -> None:
+        of_state = (partial(each, state) for each in (update, _excess, _act, _remember, _plan))
+        self._all = [Compiled(each, device) for each in (*of_state, _fit_masks)]
+        self.update, self.excess, self.act, self.remember, self.plan, self.fit_masks = self._all
+        self.is_on = False
+
+    def switch(self, is_on: bool) -> None:
+        """One that has failed to compile stays off."""
+        if is_on != self.is_on:
+            self.is_on = is_on
+            for each in self._all:
+                each.is_on = is_on
+
+
+def _plan(state: Trained, batch: Batch, noise: Any) -> None:
+    requiring(state.f, Plans).plan(batch, noise)
+
+
+def _fit_masks(observation: Tensor, forbidden: Tensor, options: Tensor | None, *, model: MaskModel) -> None:
+    model.fit(observation, forbidden, options)
 
 
 def _excess(state: Trained, batch: Batch) -> Tensor | float:
     with torch.no_grad():
         batch = state.perception.encode(batch)
-    return state.f.excess(batch)
+    return requiring(state.f, Constrainable).excess(batch)
 
 
 @torch.no_grad()
@@ -56,4 +72,5 @@ def _act(
 
 @torch.no_grad()
 def _remember(state: Trained, inputs: Tensor, memory: Any, action: Tensor, *, view: View) -> Tensor:
-    return state.f.remember(view._replace(features=state.perception.encoder(inputs), memory=memory), action)
+    view = view._replace(features=state.perception.encoder(inputs), memory=memory)
+    return requiring(state.f, Remembers).remember(view, action)

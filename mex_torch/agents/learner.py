@@ -2,7 +2,6 @@
 
 import copy
 import warnings
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -14,7 +13,6 @@ from mex_torch.agents.functions import Functions
 from mex_torch.agents.mask_model import MaskModel
 from mex_torch.agents.perception import Perception
 from mex_torch.agents.policy import Policy
-from mex_torch.agents.rounds import Rounds
 from mex_torch.agents.schedule import Schedule
 from mex_torch.agents.table import CLASSES
 from mex_torch.agents.update import Trained
@@ -24,6 +22,7 @@ from mex_torch.data.replay import Transition
 from mex_torch.data.tensors import to_tensors
 from mex_torch.experience import Experience
 from mex_torch.hypotheses.base import Hypothesis, Spaces, View
+from mex_torch.hypotheses.optional import HandsOver, Plans, requiring
 from mex_torch.networks.optimiser import Adam
 from mex_torch.objective import Terms
 from mex_torch.rules import RULES
@@ -33,6 +32,7 @@ from mex_torch.storage import State
 
 _UPDATES_BETWEEN_CHECKS = 100  # a check makes the CPU wait for the device
 _LOGGED_BURST = 50  # updates
+_GUESS = 2.5  # with no budget, the updates in all are taken to be this times those so far
 _LATE_HANDOVER = 1_000  # steps
 
 
@@ -49,7 +49,8 @@ def _in_effect(settings: Settings, rule: type[Rule]) -> Settings:
 class Learner:
     """Acts and learns. It is built from spaces, never from an env, so it cannot see the true model."""
 
-    def __init__(self, spaces: Spaces, settings: Settings, seed: int) -> None:
+    def __init__(self, spaces: Spaces, settings: Settings, seed: int, budget: int = 0) -> None:
+        """`budget` is how many transitions it is to learn from, if that is known."""
         rule, _, hypothesis_class = settings.agent.partition("-")
         self.settings, self._spaces, self._device = settings, spaces, torch.device(settings.device)
         self._rng = np.random.default_rng(seed)
@@ -57,7 +58,7 @@ class Learner:
         self._perception = Perception(spaces, settings, self._generator)
         self._new_rule = partial(RULES[rule], settings, self._generator)
         in_effect = _in_effect(settings, RULES[rule])
-        self._compiles = settings.compile is True
+        self._budget = budget
         self._new_hypothesis = partial(
             CLASSES[hypothesis_class],
             spaces._replace(features=self._perception.encoder.size),
@@ -69,7 +70,7 @@ class Learner:
             spaces.observations, spaces.actions, in_effect, self._rng, hypothesis.has_memory
         )
         self._adopt(hypothesis)
-        self.rounds, self.schedule = Rounds(settings), Schedule(self.experience, settings)
+        self.schedule = Schedule(self.experience, settings)
         self.updates = self._handovers = 0
         self.terms: Terms | None = None  # of the latest update
         self._memories: dict[int, np.ndarray] = {}  # the hypothesis's recurrent state, by stream
@@ -86,29 +87,27 @@ class Learner:
             hypothesis, self._perception, Adam(self._weights, settings.learning_rate, settings)
         )
         # A subclass must say so itself, or Python state that it adds would silently be frozen.
-        is_pure = vars(type(hypothesis)).get("is_pure", False) and self._spaces.encoder is None
-        # Groups come in varying numbers, and so do the rows of an embedding that an update touches.
-        self.is_pure = (
-            is_pure and settings.bellman_loss != "average" and not self._spaces.observations.indices
-        )
-        self._accelerate()
-
-    def _accelerate(self) -> None:
-        self._functions = Functions(self._state, self._device, self.is_pure, self._compiles)
-        self._fit_masks: Callable[..., None] | None = None
+        is_pure = vars(type(hypothesis)).get("is_pure", False) and self._perception.is_pure
+        # Groups come in varying numbers.
+        self.is_pure = is_pure and settings.bellman_loss != "average"
+        self._functions = Functions(self._state, self._device)
+        self._planner = hypothesis if isinstance(hypothesis, Plans) else None
+        self._provisional = hypothesis if isinstance(hypothesis, HandsOver) else None
 
     def _compile_if_due(self) -> None:
-        """This depends on the updates so far and not on `steps`, so that an extended run stays exact."""
-        is_due = self.settings.compile == "auto" and self.updates >= self.hypothesis.updates_before_compiling
-        if is_due and not self._compiles:
-            self._compiles = True
-            self._accelerate()
+        """It does not depend on the cache, so the same settings always give the same run."""
+        choice, f = self.settings.compile, self.hypothesis
+        if choice == "auto":
+            planned = self.schedule.updates_due(f, self._budget) if self._budget else _GUESS * self.updates
+            is_worth = planned >= f.updates_worth_compiling and self._device.type == "cpu"
+            choice = is_worth or self._device.type == "cuda"
+        self._functions.switch(bool(choice and self.is_pure))
 
     @property
     def is_warming_up(self) -> bool:
         if self.experience.scales.has_inherited or (self.experience.logged and self.updates):
             return False
-        if self.rounds.holds_policy:
+        if self.schedule.holds_policy:
             return not self.updates
         return (
             self.experience.replay.added
@@ -124,7 +123,7 @@ class Learner:
     def act(self, observation: np.ndarray, forbidden: np.ndarray | None, stream: int = 0) -> np.ndarray:
         """The encoded action to play. A stream is one copy of the env."""
         actions, step = self._spaces.actions, self.experience.replay.steps_before(observation, stream)
-        if self.is_warming_up or self.rounds.acts_uniformly(step):
+        if self.is_warming_up or self.schedule.acts_uniformly(step):
             return actions.sample(self._rng, forbidden)
         view = self._host_view(observation, forbidden, step, stream)
         extras = self.hypothesis.acting_extras(self.experience, stream)
@@ -143,12 +142,12 @@ class Learner:
             self.abandon_episode(stream)
         has_memory = self.hypothesis.has_memory
         view = self._host_view(transition.observation, None, step, stream) if has_memory else None
-        self.store(transition, step, stream, is_optimistic=not self._plays_plain(stream, step))
+        self.store(transition, step, stream, is_optimistic=not self.schedule.is_plain_episode(stream, step))
         if view and not transition.terminated:
             self._memories[stream] = self._functions.remember.as_array(
                 view.features, view.memory, transition.action, view=view
             )
-        self.rounds.check_length(step + 1)
+        self.schedule.check_length(step + 1)
         self._learn(transition.is_last, stream)
 
     def abandon_episode(self, stream: int = 0) -> None:
@@ -164,20 +163,18 @@ class Learner:
 
     def _learn(self, ends_episode: bool, stream: int) -> None:
         replay = self.experience.replay
-        if ends_episode:
-            self.schedule.end_episode(stream)
+        ends_round = ends_episode and self.schedule.end_episode(stream)
         # Streams share one member, which would otherwise change several times in each of their episodes.
         ends_episode = ends_episode and stream == 0
-        ends_round = ends_episode and self.rounds.end_episode(replay.episodes_ended, replay.longest_episode)
         ends_burst = self.schedule.ends_burst(self.hypothesis)
-        learns = ends_round if self.rounds.holds_policy else ends_burst
+        learns = ends_round if self.schedule.holds_policy else ends_burst
         if ends_burst or learns:
             self.catch_up(rescales=learns)  # a policy that is held keeps its scales
         if learns:
             if self.experience.scales.fails_trial():
                 self._start_afresh()
             self._choose_class()
-            self._update_until(self.schedule.updates_due(self.hypothesis))
+            self._update_until(self.schedule.updates_due(self.hypothesis, replay.added))
         self.hypothesis.prepare(self.rule.choose, ends_episode, ends_round)
 
     @property
@@ -203,14 +200,15 @@ class Learner:
 
     def _choose_class(self) -> None:
         """Between a table and networks, but only after the warm-up."""
-        if self.experience.replay.added >= self.settings.warm_up_steps and not self.hypothesis.suits_data():
+        f = self._provisional
+        if f and self.experience.replay.added >= self.settings.warm_up_steps and not f.suits_data():
             self._hand_over()
 
     def _update_until(self, due: int) -> None:
         if due > self.updates:
+            self._compile_if_due()
             for batch in self.hypothesis.sample(self.experience, due - self.updates):
                 self.update(batch)
-            self._compile_if_due()
 
     def catch_up(self, rescales: bool = True) -> None:
         """Counts the transitions that have been stored since the last call."""
@@ -229,7 +227,7 @@ class Learner:
         functions, replay = self._functions, self.experience.replay
         self.rule.adapt(lambda: float(functions.excess(sample)))
         self.terms, batch = functions.update(sample, np.float64(self.rule.eta))
-        for noise in self.hypothesis.planning_noise(self.experience):
+        for noise in self._planner.planning_noise(self.experience) if self._planner else ():
             functions.plan(
                 sample._replace(
                     observation=batch.observation, next_observation=batch.observation, extras=None
@@ -238,8 +236,8 @@ class Learner:
             )
         self.updates += 1
         if replay.masked and self.updates % self.settings.mask_fit_every == 0:
-            self._fit_masks = self._fit_masks or functions.accelerated(self._masks().fit)
-            self._fit_masks(batch.observation, batch.forbidden, batch.options and batch.options.now)
+            options = batch.options and batch.options.now
+            functions.fit_masks(batch.observation, batch.forbidden, options, model=self._masks())
         if self.updates % _UPDATES_BETWEEN_CHECKS == 0:
             self.check_health()
 
@@ -267,9 +265,6 @@ class Learner:
         if not health.is_healthy(self.terms, self._weights, len(self.experience.replay)):
             raise health.diverged(self.experience.replay.added)
 
-    def _plays_plain(self, stream: int, step: int) -> bool:
-        return not self.rounds.holds_policy and self.schedule.is_plain_episode(stream, step)
-
     def _host_view(self, records: np.ndarray, forbidden: np.ndarray | None, step: int, stream: int) -> View:
         """A view with arrays in place of tensors, whose features have not been through the encoder."""
         scale = self.experience.scales.observations
@@ -280,7 +275,7 @@ class Learner:
             arrays[0],
             arrays[1],
             self.units,
-            np.bool_(self._plays_plain(stream, step)),
+            np.bool_(self.schedule.is_plain_episode(stream, step)),
             step,
             memory,
         )
@@ -323,11 +318,11 @@ class Learner:
             "rule": self.rule.state_dict(),
             "mask_model": self._mask_model.state_dict() if self._mask_model else None,
             "updates": self.updates,
+            "compiles": self._functions.is_on,
             "schedule": self.schedule.state_dict(),
             "terms": self.terms._asdict() if self.terms else None,
             "experience": self.experience.state_dict(),
             "memories": {stream: torch.from_numpy(each) for stream, each in self._memories.items()},
-            "exploration_step": self.rounds.h,
             "rng": self._rng.bit_generator.state,
             "generator": self._generator.get_state(),
         }
@@ -335,7 +330,7 @@ class Learner:
     def follow_handovers(self, count: int) -> None:
         """Replaces the hypothesis by its successor, until it has been handed over `count` times in all."""
         for _ in range(self._handovers, count):
-            self._adopt(self.hypothesis.successor())
+            self._adopt(requiring(self.hypothesis, HandsOver).successor())
         self._handovers = count
 
     def load_networks(self, state: State) -> None:
@@ -347,13 +342,13 @@ class Learner:
     def load_state_dict(self, state: State) -> None:
         self.follow_handovers(state["handovers"])
         self.load_networks(state)
-        self.updates, self.rounds.h = state["updates"], state["exploration_step"]
+        self.updates = state["updates"]
         self.schedule.load_state_dict(state["schedule"])
         self._state.optimiser.load_state_dict(state["optimiser"])
         self.rule.load_state_dict(state["rule"])
         self.terms = Terms(**copy.deepcopy(state["terms"])) if state["terms"] else None
         self.experience.load_state_dict(state["experience"])
-        self._compile_if_due()
+        self._functions.switch(state["compiles"] and self.is_pure and self.settings.compile is not False)
         self._memories = {stream: each.numpy().copy() for stream, each in state["memories"].items()}
         self.units = self.experience.units
         self._rng.bit_generator.state = state["rng"]

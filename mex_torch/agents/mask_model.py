@@ -9,12 +9,14 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 from mex_torch.networks import MLP
 from mex_torch.networks.optimiser import Adam
+from mex_torch.saving import Saved
 from mex_torch.settings import Settings
-from mex_torch.storage import State
 
 
-class MaskModel:
+class MaskModel(Saved):
     """A classifier that gives the log-odds that each action is forbidden."""
+
+    saved = ("network", "_optimiser")
 
     def __init__(self, features: int, actions: int, settings: Settings, generator: torch.Generator) -> None:
         self.network = MLP([features, *settings.hidden, actions], 1, generator, settings).to(settings.device)
@@ -26,10 +28,3 @@ class MaskModel:
         if options is not None:
             forbidden = torch.ones_like(log_odds).scatter_add(1, options, forbidden - 1)
         self._optimiser.ascend(-binary_cross_entropy_with_logits(log_odds, forbidden))
-
-    def state_dict(self) -> State:
-        return {"network": self.network.state_dict(), "optimiser": self._optimiser.state_dict()}
-
-    def load_state_dict(self, state: State) -> None:
-        self.network.load_state_dict(state["network"])
-        self._optimiser.load_state_dict(state["optimiser"])

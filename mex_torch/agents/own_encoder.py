@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from mex_torch import process
 from mex_torch.agents.torch_state import plain_modes
 from mex_torch.envs.importing import find_callable, wrapper_arguments
-from mex_torch.envs.observations import Observations
 from mex_torch.envs.randomness import seeded_globals
 from mex_torch.errors import MexError
 from mex_torch.networks.mlp import Network
 from mex_torch.settings import PYTHON_OBJECT
+from mex_torch.spaces.observations import Observations
 from mex_torch.storage import State
 
 _Module = TypeVar("_Module", bound=nn.Module)
@@ -69,6 +69,7 @@ class OwnEncoder(Network):
         try:
             with torch.no_grad(), process.LOCK, seeded:
                 features = self(torch.zeros(2, observations.features + observations.pixels).float())
+                self.is_pure = self._repeats_itself()
         except Exception as error:
             raise MexError(
                 f"The encoder failed on a batch of observations: {type(error).__name__}: {error}"
@@ -81,7 +82,18 @@ class OwnEncoder(Network):
         self.size = features.shape[1]
         self.weights = [each for each in self.parameters() if each.requires_grad]
         for each in self.weights:
-            each.data = each.data.contiguous()  # fused Adam is silently wrong on any other
+            each.data = each.data.contiguous()  # Adam views them as flat
+
+    def _repeats_itself(self) -> bool:
+        """False if a call counts or draws anything in Python, which compiling would freeze."""
+        twin, inputs = _copied(self), torch.ones(2, self._observations.features + self._observations.pixels)
+
+        def attributes() -> str:
+            return repr([vars(module) for module in twin.modules()])
+
+        before = attributes()
+        first, second = twin(inputs), twin(inputs)
+        return isinstance(first, Tensor) and torch.equal(first, second) and attributes() == before
 
     def forward(self, inputs: Tensor) -> Tensor:
         """[batch, features + pixels] → [batch, size]."""

@@ -5,11 +5,11 @@ from torch import Tensor, nn
 
 from mex_torch.agents.own_encoder import OwnEncoder
 from mex_torch.data.batch import Batch, within_windows
-from mex_torch.envs.observations import Observations
 from mex_torch.hypotheses.base import Spaces
 from mex_torch.networks import Average
 from mex_torch.networks.encoder import Encoder, Inputs
 from mex_torch.settings import Settings
+from mex_torch.spaces.observations import Observations
 from mex_torch.storage import State
 
 
@@ -29,6 +29,10 @@ class Perception(nn.Module):
             Encoder(encoder_inputs(observations), settings.hidden[0], channels, generator)
             if spaces.encoder is None
             else OwnEncoder(spaces.encoder, observations, generator.initial_seed())
+        )
+        # The rows of an embedding that an update touches come in varying numbers.
+        self.is_pure = (
+            self.encoder.is_pure if isinstance(self.encoder, OwnEncoder) else not observations.indices
         )
         self.average = Average(self.encoder.to(settings.device), settings)
         if isinstance(self.average.network, Encoder):

@@ -15,14 +15,14 @@ from mex_torch.agents.perception import encoder_inputs
 from mex_torch.agents.torch_state import plain_modes
 from mex_torch.data.observation_scale import ObservationScale
 from mex_torch.envs import normalisers
-from mex_torch.envs.actions import Actions, actions_from_layout
-from mex_torch.envs.observations import Observations
 from mex_torch.errors import BadData, MexError
-from mex_torch.hypotheses import loop_breaking  # noqa: F401 (it registers its kind of network)
 from mex_torch.hypotheses.saved import KINDS, FeedForward, SavedNetwork
+from mex_torch.migrate import loop_breaking  # noqa: F401 (it registers its kind of network)
 from mex_torch.networks import MLP
 from mex_torch.networks.encoder import Encoder
 from mex_torch.networks.recurrence import as_previous
+from mex_torch.spaces.actions import Actions, actions_from_layout
+from mex_torch.spaces.observations import Observations
 
 _SAMPLING_NOISE = 0.05
 _NOTHING = torch.empty(0)

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from mex_torch.agents.policy import Policy
-from mex_torch.envs.actions import ContinuousActions, DiscreteActions, FactoredActions
-from mex_torch.envs.observations import Layout
 from mex_torch.errors import MexError
 from mex_torch.networks import action_features
 from mex_torch.networks.encoder import Encoder
 from mex_torch.networks.squashing import FactoredSquashing
+from mex_torch.spaces.actions import ContinuousActions, DiscreteActions, FactoredActions
+from mex_torch.spaces.observations import Layout
 
 MASK, STATE, NEXT_STATE = "action_mask", "state", "next_state"
 

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from mex_torch import storage
-from mex_torch.envs.actions import Actions
-from mex_torch.envs.observations import Observations
 from mex_torch.errors import MexError
+from mex_torch.spaces.actions import Actions
+from mex_torch.spaces.observations import Observations
 
 _MASK = -1  # it counts as one more part of an observation
 

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from mex_torch.agents.defaults import by_spaces
-from mex_torch.envs.actions import DiscreteActions
 from mex_torch.errors import MexError, unknown_name
 from mex_torch.hypotheses.base import Hypothesis, Spaces
 from mex_torch.hypotheses.latent.hypothesis import LatentModel, PredictiveStateModel
@@ -17,6 +16,7 @@ from mex_torch.hypotheses.recurrent_q import RecurrentQ
 from mex_torch.hypotheses.tabular.hypothesis import TabularModel
 from mex_torch.rules import RULES
 from mex_torch.settings import BASELINES, Settings
+from mex_torch.spaces.actions import DiscreteActions
 
 # A subclass of `Hypothesis`, or a function that chooses one by the spaces.
 HypothesisClass = Callable[[Spaces, Settings, torch.Generator], Hypothesis]

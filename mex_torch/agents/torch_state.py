@@ -25,10 +25,7 @@ def require_float32() -> None:
 
 
 def plain_modes() -> AbstractContextManager[None]:
-    """Gradients on, no autocast and no default device. These are the calling thread's own.
-
-    It is entered twice a step, so it does nothing where it can.
-    """
+    """Gradients on, no autocast and no default device. These are the calling thread's own."""
     is_plain = torch.is_grad_enabled() and not (
         torch.is_inference_mode_enabled()
         or torch.is_autocast_enabled("cpu")
@@ -68,9 +65,15 @@ def torch_threads(count: int) -> Iterator[None]:
                 torch.set_num_threads(before)
 
 
-@contextmanager
-def torch_for(settings: Settings) -> Iterator[None]:
+def torch_for(settings: Settings) -> AbstractContextManager[None]:
+    """It is entered twice a step, so within itself it does little."""
     require_float32()
+    is_inside = threading.get_ident() in _counts_before and torch.get_num_threads() == settings.threads
+    return plain_modes() if is_inside and settings.device == "cpu" else _all_for(settings)
+
+
+@contextmanager
+def _all_for(settings: Settings) -> Iterator[None]:
     cudnn = _CUDNN.during(_deterministic_cudnn) if settings.device.startswith("cuda") else _UNCHANGED
     with plain_modes(), torch_threads(settings.threads), cudnn:
         yield

@@ -7,6 +7,7 @@ from typing import Any
 from mex_torch.agents import naming
 from mex_torch.agents.learner import Learner
 from mex_torch.hypotheses.base import Hypothesis
+from mex_torch.hypotheses.optional import HandsOver
 from mex_torch.rules import RULES
 from mex_torch.settings import Settings
 
@@ -30,9 +31,9 @@ def unused_by_agent(learner: Learner) -> Reasons:
     for name, rule in RULES.items():
         if not isinstance(learner.rule, rule):
             unused |= dict.fromkeys(rule.own_settings, f"it is for the rule {name}")
-    may_hand_over = type(f).successor is not Hypothesis.successor
+    may_hand_over = isinstance(f, HandsOver)
     if learner.settings.compile is True and not (learner.is_pure or may_hand_over):
-        unused["compile"] = "this agent's update cannot be recorded"
+        unused["compile"] = "this agent's update cannot be compiled"
     if f.needs_finite_spaces:
         unused["encoder"] = "this class tells observations apart exactly"
     if learner.settings.bellman_loss != "average":

@@ -7,11 +7,12 @@ import numpy as np
 import torch
 
 from mex_torch.agents.learner import Learner
-from mex_torch.envs.actions import Actions, ContinuousActions, DiscreteActions
 from mex_torch.errors import MexError
 from mex_torch.explore import action_bins
 from mex_torch.hypotheses.base import StartValues
+from mex_torch.hypotheses.optional import Predicts, ValuesActions, requiring
 from mex_torch.rules.predictions import Layer, Predictions
+from mex_torch.spaces.actions import Actions, ContinuousActions, DiscreteActions
 
 _NUMBERS_AT_ONCE = 2**21
 _HIDDEN_NUMBERS = 256  # about as many as a network holds for an observation and an action
@@ -42,7 +43,9 @@ def values_of(learner: Learner, records: np.ndarray, actions: np.ndarray) -> tup
     encoded, units, found = torch.from_numpy(actions), learner.units, []
     for chunk in _chunks(records, len(actions)):
         view = learner.view(chunk, None)
-        both = learner.hypothesis.action_values(view, encoded.to(view.features.device))
+        both = requiring(learner.hypothesis, ValuesActions).action_values(
+            view, encoded.to(view.features.device)
+        )
         f, q = (float(units.value) * each.cpu().double().numpy() for each in both)
         found.append((q + float(units.centre), f - q))
     return tuple(map(np.concatenate, zip(*found, strict=True)))
@@ -72,9 +75,9 @@ def predictions(learner: Learner, layers: Iterable[tuple[Layer, np.ndarray]]) ->
 
     The warm-up's `f` predicts zeros, so its greedy policy is the uniform one that is played.
     """
-    answers, carried = [], None
+    f, answers, carried = requiring(learner.hypothesis, Predicts), [], None
     for step, (layer, records) in enumerate(layers):
-        answer, carried = learner.hypothesis.predictions(step, layer, learner.view(records, None), carried)
+        answer, carried = f.predictions(step, layer, learner.view(records, None), carried)
         answers.append(answer.blank() if learner.is_warming_up else answer)
     return answers
 

@@ -1,5 +1,7 @@
 """What each subcommand does, and prints. Each returns the exit status."""
 
+import atexit
+import gc
 import json
 import os
 import shlex
@@ -12,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from mex_torch.errors import MexError
+from mex_torch.process import without_garbage_collection
 from mex_torch.settings import resolve
 from mex_torch.settings.text import counted, figure, printable
 
@@ -19,9 +22,11 @@ _MODULES = {"mex-torch": "mex_torch", "tensorboard": "tensorboard.main"}
 
 
 def train(**arguments: Any) -> int:
-    from mex_torch.run.interrupts import Interrupted
-    from mex_torch.run.summary import final_evaluation
-    from mex_torch.run.training import train as train_run
+    with without_garbage_collection():
+        from mex_torch.run.logs.summary import final_evaluation
+        from mex_torch.run.resume.interrupts import Interrupted
+        from mex_torch.run.training import train as train_run
+    atexit.register(gc.freeze)  # or exiting would spend half a second on collecting torch's objects
 
     try:
         run = train_run(**arguments)
@@ -59,8 +64,8 @@ def train(**arguments: Any) -> int:
 
 def _trust_flag(run_dir: Path) -> list[str]:
     """For a run that has just used its env and wrappers, and so may use them again."""
-    from mex_torch.run import trust
     from mex_torch.run.folder import CONFIG_FILE, RunFolder
+    from mex_torch.run.resume import trust
 
     try:
         trust.check(

@@ -1,17 +1,18 @@
 """The range of actions that the policy uses, which may be a tiny part of their bounds."""
 
 import numpy as np
-import torch
 
-from mex_torch.envs.actions import Actions, ContinuousActions, FactoredActions
-from mex_torch.storage import State
+from mex_torch.saving import Saved
+from mex_torch.spaces.actions import Actions, ContinuousActions, FactoredActions
 
 _NARROWEST = 1e-6  # float32 tells little finer apart
 _FEWEST_LEVELS = 3  # of whole numbers in a radius, so that noise still reaches the next level
 
 
-class ActionScale:
+class ActionScale(Saved):
     """A centre and a radius for each component of an encoded action. Discrete ones keep 0 and 1."""
+
+    saved = ("_now", "_goal")
 
     def __init__(self, actions: Actions) -> None:
         continuous = actions.continuous if isinstance(actions, FactoredActions) else actions
@@ -44,9 +45,3 @@ class ActionScale:
     def glide(self, rate: float) -> None:
         if self._size:
             self._now += rate * (self._goal - self._now)
-
-    def state_dict(self) -> State:
-        return {"now": torch.tensor(self._now), "goal": torch.tensor(self._goal)}
-
-    def load_state_dict(self, state: State) -> None:
-        self._now[:], self._goal[:] = state["now"].numpy(), state["goal"].numpy()

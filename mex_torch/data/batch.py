@@ -18,9 +18,7 @@ class Windows(NamedTuple):
 
     def pick(self, by_step: Tensor) -> Tensor:
         """[windows, steps, ·] → [batch, return steps, ·]."""
-        return (
-            by_step.flatten(end_dim=1).index_select(0, self.places.flatten()).unflatten(0, self.places.shape)
-        )
+        return by_step.flatten(end_dim=1)[self.places]  # unlike `index_select`, its gradient repeats on CUDA
 
 
 class Later(NamedTuple):

@@ -60,4 +60,5 @@ class Chains:
             is_real[1:] = moves > 0
             is_real = steps < np.where(is_real, len(steps), steps).min(axis=0)
             walked = slots + direction * np.minimum(steps, is_real.sum(axis=0) - 1)
-        return (walked % self._capacity).T, is_real.T
+        has_wrapped = walked.min(initial=0) < 0 or walked.max(initial=0) >= self._capacity  # dividing is slow
+        return (walked % self._capacity if has_wrapped else walked).T, is_real.T

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from mex_torch.data.observation_table import ObservationTable
-from mex_torch.envs.observations import Layout, Observations
+from mex_torch.spaces.observations import Layout, Observations
 from mex_torch.storage import State
 
 _SMALLEST_FRAME = 512  # bytes. A smaller one would save little beside its bookkeeping

@@ -7,18 +7,19 @@ import numpy as np
 
 from mex_torch.data.goal_reward import BadRewardFunction, RewardFunction, agree, at_once, one_by_one
 from mex_torch.data.replay import Replay
-from mex_torch.envs.observations import Observations
-from mex_torch.storage import State
+from mex_torch.saving import Saved
+from mex_torch.spaces.observations import Observations
 
 OWN_GOAL = -1  # in place of a row of the replay's observations
 _FURTHEST_STEPS = 100  # ahead, from which a goal is taken
 _CHECKED_AT_ONCE = 1_024
 _MOST_MISMATCHES = 0.01  # of the steps, since rounding to float32 can cross a threshold
-_SAVED = ("checked", "mismatches", "is_refuted", "takes_batches", "best_ongoing", "least_ending")
 
 
-class Hindsight:
+class Hindsight(Saved):
     """A *goal* is the row of the replay's observations whose achieved goal stands in for the desired one."""
+
+    saved = ("_checked", "_mismatches", "_is_refuted", "_takes_batches", "_best_ongoing", "_least_ending")
 
     def __init__(self, replay: Replay, observations: Observations, share: float) -> None:
         self._replay, self._observations, self._share = replay, observations, share
@@ -143,10 +144,3 @@ class Hindsight:
             "goals/hindsight": float(self.is_on),
             "goals/end_episodes": float(self._least_ending < math.inf),
         }
-
-    def state_dict(self) -> State:
-        return {name: getattr(self, f"_{name}") for name in _SAVED}
-
-    def load_state_dict(self, state: State) -> None:
-        for name in state.keys() & _SAVED:
-            setattr(self, f"_{name}", state[name])

@@ -7,10 +7,10 @@ from contextlib import contextmanager
 import torch
 
 from mex_torch.data.frame_table import least_bytes_per_row
-from mex_torch.envs.actions import Actions
-from mex_torch.envs.observations import Observations
 from mex_torch.errors import MexError
 from mex_torch.settings import Settings, machine
+from mex_torch.spaces.actions import Actions
+from mex_torch.spaces.observations import Observations
 
 # Beside the data themselves: indices and counts, the table's dictionary, and the arrays of a recount.
 _BYTES_PER_TRANSITION = 140

@@ -8,22 +8,26 @@ import numpy as np
 import torch
 
 from mex_torch.data.tensors import to_tensor
-from mex_torch.envs.observations import Observations
+from mex_torch.saving import Saved
+from mex_torch.spaces.observations import Observations
 from mex_torch.storage import State
 
 _NEGLIGIBLE = 1e-20
+_ROWS_AT_ONCE = 32
 _CLIP = 1e15  # deviations. Features are clipped there first, so that nothing overflows
 
 
-class ObservationScale:
+class ObservationScale(Saved):
     """Turns observation records into a network's inputs: features, indices as they are, and pixels."""
+
+    saved = ("features", "_images")
 
     def __init__(self, observations: Observations) -> None:
         self._size, self._has_indices = observations.features, bool(observations.indices)
         self.features = _FeatureScale(
             self._size, observations.dtype["features"].base, _goal_columns(observations)
         )
-        self._images = [_ImageScale(shape) for shape in observations.images]
+        self._images = tuple(map(_ImageScale, observations.images))
         self._image_starts = np.cumsum([math.prod(shape) for shape in observations.images])[:-1]
 
     def update(self, observations: np.ndarray) -> bool:
@@ -62,17 +66,6 @@ class ObservationScale:
             zip(self._images, np.split(observations["pixels"], self._image_starts, axis=1), strict=True)
         )
 
-    def state_dict(self) -> State:
-        return {
-            "features": self.features.state_dict(),
-            "images": [each.state_dict() for each in self._images],
-        }
-
-    def load_state_dict(self, state: State) -> None:
-        self.features.load_state_dict(state["features"])
-        for image, stored in zip(self._images, state["images"], strict=True):
-            image.load_state_dict(stored)
-
 
 def _goal_columns(observations: Observations) -> list[int] | None:
     """Where the achieved goal starts among the features, where the desired one does, and their size."""
@@ -83,12 +76,14 @@ def _goal_columns(observations: Observations) -> list[int] | None:
     return [achieved.start, desired.start, desired.stop - desired.start]
 
 
-class _FeatureScale:
+class _FeatureScale(Saved):
     """`asinh((x − centre) / deviation)`, so that no value is too large to be told from its neighbours.
 
     Features that have only ever been 0 or 1 are not centred or scaled, so one-hot inputs stay sparse.
     A desired goal is first taken relative to the achieved one, since what to do depends mostly on that.
     """
+
+    saved = ("binary", "statistics", "_goal", "limit", "_goal_columns")
 
     def __init__(self, size: int, precision: np.dtype, goal_columns: list[int] | None) -> None:
         self._goal_columns = goal_columns
@@ -139,15 +134,25 @@ class _FeatureScale:
         ends = (centre + np.array([[-1], [1]]) * reach).clip(-largest, largest)
         # As rows, since NumPy is quickest on arrays of one shape.
         self.rows = np.array([*ends, centre, 1 / deviation], self._precision)[:, None]
-        self._lowest, self._highest, self._centre, self._factor = self.rows
+        self._each_row = tuple(self.rows)
 
     def normalise(self, features: np.ndarray) -> np.ndarray:
         if self.is_identity:
             return features
-        z = np.maximum(np.minimum(self._relative(features), self._highest), self._lowest)
-        z -= self._centre
-        z *= self._factor
-        return np.arcsinh(z, out=z) if self.limit is None else z / np.sqrt(1 + (z / self.limit) ** 2)
+        z, (lowest, highest, centre, factor) = self._relative(features), self._each_row
+        if (
+            len(z) >= _ROWS_AT_ONCE**2 and len(z) % _ROWS_AT_ONCE == 0
+        ):  # NumPy is slow along a short last axis
+            z, (lowest, highest, centre, factor) = (
+                z.reshape(len(z) // _ROWS_AT_ONCE, -1),
+                np.tile(self.rows, _ROWS_AT_ONCE),
+            )
+        z = np.minimum(z, highest)
+        np.maximum(z, lowest, out=z)
+        z -= centre
+        z *= factor
+        z = np.arcsinh(z, out=z) if self.limit is None else z / np.sqrt(1 + (z / self.limit) ** 2)
+        return z.reshape(features.shape)
 
     def normalise_tensor(self, features: torch.Tensor) -> torch.Tensor:
         """The same in torch, for a GPU or an exported policy."""
@@ -155,30 +160,18 @@ class _FeatureScale:
         z = (self._relative(features, torch.cat).maximum(lowest).minimum(highest) - centre) * factor
         return z.float().asinh() if self.limit is None else z / (1 + (z / self.limit) ** 2).sqrt()
 
-    def state_dict(self) -> State:
-        return {
-            "binary": torch.tensor(self.binary),
-            "statistics": torch.tensor(self.statistics),
-            "goal": torch.tensor(self._goal),
-            "limit": self.limit,
-            "goal_columns": self._goal_columns,
-        }
-
     def load_state_dict(self, state: State) -> None:
-        self.binary[:], self._goal[:], self.limit = (
-            state["binary"].numpy(),
-            state["goal"].numpy(),
-            state["limit"],
-        )
-        self._goal_columns = state["goal_columns"]
-        self._set(state["statistics"].numpy().copy())
+        super().load_state_dict(state)
+        self._set(self.statistics)
 
 
-class _ImageScale:
+class _ImageScale(Saved):
     """Subtracts the mean image, which removes the background, and divides each channel by its peak.
 
     Dividing by 255 would leave next to nothing of a grid of small codes, such as MiniGrid's.
     """
+
+    saved = ("_count", "_mean", "_peaks")
 
     def __init__(self, shape: tuple[int, int, int]) -> None:
         self._count = 0
@@ -199,10 +192,3 @@ class _ImageScale:
     def affine(self) -> tuple[np.ndarray, np.ndarray]:
         factor = np.tile(1 / self._peaks.astype(np.float32), len(self._mean) // len(self._peaks))
         return self._mean.astype(np.float32), factor
-
-    def state_dict(self) -> State:
-        return {"count": self._count, "mean": torch.tensor(self._mean), "peaks": torch.tensor(self._peaks)}
-
-    def load_state_dict(self, state: State) -> None:
-        self._count = state["count"]
-        self._mean[:], self._peaks[:] = state["mean"].numpy(), state["peaks"].numpy()

@@ -4,7 +4,7 @@ import numpy as np
 
 from mex_torch.data.frame_table import FrameTable
 from mex_torch.data.observation_table import ObservationTable
-from mex_torch.envs.observations import Observations
+from mex_torch.spaces.observations import Observations
 
 _FEWEST_FEATURES = 64  # with fewer, the zeros cost next to nothing
 _NUMBERS_AT_ONCE = 2**20

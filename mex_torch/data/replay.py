@@ -9,9 +9,9 @@ import torch
 from mex_torch.data.chains import Chains
 from mex_torch.data.frame_table import FrameTable, has_stacks
 from mex_torch.data.observation_table import ObservationTable
-from mex_torch.envs.actions import Actions
-from mex_torch.envs.observations import Observations
 from mex_torch.errors import MexError
+from mex_torch.spaces.actions import Actions
+from mex_torch.spaces.observations import Observations
 from mex_torch.storage import State
 
 # An episode has one more observation than it has steps.

@@ -13,9 +13,10 @@ from mex_torch.data.observation_scale import ObservationScale
 from mex_torch.data.replay import Replay
 from mex_torch.data.trial import Trial, is_over
 from mex_torch.data.value_scale import ExtremeScale, ReturnScale, RewardRange, discounted_returns
-from mex_torch.envs.actions import Actions
-from mex_torch.envs.observations import Observations
+from mex_torch.saving import Saved
 from mex_torch.settings import Settings
+from mex_torch.spaces.actions import Actions
+from mex_torch.spaces.observations import Observations
 from mex_torch.storage import State
 
 _MOST_ROWS, _MOST_BYTES = 2_048, 2**21  # of the observations that are measured at once
@@ -25,8 +26,23 @@ _FEWEST_STEPS = 200  # in the window
 _ACTION_GLIDE_STEPS = 1_000  # at least. An untrained actor holds still, and must not narrow the range at once
 
 
-class Scales:
+class Scales(Saved):
     """They are measured now and then, and glide to what was measured, so that networks can keep up."""
+
+    saved = (
+        "observations",
+        "actions",
+        "extremes",
+        "rewards",
+        "returns",
+        "trial",
+        "hazard",
+        "has_deadline",
+        "has_inherited",
+        "_followed",
+        "_next_measurement",
+        "_largest_reward",
+    )
 
     def __init__(
         self,
@@ -233,35 +249,11 @@ class Scales:
             return self._replay.observations.take(rows)
         return self._hindsight.records(rows[:, None], np.where(np.arange(len(rows)) % 2, OWN_GOAL, rows))
 
-    def state_dict(self) -> State:
-        return {
-            "observations": self.observations.state_dict(),
-            "actions": self.actions.state_dict(),
-            **{name: asdict(getattr(self, name)) for name in ("extremes", "rewards", "returns", "trial")},
-            "hazard": self.hazard,
-            "has_deadline": self.has_deadline,
-            "has_inherited": self.has_inherited,
-            "followed": self._followed,
-            "next_measurement": self._next_measurement,
-            "largest_reward": self._largest_reward,
-        }
-
-    def load_state_dict(self, state: State) -> None:
-        self._load_units(state)
-        self.has_deadline, self.has_inherited = state["has_deadline"], state["has_inherited"]
-        self._followed, self._next_measurement = state["followed"], state["next_measurement"]
-        self._largest_reward, self.hazard = state["largest_reward"], state["hazard"]
-
     def inherit(self, state: State) -> None:
         """From another run's `state_dict`."""
-        self._load_units(state)
+        units = ("observations", "actions", "extremes", "rewards", "returns", "trial")
+        self.load_state_dict(self.state_dict() | {name: state[name] for name in units})
         self.has_inherited = True
-        if not self._settings.data and state["extremes"]["discount"] == self._settings.discount:
+        if not self._settings.data and self.extremes.discount == self._settings.discount:
             self.trial.begin()
-
-    def _load_units(self, state: State) -> None:
-        self.observations.load_state_dict(state["observations"])
-        self.actions.load_state_dict(state["actions"])
-        self.extremes = ExtremeScale(**state["extremes"] | {"discount": self._settings.discount})
-        self.rewards, self.returns = RewardRange(**state["rewards"]), ReturnScale(**state["returns"])
-        self.trial = Trial(**state["trial"])
+        self.extremes.discount = self._settings.discount

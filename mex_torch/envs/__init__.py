@@ -1,1 +1,1 @@
-"""Environments, and the adapter between their spaces and an agent."""
+"""Making, calling and restoring environments."""

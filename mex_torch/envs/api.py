@@ -1,17 +1,15 @@
 """Calling an env, and checking that it answers as Gymnasium's API says."""
 
-import math
 import re
 import traceback
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import gymnasium
 
-from mex_torch.envs.observations import as_array
 from mex_torch.envs.randomness import seed_spaces
 from mex_torch.errors import BadData, BadMask, MexError
+from mex_torch.spaces.outcomes import checked_reward
 
 _LARGEST_FIGURE = 1e38  # TensorBoard keeps float32
 
@@ -68,16 +66,6 @@ def _call_naming_api_errors(wrong_result: str, method: Callable[..., Any], *args
         raise
 
 
-def checked_reward(reward: Any) -> float:
-    try:
-        value = float(reward if isinstance(reward, float) else as_array(reward).item())
-    except (TypeError, ValueError):
-        value = math.nan
-    if not math.isfinite(value):
-        raise BadData(f"reward is {' '.join(str(reward).split())}, not one finite number")
-    return value
-
-
 def numbers_in(info: dict[str, Any]) -> dict[str, Any]:
     """Its entries that are one finite number or boolean, as Python's own."""
     scalars = ((key, value) for key, value in info.items() if getattr(value, "shape", ()) == ())
@@ -89,12 +77,3 @@ def numbers_in(info: dict[str, Any]) -> dict[str, Any]:
         for key, value in plain.items()
         if type(value) in (bool, int, float) and abs(value) < _LARGEST_FIGURE
     }
-
-
-def checked_flag(name: str, value: Any) -> bool:
-    if type(value) is bool:
-        return value
-    with suppress(TypeError, ValueError):
-        if (flag := as_array(value).item()) in (False, True):
-            return bool(flag)
-    raise BadData(f"{name} is {value!r}, not true or false")

@@ -8,9 +8,9 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces, wrappers
 
-from mex_torch.envs.deep_sea import DeepSea
 from mex_torch.envs.layers import layers
 from mex_torch.envs.sampled import SampledEnv
+from mex_torch.envs.tasks.deep_sea import DeepSea
 from mex_torch.errors import MexError
 from mex_torch.exact import MDP
 from mex_torch.exact.limits import MAX_NUMBERS, Budget

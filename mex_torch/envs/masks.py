@@ -8,8 +8,8 @@ import gymnasium
 
 from mex_torch.envs.known import FiniteHorizon
 from mex_torch.envs.layers import layers
-from mex_torch.envs.observations import MASK_KEYS
 from mex_torch.settings import Settings
+from mex_torch.spaces.observations import MASK_KEYS
 
 
 class MaskReader:

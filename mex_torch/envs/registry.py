@@ -7,10 +7,10 @@ MODEL_FILES = (".pomdp", ".mdp")  # an env with such a name is mex/POMDP-v0, on 
 
 _FINITE_HORIZON = {
     "sampled": {"POMDP": "POMDPEnv", "PSR": "PSREnv"},
-    "pomdps": {
+    "tasks.pomdps": {
         name: name for name in ("Tiger", "Lock", "TMaze", "Revealing", "Decodable", "LatentMDP", "LowRank")
     },
-    "mdps": {name: name for name in ("RiverSwim", "LinearMDP")},
+    "tasks.mdps": {name: name for name in ("RiverSwim", "LinearMDP")},
 }
 
 # From the model-free code of the MEX paper's authors, in which a fall ends nothing.
@@ -22,16 +22,16 @@ _SPARSE_VELOCITY = {
 
 
 def register() -> None:
-    gymnasium.register("mex/DeepSea-v0", "mex_torch.envs.deep_sea:DeepSea")
-    gymnasium.register("mex/SwingUp-v0", "mex_torch.envs.swing_up:SwingUp", max_episode_steps=200)
-    gymnasium.register("mex/Maze-v0", "mex_torch.envs.maze:Maze", max_episode_steps=200)
+    gymnasium.register("mex/DeepSea-v0", "mex_torch.envs.tasks.deep_sea:DeepSea")
+    gymnasium.register("mex/SwingUp-v0", "mex_torch.envs.tasks.swing_up:SwingUp", max_episode_steps=200)
+    gymnasium.register("mex/Maze-v0", "mex_torch.envs.tasks.maze:Maze", max_episode_steps=200)
     for module, classes in _FINITE_HORIZON.items():
         for name, env_class in classes.items():
             gymnasium.register(f"mex/{name}-v0", f"mex_torch.envs.{module}:{env_class}")
     for body, task in _SPARSE_VELOCITY.items():
         gymnasium.register(
             f"mex/Sparse{body}-v0",
-            "mex_torch.envs.sparse_velocity:make",
+            "mex_torch.envs.tasks.sparse_velocity:make",
             max_episode_steps=1_000,
             kwargs={"body": f"{body}-v5", **task},
         )

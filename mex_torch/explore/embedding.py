@@ -3,14 +3,13 @@
 import copy
 
 import numpy as np
-import torch
 
 from mex_torch.data.observation_scale import ObservationScale
 from mex_torch.data.replay import Replay
-from mex_torch.envs.observations import Observations
 from mex_torch.explore.controllable import uncontrollable
 from mex_torch.networks.mlp import USUAL_INPUT
-from mex_torch.storage import State
+from mex_torch.saving import Saved
+from mex_torch.spaces.observations import Observations
 
 _NUMBERS_PROJECTED_AT_ONCE = 2**20  # a whole replay of images would not fit in memory as floats
 _MOST_DIRECTIONS, _FEWEST_DIRECTIONS = 32, 8
@@ -22,8 +21,10 @@ def _summary(present: np.ndarray, past: np.ndarray) -> np.ndarray:
     return np.column_stack([present, past])
 
 
-class Embedding:
+class Embedding(Saved):
     """A projection of the scaled observation, less its noise, and of those 1, 2, 4, ... steps before."""
+
+    saved = ("_projection", "_scale", "lags", "ignored")
 
     def __init__(self, replay: Replay, observations: Observations) -> None:
         self._replay, self._observations = replay, observations
@@ -115,16 +116,3 @@ class Embedding:
         inputs = observations.features + observations.pixels + observations.categories
         most = min(_MOST_DIRECTIONS, max(_FEWEST_DIRECTIONS, _LARGEST_PROJECTION // inputs))
         self._projection = np.linalg.qr(rng.standard_normal((inputs, min(inputs, most))))[0]
-
-    def state_dict(self) -> State:
-        return {
-            "projection": torch.tensor(self._projection),
-            "scale": self._scale.state_dict(),
-            "lags": self.lags,
-            "ignored": torch.tensor(self.ignored),
-        }
-
-    def load_state_dict(self, state: State) -> None:
-        self._projection, self.ignored = state["projection"].numpy().copy(), state["ignored"].numpy().copy()
-        self._scale.load_state_dict(state["scale"])
-        self.lags = state["lags"]

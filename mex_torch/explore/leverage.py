@@ -8,11 +8,12 @@ from torch import Tensor
 
 from mex_torch.data.replay import Replay
 from mex_torch.data.scales import Scales
-from mex_torch.envs.observations import Observations
 from mex_torch.explore.balls import Balls, gap_radius, spread_of
 from mex_torch.explore.embedding import Embedding
 from mex_torch.explore.episodic import FirstVisits
+from mex_torch.saving import Saved
 from mex_torch.settings import Settings
+from mex_torch.spaces.observations import Observations
 from mex_torch.storage import State
 
 _SAMPLE = 4_096  # transitions, from which the balls are laid out
@@ -36,8 +37,18 @@ def action_bins(actions: Tensor) -> Tensor:
     return (direction + 1) * (size > _CENTRE_BIN)
 
 
-class Leverage:
+class Leverage(Saved):
     """Visit counts of a replay's transitions. It has no balls until the first `count`."""
+
+    saved = (
+        "states_recur",
+        "resolution",
+        "_episodes_at_news",
+        "_next_redraw",
+        "embedding",
+        "first_visits",
+        "_counts",
+    )
 
     def __init__(
         self,
@@ -172,25 +183,11 @@ class Leverage:
         }
 
     def state_dict(self) -> State:
-        size = len(self._replay)
-        arrays = {"cell": self.cell[:size], "bin": self._bin[:size], "counts": self._counts}
-        return {
-            "balls": self._balls.state_dict(),
-            "states_recur": self.states_recur,
-            "resolution": self.resolution,
-            "episodes_at_news": self._episodes_at_news,
-            "next_redraw": self._next_redraw,
-            "embedding": self.embedding.state_dict(),
-            "first_visits": self.first_visits.state_dict(),
-            "arrays": {name: torch.tensor(array) for name, array in arrays.items()},
-        }
+        by_slot = {"cell": self.cell[: len(self._replay)], "bin": self._bin[: len(self._replay)]}
+        tensors = {name: torch.tensor(array) for name, array in by_slot.items()}
+        return super().state_dict() | tensors | {"balls": self._balls.state_dict()}
 
     def load_state_dict(self, state: State) -> None:
-        self._balls, self.states_recur = Balls.from_state_dict(state["balls"]), state["states_recur"]
-        self.resolution, self._episodes_at_news = state["resolution"], state["episodes_at_news"]
-        self._next_redraw = state["next_redraw"]
-        self.embedding.load_state_dict(state["embedding"])
-        self.first_visits.load_state_dict(state["first_visits"])
-        arrays = {name: tensor.numpy().copy() for name, tensor in state["arrays"].items()}
-        size = len(arrays["cell"])
-        self.cell[:size], self._bin[:size], self._counts = arrays["cell"], arrays["bin"], arrays["counts"]
+        super().load_state_dict(state)
+        self._balls, size = Balls.from_state_dict(state["balls"]), len(state["cell"])
+        self.cell[:size], self._bin[:size] = state["cell"].numpy(), state["bin"].numpy()

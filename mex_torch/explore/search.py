@@ -7,8 +7,8 @@ import numpy as np
 from mex_torch.data.replay import Replay
 from mex_torch.data.scales import Scales
 from mex_torch.explore.leverage import Leverage
+from mex_torch.saving import Saved
 from mex_torch.settings.constants import DataConfig
-from mex_torch.storage import State
 
 _LATEST = 2**14  # transitions, whose rewards are read
 _DEVIATIONS = 3.0  # beyond chance
@@ -43,8 +43,10 @@ def reward_floor(rewards: np.ndarray, cells: np.ndarray) -> float:
     return float(worse / worst) ** 2 if worst else 1.0
 
 
-class Search:
+class Search(Saved):
     """Optimism may outweigh the rewards while they say nothing, or where there is little to cover."""
+
+    saved = ("flatness", "floor", "_next_measurement")
 
     def __init__(self, replay: Replay, scales: Scales, leverage: Leverage, config: DataConfig) -> None:
         self._replay, self._scales, self._leverage, self._config = replay, scales, leverage, config
@@ -104,10 +106,3 @@ class Search:
         return {
             f"explore/{name}": getattr(self, name) for name in ("flatness", "strength", "boldness", "share")
         }
-
-    def state_dict(self) -> State:
-        return {"flatness": self.flatness, "floor": self.floor, "next_measurement": self._next_measurement}
-
-    def load_state_dict(self, state: State) -> None:
-        self.flatness, self.floor = state["flatness"], state["floor"]
-        self._next_measurement = state["next_measurement"]

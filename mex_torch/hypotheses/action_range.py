@@ -1,9 +1,12 @@
 """Between a network's own terms and continuous actions in [−1, 1], by the range that recent actions cover."""
 
+from itertools import chain
+
 import torch
 from torch import Tensor
 
 from mex_torch.data.batch import Units
+from mex_torch.networks.mlp import MLP, joined
 
 
 def as_input(action: Tensor, units: Units) -> Tensor:
@@ -17,10 +20,10 @@ def before_tanh(outputs: Tensor, units: Units) -> Tensor:
     return torch.addcmul(shift, _gain(units), outputs)
 
 
-def folded(weights: list[torch.nn.Parameter], units: Units) -> list[Tensor]:
-    """An actor's weights, with `before_tanh` in the last layer."""
-    *hidden, weight, bias = (each.detach() for each in weights)
-    return [*hidden, weight * _gain(units), before_tanh(bias, units)]
+def folded(actor: MLP, units: Units) -> Tensor:
+    """An actor's flat weights, with `before_tanh` in the last layer."""
+    *hidden, (weight, bias) = actor.layers(has_gradient=False)
+    return joined([*chain.from_iterable(hidden), weight * _gain(units), before_tanh(bias, units)])
 
 
 def _gain(units: Units) -> Tensor:

@@ -1,4 +1,4 @@
-"""What a hypothesis class must provide."""
+"""What a hypothesis class must provide. `optional.py` has what it may."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
@@ -9,15 +9,13 @@ from torch import Tensor, nn
 
 from mex_torch.data.batch import Batch, Units
 from mex_torch.data.replay import Transition
-from mex_torch.envs.actions import Actions
-from mex_torch.envs.observations import Observations
-from mex_torch.errors import MexError
 from mex_torch.experience import Experience
 from mex_torch.hypotheses.saved import SavedNetwork
 from mex_torch.networks import MLP
 from mex_torch.networks.optimiser import Adam
 from mex_torch.objective import Terms
-from mex_torch.rules.predictions import Layer, Predictions
+from mex_torch.spaces.actions import Actions
+from mex_torch.spaces.observations import Observations
 from mex_torch.storage import State
 
 
@@ -69,9 +67,9 @@ class Hypothesis(ABC):
     adapts_update_rate = False  # if so, it makes more updates while it searches, and fewer once data abound
     learns_in_bursts = True  # otherwise each step's updates come before the next action
     # Whether `calibrate`, `terms`, `regularise`, `upkeep`, `plan`, `excess`, `act` and `remember` read and
-    # change only tensors, whose shapes recur. They then run faster. A subclass does not inherit it.
+    # change only tensors, whose shapes recur. They can then be compiled. A subclass does not inherit it.
     is_pure = False
-    updates_before_compiling = 500  # by then, compiling would have repaid most of its time
+    updates_worth_compiling = 5_000  # fewer would take less time than a first build
 
     @abstractmethod
     def parameters(self) -> Iterator[nn.Parameter]:
@@ -100,14 +98,6 @@ class Hypothesis(ABC):
         """The next `count` updates' batches, as arrays. Counters, and draws from its `rng`, belong here."""
         return experience.batches(count)
 
-    def planning_noise(self, experience: Experience) -> Iterable[Any]:
-        """Random draws for each call of `plan` that is to follow an update."""
-        return ()
-
-    def plan(self, batch: Batch, noise: Any) -> None:
-        """One step of planning, from the states of the latest update's batch."""
-        raise NotImplementedError
-
     def calibrate(self, batch: Batch) -> None:  # noqa: B027
         """Updates any scale that `terms` must have from this very batch."""
 
@@ -124,35 +114,11 @@ class Hypothesis(ABC):
     def observe(self, transition: Transition, step: int, as_batch: Callable[[], Batch]) -> None:  # noqa: B027
         """Shown each transition, and its step in its episode, before any update has used it."""
 
-    def remember(self, view: View, action: Tensor) -> Tensor:
-        """The recurrent state for the next view of the episode, once `action` has been taken."""
-        raise NotImplementedError
-
     def prepare(self, choose: Choose, new_episode: bool, new_round: bool) -> None:  # noqa: B027
         """Follows each transition's updates, and so comes before each action.
 
         A round is one episode, or the several that are to be played by one member.
         """
-
-    def excess(self, batch: Batch) -> Tensor | float:
-        """`L(f) − min L`, divided by the β that suits this class. It comes before the batch's update."""
-        raise MexError(f"{type(self).__name__} does not define `excess`, which ucb needs. Use mex or ps.")
-
-    def predictions(self, step: int, layer: Layer, view: View, carried: Any) -> tuple[Predictions, Any]:
-        """What the playing member predicts for `layer`, and whatever it wants back with the next one."""
-        raise MexError(f"{type(self).__name__} does not define `predictions`, which --measure needs.")
-
-    def action_values(self, view: View, actions: Tensor) -> tuple[Tensor, Tensor]:
-        """[observations, actions]: by `f`, and by the plain fit. Each observation begins an episode."""
-        raise MexError(f"{type(self).__name__} has no values for single observations.")
-
-    def suits_data(self) -> bool:
-        """False once the data have ruled this class out."""
-        return True
-
-    def successor(self) -> "Hypothesis":
-        """A hypothesis of another class, to train in place of one that does not suit the data."""
-        raise NotImplementedError
 
     def action_noise(self, units: Units) -> float:
         """The mean deviation of the noise that `act` adds to a continuous action."""

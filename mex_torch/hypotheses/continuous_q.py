@@ -219,7 +219,7 @@ class ContinuousQ(QFunction):
         if self.trains_actor(batch):
             self.actor_optimiser.ascend(self._actors_objective(batch))
             # As the policy is saved, so that a change of range does not move it.
-            self.average.update(action_range.folded(self.actor.weights, batch.units))
+            self.average.update([action_range.folded(self.actor, batch.units)])
 
     def _actors_objective(self, batch: Batch) -> Tensor:
         """Values count by their relative change, so that a few huge ones do not drown the rest."""

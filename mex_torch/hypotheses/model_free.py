@@ -2,13 +2,13 @@
 
 import torch
 
-from mex_torch.envs.actions import DiscreteActions, FactoredActions
 from mex_torch.hypotheses.base import Spaces
 from mex_torch.hypotheses.continuous_q import ContinuousQ
 from mex_torch.hypotheses.discrete_q import DiscreteQ
 from mex_torch.hypotheses.q_function import QFunction
 from mex_torch.networks.squashing import FactoredSquashing, Squashing
 from mex_torch.settings import Settings
+from mex_torch.spaces.actions import DiscreteActions, FactoredActions
 
 
 def q_function(spaces: Spaces, settings: Settings, generator: torch.Generator) -> QFunction:

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from mex_torch.data.batch import Batch, Units
+from mex_torch.errors import MexError
 from mex_torch.experience import Experience
 from mex_torch.hypotheses import bellman
 from mex_torch.hypotheses.base import Choose, Hypothesis, StartValues, View
@@ -24,6 +25,7 @@ from mex_torch.hypotheses.reference import Reference
 from mex_torch.networks import MLP, action_features
 from mex_torch.networks.mlp import MaskedMLP
 from mex_torch.objective import Terms
+from mex_torch.rules.predictions import Layer, Predictions
 from mex_torch.settings import Settings
 from mex_torch.settings.constants import QConfig
 
@@ -201,6 +203,12 @@ class QFunction(Hypothesis):
 
     @abstractmethod
     def policy_network(self) -> MLP: ...
+
+    @abstractmethod
+    def action_values(self, view: View, actions: Tensor) -> tuple[Tensor, Tensor]: ...
+
+    def predictions(self, step: int, layer: Layer, view: View, carried: Any) -> tuple[Predictions, Any]:
+        raise MexError("--measure needs discrete actions.")
 
     def draw_noise(self, rng: np.random.Generator, batch_size: int) -> Any:
         """The `extras` of a batch for one update."""

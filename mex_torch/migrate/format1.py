@@ -15,10 +15,10 @@ from tensorboard.compat.proto.event_pb2 import Event
 
 from mex_torch import storage
 from mex_torch.data.frame_table import FrameTable, has_stacks
-from mex_torch.envs.actions import actions_from_layout
-from mex_torch.envs.observations import Observations
 from mex_torch.hypotheses.continuous_q import action_gain
 from mex_torch.settings.constants import QConfig
+from mex_torch.spaces.actions import actions_from_layout
+from mex_torch.spaces.observations import Observations
 from mex_torch.storage import State
 
 # Format 1's defaults, which it did not record.

@@ -4,16 +4,18 @@ import math
 import tomllib
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from mex_torch.envs.actions import actions_from_layout
 from mex_torch.hypotheses.discrete_q import advantage_gain
 from mex_torch.migrate.format1 import q_function_in
+from mex_torch.networks.optimiser import joined_moments
 from mex_torch.settings import Settings, resolve
 from mex_torch.settings.retired import RETIRED, without_retired
-from mex_torch.storage import State
+from mex_torch.spaces.actions import actions_from_layout
+from mex_torch.storage import State, bytes_as_tensor
 
 _CATCH_UP_STEPS = 10_000  # the fewest that a Q-function gets in the new units before it is saved untested
 _NEGLIGIBLE = 1e-20  # a deviation that counted as none
@@ -34,11 +36,23 @@ def checkpoint(state: State) -> State:
     guarded_until = loop["steps"] + _CATCH_UP_STEPS if q_function_in(loop["agent"]["hypothesis"]) else None
     return state | {
         "settings": settings.to_toml(exclude_unset=True),
-        "loop": loop | {"agent": _learner(loop["agent"], settings)},
+        "loop": loop | {"agent": _learner(loop["agent"], settings), "played": _played(loop)},
         "waiting": [*map(policy, state["waiting"])],
         "unwritten_events": {},
         "policy_guarded_until": guarded_until,
     }
+
+
+def _played(loop: State) -> list[Any]:
+    """Steps that were yet to be learned from held their actions encoded, and not as the env took them."""
+    actions = actions_from_layout(loop["agent"]["actions"])
+
+    def raw(encoded: Tensor) -> Tensor:
+        return bytes_as_tensor(actions.raw(np.frombuffer(encoded.numpy(), actions.dtype)[0]).tobytes())
+
+    return [
+        [index, [first, raw(action), *rest], *more] for index, (first, action, *rest), *more in loop["played"]
+    ]
 
 
 def agent(state: State) -> State:
@@ -57,10 +71,23 @@ def _learner(state: State, settings: Settings) -> State:
         _share_value(q_function, optimiser, advantage_gain(actions.size, settings))
     if "population" in hypothesis:
         _keep_plain_members(hypothesis, state["optimiser"])
+    state = _with_joined_moments(state)
     components, schedule = actions.size if actions.dtype.shape else 0, state["schedule"]
     return state | {
+        "compiles": False,
         "experience": _experience(state["experience"], settings, components),
-        "schedule": schedule | {"extra_updates": int(schedule["search_updates"])},
+        "schedule": schedule
+        | {"extra_updates": int(schedule["search_updates"]), "h": state["exploration_step"]},
+    }
+
+
+def _with_joined_moments(state: State) -> State:
+    """Each optimiser held a list with a tensor for each layer."""
+    if state.keys() == {"mean", "square", "steps"}:
+        # It ascended by descending the negative, whose mean has the other sign.
+        return joined_moments([-each for each in state["mean"]], state["square"], state["steps"])
+    return {
+        name: _with_joined_moments(each) if isinstance(each, dict) else each for name, each in state.items()
     }
 
 
@@ -129,7 +156,8 @@ def _experience(old: State, settings: Settings, components: int) -> State:
     }
     return old | {
         "replay": replay | {"optimistic": torch.zeros(_rows(replay["state"]), dtype=torch.bool)},
-        "hindsight": {},
+        "hindsight": {"checked": 0, "mismatches": 0, "is_refuted": False, "takes_batches": True}
+        | {"best_ongoing": -math.inf, "least_ending": math.inf},
         "scales": scales,
         "leverage": None,  # it is counted afresh
         "search": {"flatness": 1.0, "floor": 1.0, "next_measurement": 0},

@@ -1,9 +1,9 @@
 """Networks with a leading member axis: several independent networks for little more than the cost of one."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
@@ -30,6 +30,10 @@ def uniform_parameter(shape: tuple[int, ...], limit: float, generator: torch.Gen
     return nn.Parameter(torch.empty(shape).uniform_(-limit, limit, generator=generator))
 
 
+def joined(tensors: Iterable[Tensor]) -> Tensor:
+    return torch.cat([each.flatten() for each in tensors])
+
+
 class Network(nn.Module):
     """A module that can be copied and averaged quickly."""
 
@@ -42,8 +46,8 @@ class Network(nn.Module):
     @torch.no_grad()
     def move_towards(self, weights: Sequence[Tensor], rate: float | Tensor) -> None:
         """One step of Polyak averaging."""
-        rates: Any = (rate,) * len(self.weights) if isinstance(rate, Tensor) else rate
-        torch._foreach_lerp_(tuple(self.weights), tuple(weights), rates)
+        for own, other in zip(self.weights, weights, strict=True):
+            own.lerp_(other, rate)
 
 
 class MLP(Network):
@@ -58,17 +62,24 @@ class MLP(Network):
     ) -> None:
         super().__init__()
         self.members = members
-        self.layers: list[tuple[nn.Parameter, nn.Parameter]] = []
+        named = {}
         for index, (fan_in, fan_out) in enumerate(pairwise(sizes)):
             limit = fan_in**-0.5 * (config.output_init if index == len(sizes) - 2 else 1.0)
-            weight = uniform_parameter(
+            named[f"weight{index}"] = uniform_parameter(
                 (members, fan_in, fan_out), limit * (1.0 if index else config.input_init), generator
             )
-            bias = uniform_parameter((members, 1, fan_out), limit, generator)
-            self.register_parameter(f"weight{index}", weight)
-            self.register_parameter(f"bias{index}", bias)
-            self.layers.append((weight, bias))
-        self.weights = list(self.parameters())
+            named[f"bias{index}"] = uniform_parameter((members, 1, fan_out), limit, generator)
+        self._shapes = {name: each.shape for name, each in named.items()}
+        self._sizes = [each.numel() for each in named.values()]
+        # One tensor, so that Adam and averaging each take one kernel.
+        self.flat = nn.Parameter(joined(named.values()).detach())
+        self.weights = [self.flat]
+
+    def layers(self, has_gradient: bool = True) -> list[tuple[Tensor, Tensor]]:
+        """Each one's weight and bias, as views of `flat`."""
+        parts = (self.flat if has_gradient else self.flat.detach()).split_with_sizes(self._sizes)
+        views = [*map(Tensor.view, parts, self._shapes.values())]
+        return [*zip(views[::2], views[1::2], strict=True)]
 
     def forward(self, inputs: Tensor, columns: Tensor | None = None) -> Tensor:
         """[batch, inputs] or [members, batch, inputs] → [members, batch, outputs].
@@ -77,38 +88,50 @@ class MLP(Network):
         `columns`, [batch, ·], lists the only outputs to compute.
         """
         if inputs.is_floating_point():
-            return _through(self.layers, inputs.expand(self.members, -1, -1), columns)
-        (weight, bias), *rest = self.layers
-        rows = weight.index_select(1, inputs[:, 0].clamp(min=0))
+            return _through(self.layers(), inputs.expand(self.members, -1, -1), columns)
+        (weight, bias), *rest = self.layers()
+        rows = weight[:, inputs[:, 0].clamp(min=0)]
         return _through(rest, _activated(torch.addcmul(bias, rows, (inputs >= 0).float())), columns)
 
     def first(self, inputs: Tensor) -> Tensor:
         """[batch, inputs] → [batch, outputs], by the first member alone. Its weights get no gradient."""
-        return _through(
-            [(weight.detach()[:1], bias.detach()[:1]) for weight, bias in self.layers], inputs[None]
-        )[0]
+        return _through([(weight[:1], bias[:1]) for weight, bias in self.layers(False)], inputs[None])[0]
 
     @torch.no_grad()
     def scale_outputs(self, factor: float) -> None:
-        for weights in self.layers[-1]:
+        for weights in self.layers(False)[-1]:
             weights.mul_(factor)
 
     @torch.no_grad()
     def shrink_inputs(self, count: int, amount: Tensor) -> None:
         """Takes `amount` off the root mean square of the weights of each of the first `count` inputs."""
-        rows = self.layers[0][0][:, :count]
+        rows = self.layers(False)[0][0][:, :count]
         rows.mul_((1 - amount * (rows.square().mean(dim=2, keepdim=True) + _EPSILON**2).rsqrt()).relu())
 
     def without_torch(self) -> Callable[[np.ndarray], np.ndarray]:
         """The first member's `forward`, if it is frozen. On few inputs it is several times as fast."""
         *hidden, last = [
-            (weight[0].numpy(force=True), bias[0].numpy(force=True)) for weight, bias in self.layers
+            (weight[0].numpy(force=True), bias[0].numpy(force=True)) for weight, bias in self.layers()
         ]
         # Layer norm's centring is linear, so it is done once, to the weights.
         hidden = [
             (weight - weight.mean(axis=1, keepdims=True), bias - bias.mean()) for weight, bias in hidden
         ]
         return partial(_forward, hidden, last)
+
+    def _save_to_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
+        """Files hold each layer by name, with its shape."""
+        views = chain.from_iterable(self.layers(False))
+        state.update({prefix + name: each.clone() for name, each in zip(self._shapes, views, strict=True)})
+        super()._save_to_state_dict(state, prefix, *rest)
+        del state[f"{prefix}flat"]
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
+        named = {name: state.pop(prefix + name) for name in self._shapes}
+        if (shapes := {name: each.shape for name, each in named.items()}) != self._shapes:
+            raise ValueError(f"the layers have the shapes {shapes}, and not {self._shapes}")
+        state[f"{prefix}flat"] = joined(named.values())
+        super()._load_from_state_dict(state, prefix, *rest)
 
     @staticmethod
     def from_state_dict(weights: dict[str, Tensor]) -> "MLP":
@@ -153,9 +176,7 @@ def _through(
     weight, bias = layers[-1]
     if columns is None:
         return torch.baddbmm(bias, hidden, weight)
-    weight, bias = (
-        each.mT.index_select(1, columns.flatten()).unflatten(1, columns.shape) for each in (weight, bias)
-    )
+    weight, bias = weight.mT[:, columns], bias.mT[:, columns]
     return (hidden[:, :, None] * weight).sum(dim=3) + bias[..., 0]
 
 

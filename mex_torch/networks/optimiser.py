@@ -1,65 +1,77 @@
-"""Adam, through torch's functional form."""
+"""Adam (Kingma and Ba 2015), in plain operators, so that it is compiled along with the rest of an update."""
 
 from collections.abc import Iterable
-from typing import Any
+from itertools import accumulate
 
 import torch
 from torch import Tensor, nn
-from torch.optim.adam import adam
 
+from mex_torch.networks.mlp import joined
 from mex_torch.settings.constants import NetworkConfig
 from mex_torch.storage import State
 
+_EPSILON = 1e-8
+
 
 class Adam:
-    """On small networks, `torch.optim.Adam` spends several times longer on bookkeeping than on the step."""
+    """`torch.optim.Adam` would read its step counts into Python, and spend long on bookkeeping."""
 
     def __init__(
         self, parameters: Iterable[nn.Parameter], learning_rate: float, config: NetworkConfig
     ) -> None:
         self._parameters: list[Tensor] = list(parameters)
-        self._state = {
-            "mean": [torch.zeros_like(weights) for weights in self._parameters],
-            "square": [torch.zeros_like(weights) for weights in self._parameters],
-            "steps": [weights.new_zeros((), dtype=torch.float32) for weights in self._parameters],
-        }
-        self._rate = learning_rate
-        self._options: dict[str, Any] = {"beta1": config.adam_beta1, "beta2": config.adam_beta2}
-        self._options |= {"eps": 1e-8, "weight_decay": 0.0, "amsgrad": False, "maximize": True}
+        self._weights = [each.detach().view(-1) for each in self._parameters]
+        self._means, self._squares = ([*map(torch.zeros_like, self._weights)] for _ in range(2))
+        self._steps = [each.new_zeros((), dtype=torch.float32) for each in self._parameters]
+        self._rate, self._decays = learning_rate, (config.adam_beta1, config.adam_beta2)
 
     def ascend(self, objective: Tensor) -> None:
         """One step up the gradient of the scalar `objective`. Weights that it does not use stay put."""
         gradients = torch.autograd.grad(objective, self._parameters, allow_unused=True)
-        dense = []
-        with torch.no_grad():
-            for gradient, *tensors, steps in zip(
-                gradients, self._parameters, *self._state.values(), strict=True
-            ):
-                if gradient is not None and gradient.is_sparse:
-                    self._step_rows(gradient.coalesce(), tensors, steps)
-                elif gradient is not None:
-                    # The fused kernel is silently wrong on strided gradients.
-                    dense.append((gradient.contiguous(), *tensors, steps))
-            if dense:
-                self._step(*map(list, zip(*dense, strict=True)))
+        flat = [each if each is None or each.is_sparse else each.flatten() for each in gradients]
+        for gradient, steps, *tensors in zip(
+            flat, self._steps, self._weights, self._means, self._squares, strict=True
+        ):
+            if gradient is not None and gradient.is_sparse:
+                self._step_rows(gradient.coalesce(), steps, tensors)
+            elif gradient is not None:
+                self._step(gradient, steps, *tensors)
 
-    def _step_rows(self, gradient: Tensor, tables: list[Tensor], steps: Tensor) -> None:
+    def _step(self, gradient: Tensor, steps: Tensor, weights: Tensor, mean: Tensor, square: Tensor) -> None:
+        first, second = self._decays
+        steps.add_(1)
+        mean.lerp_(gradient, 1 - first)
+        square.lerp_(gradient.square(), 1 - second)
+        size = (square / (1 - second**steps)).sqrt_().add_(_EPSILON).mul_(1 - first**steps)
+        weights.addcdiv_(mean, size, value=self._rate)
+
+    def _step_rows(self, gradient: Tensor, steps: Tensor, tables: list[Tensor]) -> None:
         """Of an embedding, only the rows in use move."""
-        rows = gradient.indices()[0]
+        rows, tables = gradient.indices()[0], [each.view(gradient.shape) for each in tables]
         parts = [table[rows] for table in tables]
-        self._step(*([each] for each in (gradient.values(), *parts, steps)))
+        self._step(gradient.values(), steps, *parts)
         for table, part in zip(tables, parts, strict=True):
             table[rows] = part
 
-    def _step(self, gradients: list[Tensor], weights: list[Tensor], *state: list[Tensor]) -> None:
-        means, squares, steps = state
-        adam(weights, gradients, means, squares, [], steps, fused=True, lr=self._rate, **self._options)
-
     def state_dict(self) -> State:
-        return self._state
+        return joined_moments(self._means, self._squares, self._steps)
 
     def load_state_dict(self, state: State) -> None:
         """Weights past the last that it has start afresh."""
-        for name, tensors in self._state.items():
-            for tensor, stored in zip(tensors, state[name], strict=False):
-                tensor.copy_(stored)
+        for start, mean, square, steps in zip(
+            _starts(self._means), self._means, self._squares, self._steps, strict=False
+        ):
+            if start < len(state["mean"]):
+                steps.copy_(state["steps"][start])
+                for name, own in ("mean", mean), ("square", square):
+                    own.copy_(state[name][start : start + len(own)])
+
+
+def joined_moments(means: list[Tensor], squares: list[Tensor], steps: list[Tensor]) -> State:
+    """As they are saved: end to end, with each tensor's steps under the place where it starts."""
+    by_start = dict(zip(_starts(means), steps, strict=False))
+    return {"mean": joined(means), "square": joined(squares), "steps": by_start}
+
+
+def _starts(tensors: list[Tensor]) -> list[int]:
+    return [*accumulate((each.numel() for each in tensors), initial=0)]

@@ -14,8 +14,8 @@ from mex_torch import migrate
 from mex_torch.agents import naming
 from mex_torch.envs.identity import ARGUMENT, CLASSES, TIME_LIMIT, Identity
 from mex_torch.errors import MexError, unknown_name
-from mex_torch.run.figure_log import EVALUATION
 from mex_torch.run.folder import RunFolder
+from mex_torch.run.logs.figure_log import EVALUATION
 from mex_torch.settings import BASELINES, PYTHON_OBJECT, Settings
 from mex_torch.settings.retired import RETIRED
 from mex_torch.settings.text import as_text, printable, sort_key

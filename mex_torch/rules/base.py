@@ -7,11 +7,11 @@ from typing import ClassVar
 import torch
 
 from mex_torch.objective import Terms
+from mex_torch.saving import Saved
 from mex_torch.settings import Settings
-from mex_torch.storage import State
 
 
-class Rule(ABC):
+class Rule(ABC, Saved):
     """Every rule ascends `V − η·L`. Rules differ in where η comes from, and in which member plays."""
 
     draws = False  # whether it needs hypotheses that differ at random, as a posterior's draws do
@@ -32,7 +32,7 @@ class Rule(ABC):
         """Of a minimum over hypotheses inside L. Zero is the plain minimum."""
         return 0.0
 
-    def adapt(self, excess: Callable[[], float]) -> None:  # noqa: B027
+    def adapt(self, excess: Callable[[], float]) -> None:
         """Comes before each update. `excess` gives `L(f) − min L`, in the class's radii, and has a cost."""
 
     @abstractmethod
@@ -41,9 +41,3 @@ class Rule(ABC):
 
     def measurements(self) -> dict[str, float]:
         return {}
-
-    def state_dict(self) -> State:
-        return {}
-
-    def load_state_dict(self, state: State) -> None:  # noqa: B027
-        """Most rules have none."""

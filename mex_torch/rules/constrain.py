@@ -6,11 +6,12 @@ from collections.abc import Callable
 from mex_torch.objective import Terms
 from mex_torch.rules.base import Rule
 from mex_torch.settings.constants import RuleConfig
-from mex_torch.storage import State
 
 
 class Constrain(Rule):
     """Its η is the constraint's Lagrange multiplier."""
+
+    saved = ("_log_multiplier", "_excess", "_updates")
 
     constrains = True
     own_settings = ("radius", *RuleConfig.model_fields)
@@ -43,10 +44,3 @@ class Constrain(Rule):
 
     def measurements(self) -> dict[str, float]:
         return {"rule/multiplier": self.eta, "rule/excess": self._excess} if self._beta else {}
-
-    def state_dict(self) -> State:
-        return {"log_multiplier": self._log_multiplier, "excess": self._excess, "updates": self._updates}
-
-    def load_state_dict(self, state: State) -> None:
-        self._log_multiplier, self._excess = state["log_multiplier"], state["excess"]
-        self._updates = state["updates"]

@@ -1,1 +1,1 @@
-"""A run: the loop, its folder, and what it reports."""
+"""A run: an agent, its envs and its folder."""

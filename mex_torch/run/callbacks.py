@@ -10,8 +10,8 @@ from mex_torch.data import replay
 from mex_torch.envs.api import numbers_in
 from mex_torch.errors import MexError
 from mex_torch.hypotheses.base import Spaces
-from mex_torch.run import figure_log
-from mex_torch.run.board import Board
+from mex_torch.run.logs import figure_log
+from mex_torch.run.logs.board import Board
 
 
 class Transition(NamedTuple):
@@ -48,7 +48,7 @@ class Event:
 
 def decoded(encoded: replay.Transition, spaces: Spaces) -> Transition:
     observation, following = map(spaces.observations.decode, (encoded.observation, encoded.next_observation))
-    action = spaces.actions.decode(encoded.action)
+    action = spaces.actions.for_env(encoded.action)
     return Transition(observation, action, encoded.reward, following, encoded.terminated, encoded.truncated)
 
 

@@ -12,9 +12,9 @@ from mex_torch.agents.policy import Policy
 from mex_torch.envs import normalisers
 from mex_torch.errors import MexError
 from mex_torch.measure.evaluation import Evaluation, Training, evaluate, make_plan, seems_endless
+from mex_torch.run.collect.collector import Collector
 from mex_torch.run.envs import CopyFailed, Envs
 from mex_torch.run.folder import RunFolder, Score
-from mex_torch.run.loop import Loop
 from mex_torch.settings.seeds import split_seed
 from mex_torch.storage import State
 
@@ -39,9 +39,16 @@ class Evaluator:
     That is at once on an independent copy of the env, and otherwise when the training episode ends.
     """
 
-    def __init__(self, loop: Loop, envs: Envs, folder: RunFolder, between_steps: Callable[[], None]) -> None:
-        self._loop, self._envs, self._folder, self._between_steps = loop, envs, folder, between_steps
-        self._settings, self._encoder = loop.agent.settings, loop.agent.spaces.encoder
+    def __init__(
+        self, collector: Collector, envs: Envs, folder: RunFolder, between_steps: Callable[[], None]
+    ) -> None:
+        self._collector, self._envs, self._folder, self._between_steps = (
+            collector,
+            envs,
+            folder,
+            between_steps,
+        )
+        self._settings, self._encoder = collector.agent.settings, collector.agent.spaces.encoder
         self.waiting: list[Snapshot] = []
         # While a learner catches up with the saved policy, it replaces that only by scoring as well.
         self.guarded_until: int | None = None
@@ -49,9 +56,9 @@ class Evaluator:
         self.best = folder.read_best_score()
 
     def snapshot(self) -> Snapshot:
-        loop, policy = self._loop, self._loop.agent.policy()
+        collector, policy = self._collector, self._collector.agent.policy()
         policy.normalisers = normalisers.statistics(self._envs.training)
-        return Snapshot(policy, Training(loop.steps, loop.longest_episode))
+        return Snapshot(policy, Training(collector.steps, collector.longest_episode))
 
     def policy_file(self, snapshot: Snapshot) -> State:
         return snapshot.state_dict() | {"task": self._envs.identify_task()}
@@ -59,7 +66,7 @@ class Evaluator:
     def guarded(self) -> Snapshot | None:
         """The saved policy, if the learner's is not to replace it yet."""
         until = self.guarded_until
-        if until is not None and (self._settings.eval_episodes or self._loop.steps < until):
+        if until is not None and (self._settings.eval_episodes or self._collector.steps < until):
             with suppress(MexError), self._folder.reading_policy() as state:
                 return Snapshot.from_state_dict(copy.deepcopy(state), self._encoder)
         self.guarded_until = None
@@ -67,16 +74,20 @@ class Evaluator:
 
     def request(self) -> None:
         """An evaluation of the current policy."""
-        if not self.waiting or self.waiting[-1].training.steps < self._loop.steps:
-            self._loop.agent.learner.check_health()
+        if not self.waiting or self.waiting[-1].training.steps < self._collector.steps:
+            self._collector.agent.learner.check_health()
             self.waiting.append(self.snapshot())
 
     def play_waiting(self, is_training_over: bool = False) -> Iterator[tuple[int, Evaluation]]:
         """Those that can be played now, each with its step."""
-        envs, loop, player = self._envs, self._loop, self._loop.copies.players[0]
-        is_endless = not player.is_over and seems_endless(envs.training, player.length, loop.longest_episode)
+        envs, collector, player = self._envs, self._collector, self._collector.copies.players[0]
+        is_endless = not player.is_over and seems_endless(
+            envs.training, player.length, collector.longest_episode
+        )
         while self.waiting:
-            if envs.copy is None and (is_endless or envs.vector or (is_training_over and not loop.episodes)):
+            if envs.copy is None and (
+                is_endless or envs.vector or (is_training_over and not collector.episodes)
+            ):
                 self.waiting.clear()  # the one env is never free, so it gets only the final evaluation
             elif player.is_over or is_training_over or is_endless or envs.copy_is_independent:
                 with suppress(CopyFailed):
@@ -93,7 +104,7 @@ class Evaluator:
     def _play(self, snapshot: Snapshot, is_last: bool) -> Evaluation:
         settings, seed, env = self._settings, split_seed(self._settings.seed).evaluation, self._envs.training
         steps_trained = snapshot.training.steps if is_last else settings.eval_every
-        steps_trained = steps_trained or self._loop.agent.learner.experience.logged
+        steps_trained = steps_trained or self._collector.agent.learner.experience.logged
         plan = make_plan(settings, env, snapshot.training, steps_trained if self._envs.is_instance else None)
         measured_by = [settings.eval_episodes, plan.max_steps]
 

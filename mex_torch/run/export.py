@@ -1,6 +1,7 @@
 """`mex-torch export`: a policy as an ONNX file, which is tried against `predict` before it is written."""
 
 import logging
+import os
 import warnings
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,8 +14,8 @@ from mex_torch import storage
 from mex_torch.agents.policy import Policy
 from mex_torch.agents.portable import MASK, STATE, PortablePolicy
 from mex_torch.agents.torch_state import require_float32
-from mex_torch.envs import nesting
 from mex_torch.errors import MexError
+from mex_torch.spaces import nesting
 
 _TRIALS = 32
 _LEAST_AGREEMENT = 0.9  # rounding may break a near tie either way
@@ -95,6 +96,7 @@ def _traced(module: PortablePolicy, inputs: dict[str, np.ndarray]) -> bytes:
 
 
 def _check(policy: Policy, module: PortablePolicy, model: bytes, inputs: dict[str, np.ndarray]) -> None:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or importing it would contact its makers
     import onnxruntime
 
     observation = policy.observations.nest(list(inputs.values())[: len(policy.observations.parts)])

@@ -15,11 +15,11 @@ from mex_torch import migrate, storage
 from mex_torch.agents import naming
 from mex_torch.errors import MexError
 from mex_torch.measure.regret import Measurement
-from mex_torch.run.checkpoints import Checkpoints
-from mex_torch.run.episode_log import EpisodeLog
-from mex_torch.run.event_log import EventLog
-from mex_torch.run.figure_log import FigureLog
-from mex_torch.run.summary import SUMMARY_KEYS, Summary
+from mex_torch.run.logs.episode_log import EpisodeLog
+from mex_torch.run.logs.event_log import EventLog
+from mex_torch.run.logs.figure_log import FigureLog
+from mex_torch.run.logs.summary import SUMMARY_KEYS, Summary
+from mex_torch.run.resume.checkpoints import Checkpoints
 from mex_torch.settings import Settings, check_same_run, resolve
 from mex_torch.settings.parsing import read_toml
 from mex_torch.settings.retired import RETIRED, without_retired
@@ -143,9 +143,7 @@ class RunFolder:
 
     def settings_to_resume(self, given: dict[str, Any]) -> Settings:
         stored = self.read_settings()
-        # The choice that auto made is kept, so that resuming is exact.
-        changes = {name: value for name, value in given.items() if (name, value) != ("compile", "auto")}
-        settings = resolve(stored.model_dump() | changes)
+        settings = resolve(stored.model_dump() | given)
         check_same_run(stored, settings, "Drop that setting, or start a new run.")
         return settings
 

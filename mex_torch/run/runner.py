@@ -1,4 +1,4 @@
-"""Driving the loop: logging, checkpoints, evaluation and callbacks, each on its schedule."""
+"""Driving a run: logging, checkpoints, evaluation and callbacks, each on its schedule."""
 
 import copy
 import signal
@@ -13,18 +13,18 @@ from mex_torch.agents.policy import Policy
 from mex_torch.envs.normalisers import Statistics
 from mex_torch.errors import Diverged, MexError
 from mex_torch.measure.evaluation import Evaluation
-from mex_torch.run import figure_log
-from mex_torch.run.board import Board
 from mex_torch.run.callbacks import Callback, Event, decoded, log_scalar
-from mex_torch.run.diagnosis import Outcome, diagnose
+from mex_torch.run.collect.collector import Collector, Step
 from mex_torch.run.envs import Envs
 from mex_torch.run.evaluator import Evaluator
 from mex_torch.run.folder import Rows, RunFolder, Score
 from mex_torch.run.goal import Goal
-from mex_torch.run.interrupts import DeferredSignals, Interrupted, Signalled
-from mex_torch.run.loop import Loop, Step
-from mex_torch.run.progress import ProgressDisplay
-from mex_torch.run.summary import Summary, final_evaluation, has_same_evaluation, is_final, summarise
+from mex_torch.run.logs import figure_log
+from mex_torch.run.logs.board import Board
+from mex_torch.run.logs.diagnosis import Outcome, diagnose
+from mex_torch.run.logs.progress import ProgressDisplay
+from mex_torch.run.logs.summary import Summary, final_evaluation, has_same_evaluation, is_final, summarise
+from mex_torch.run.resume.interrupts import DeferredSignals, Interrupted, Signalled
 from mex_torch.settings import EVALUATION, check_same_run, resolve
 from mex_torch.settings.text import printable
 from mex_torch.storage import State
@@ -33,21 +33,26 @@ _STEPS_BETWEEN_MEMORY_CHECKS = 100
 
 
 class Runner:
-    """Runs the loop, and writes its files in an order that lets it be killed at any moment.
+    """Runs the collector, and writes its files in an order that lets it be killed at any moment.
 
     Logs reach the disk before the checkpoint that counts them, and a resumed run cuts them back to it.
     """
 
     def __init__(
-        self, loop: Loop, envs: Envs, folder: RunFolder, callbacks: list[Callback], signals: DeferredSignals
+        self,
+        collector: Collector,
+        envs: Envs,
+        folder: RunFolder,
+        callbacks: list[Callback],
+        signals: DeferredSignals,
     ) -> None:
-        self.loop = loop
+        self.collector = collector
         self.folder = folder
         self._envs = envs
         self._callbacks = callbacks
-        self._settings = loop.agent.settings
+        self._settings = collector.agent.settings
         self._signals = signals
-        self._evaluator = Evaluator(loop, envs, folder, between_steps=signals.check)
+        self._evaluator = Evaluator(collector, envs, folder, between_steps=signals.check)
         self._goal = Goal(self._settings)
         self._clock_zero = time.monotonic()
         self._board: Board | None = None
@@ -65,18 +70,18 @@ class Runner:
 
     def run(self, quiet: bool) -> None:
         """Train up to `settings.steps` or the goal, and fill in `summary` and `policy`."""
-        loop, folder, settings = self.loop, self.folder, self._settings
+        collector, folder, settings = self.collector, self.folder, self._settings
         summary = folder.read_summary()
-        if summary and summary["steps"] != loop.steps:
+        if summary and summary["steps"] != collector.steps:
             summary = None
         is_evaluated_again = (
-            summary and not has_same_evaluation(summary, settings) and settings.steps == loop.steps
+            summary and not has_same_evaluation(summary, settings) and settings.steps == collector.steps
         )
         concluded = None if is_evaluated_again else summary
-        if loop.steps:
+        if collector.steps:
             self._rewind_logs(concluded)
         if summary and is_final(summary, settings):
-            self.summary, self.policy = summary, loop.agent.policy()
+            self.summary, self.policy = summary, collector.agent.policy()
             self.policy.normalisers = self._saved_normalisers
             if guarded := self._evaluator.guarded():
                 self.policy = guarded.policy
@@ -84,16 +89,16 @@ class Runner:
             return
         if concluded:
             self._keep_conclusion(concluded)
-        loop.retrace()
+        collector.retrace()
         try:
             with self._signals:
                 self._rewind_folder()
-                self._board = Board(folder, loop.agent, loop.steps, self._unlogged_rewards)
-                with closing(ProgressDisplay(loop.steps, settings.steps, quiet)) as progress:
+                self._board = Board(folder, collector.agent, collector.steps, self._unlogged_rewards)
+                with closing(ProgressDisplay(collector.steps, settings.steps, quiet)) as progress:
                     self._train_or_save(self._board, progress)
         except (Signalled, KeyboardInterrupt):
             number = self._signals.received or signal.SIGINT
-            raise Interrupted(folder.path, loop.steps, self._saved_step, number) from None
+            raise Interrupted(folder.path, collector.steps, self._saved_step, number) from None
 
     def _keep_conclusion(self, summary: Summary) -> None:
         """The run finished at its checkpoint, so the evaluations that followed are not made again."""
@@ -102,7 +107,7 @@ class Runner:
         self._evaluator.waiting.clear()
 
     def _rewind_logs(self, concluded: Summary | None) -> None:
-        folder, steps, is_measured = self.folder, self.loop.steps, self._settings.measure == "regret"
+        folder, steps, is_measured = self.folder, self.collector.steps, self._settings.measure == "regret"
         folder.rewind_logs(self._saved_rows, is_measured, self._saved_logs, steps if concluded else -1)
         folder.events.rewind(self._event_sizes, self._unwritten_events, keeps_later=bool(concluded))
         final = concluded and final_evaluation(concluded)
@@ -115,7 +120,7 @@ class Runner:
 
     def _rewind_folder(self) -> None:
         self.folder.write_settings(self._settings)
-        if self.loop.steps == 0:
+        if self.collector.steps == 0:
             self._save()
             self._rewind_logs(None)
 
@@ -142,11 +147,11 @@ class Runner:
         self._signals.check()
 
     def _train(self, board: Board, progress: ProgressDisplay) -> None:
-        loop = self.loop
+        collector = self.collector
         self._announce(progress)
         self._learn_from_log(progress)
         self._evaluate_if_due(board, progress)  # a checkpoint comes before its step's evaluation
-        for step in loop.run(loop.steps if self._is_solved else self._settings.steps):
+        for step in collector.run(collector.steps if self._is_solved else self._settings.steps):
             self._follow(step, board, progress)
             self._signals.check()
             if self._is_solved:
@@ -156,9 +161,9 @@ class Runner:
                 break
 
     def _learn_from_log(self, progress: ProgressDisplay) -> None:
-        learner, every = self.loop.agent.learner, self._settings.checkpoint_every
+        learner, every = self.collector.agent.learner, self._settings.checkpoint_every
         saved = learner.updates
-        for left in self.loop.learn_from_log():
+        for left in self.collector.learn_from_log():
             progress.record_updates(learner.updates, left)
             if 0 < every <= learner.updates - saved:
                 saved = learner.updates
@@ -166,8 +171,8 @@ class Runner:
             self._signals.check()
 
     def _announce(self, progress: ProgressDisplay) -> None:
-        settings, steps, envs = self._settings, self.loop.steps, self._envs
-        method = method_name(settings, not_set_by(self.loop.agent.spaces, settings))
+        settings, steps, envs = self._settings, self.collector.steps, self._envs
+        method = method_name(settings, not_set_by(self.collector.agent.spaces, settings))
         what = f"{method} on {task_name(envs.named(settings))}"
         progress.say(f"Training {what}{f', from step {steps:,}' if steps else ''}, in {self.folder.path}")
         if not 0 < settings.eval_every < settings.steps:
@@ -192,7 +197,7 @@ class Runner:
         self._logged_step = step.number
         progress.record(step)
         if step.number % _STEPS_BETWEEN_MEMORY_CHECKS == 0:
-            self.loop.agent.learner.experience.check_memory()
+            self.collector.agent.learner.experience.check_memory()
         if self._is_due(self._settings.checkpoint_every):
             self._save()
         evaluation = self._evaluate_if_due(board, progress)
@@ -204,7 +209,7 @@ class Runner:
     def _event(self, step: Step, evaluation: Evaluation | None, board: Board) -> Event:
         return Event(
             step=step.number,
-            episodes=self.loop.episodes,
+            episodes=self.collector.episodes,
             info=step.info,
             episode_return=step.episode.total_reward if step.episode else None,
             eval_return=evaluation.mean if evaluation else None,
@@ -213,19 +218,23 @@ class Runner:
             stop=self._request_stop,
             log=partial(log_scalar, board, step.number),
             env_index=step.copy,
-            _decode=partial(decoded, step.transition, self.loop.agent.spaces),
+            _decode=partial(decoded, step.transition, self.collector.agent.spaces),
         )
 
     @property
     def _is_solved(self) -> bool:
-        return self._goal.is_met(self.loop.episodes, self._evaluation)
+        return self._goal.is_met(self.collector.episodes, self._evaluation)
 
     def _request_stop(self) -> None:
         self._stop_requested = True
 
     def _is_due(self, every: int) -> bool:
         """Never at the last step, which `_conclude` saves and evaluates."""
-        return every > 0 and self.loop.steps % every == 0 and 0 < self.loop.steps < self._settings.steps
+        return (
+            every > 0
+            and self.collector.steps % every == 0
+            and 0 < self.collector.steps < self._settings.steps
+        )
 
     def _evaluate_if_due(self, board: Board, progress: ProgressDisplay) -> Evaluation | None:
         """Returns the latest that was played."""
@@ -244,36 +253,36 @@ class Runner:
     def _record(self, step: int, evaluation: Evaluation, board: Board) -> None:
         self.folder.evaluations.append(step, evaluation.mean, evaluation.cut_short)
         board.record_evaluation(step, evaluation)
-        if step == self.loop.steps:
+        if step == self.collector.steps:
             self._evaluation = evaluation
 
     def _conclude(self, board: Board, progress: ProgressDisplay) -> Summary:
-        loop, evaluator = self.loop, self._evaluator
+        collector, evaluator = self.collector, self._evaluator
         self._save()  # first, so that a failure in the evaluation cannot cost the training
         self._is_concluding, final = True, evaluator.snapshot()
         for step, evaluation in evaluator.play_waiting(is_training_over=True):
             self._record(step, evaluation, board)
         if self._settings.eval_episodes and not self._evaluation:
-            self._record(loop.steps, evaluation := evaluator.play_final(final), board)
-            progress.say(f"step {loop.steps:,}  evaluation {evaluation}  {evaluation.details}")
+            self._record(collector.steps, evaluation := evaluator.play_final(final), board)
+            progress.say(f"step {collector.steps:,}  evaluation {evaluation}  {evaluation.details}")
         summary = summarise(
             self._settings,
             self._envs,
             self._evaluation,
-            steps=loop.steps,
-            episodes=loop.episodes,
+            steps=collector.steps,
+            episodes=collector.episodes,
             seconds=time.monotonic() - self._clock_zero,
             solved=self._is_solved,
         )
         best: Score | tuple[None, None, int] = evaluator.best or (None, None, 0)
         summary |= dict(zip(("best_step", "best_return", "best_cut_short"), best, strict=False))
         episodes = self.folder.episodes.own_rows()[:, 1:]
-        symptoms = diagnose(Outcome(loop.agent.learner, episodes, self._evaluation, evaluator.best))
+        symptoms = diagnose(Outcome(collector.agent.learner, episodes, self._evaluation, evaluator.best))
         summary["symptoms"] = dict(symptoms)
         for symptom in symptoms:
             progress.say(f"Check: {symptom.text}")
         if self._evaluation:
-            board.record_result(loop.steps, self._evaluation.mean)
+            board.record_result(collector.steps, self._evaluation.mean)
         self.folder.catch_up()
         if self.folder.failures():
             with suppress(MexError):  # as on a full disk. The training itself is saved
@@ -285,18 +294,18 @@ class Runner:
 
     def _save_if_whole(self) -> None:
         """Not in the middle of a step, nor once the final evaluation has used the training env."""
-        if self.loop.is_whole and self._logged_step == self.loop.steps and not self._is_concluding:
+        if self.collector.is_whole and self._logged_step == self.collector.steps and not self._is_concluding:
             self._save()
 
     def _save(self) -> None:
-        self.loop.agent.learner.check_health()
+        self.collector.agent.learner.check_health()
         self.folder.catch_up()
         policy = self._evaluator.policy_file(self._evaluator.snapshot())
         self.folder.checkpoints.write(self.state_dict() | {"normalisers": policy["normalisers"]})
         if not self._evaluator.guarded():
             self.folder.write_policy(policy)
-        self._saved_step = self.loop.steps
-        if self.loop.steps < self._settings.steps:  # otherwise the end of the run does
+        self._saved_step = self.collector.steps
+        if self.collector.steps < self._settings.steps:  # otherwise the end of the run does
             self._warn_of_failures()
 
     def _warn_of_failures(self) -> None:
@@ -310,7 +319,7 @@ class Runner:
         return {
             "settings": self._settings.to_toml(),
             "task": self._envs.identify_task(),
-            "loop": self.loop.state_dict(),
+            "loop": self.collector.state_dict(),
             "seconds": time.monotonic() - self._clock_zero,
             "bad_episodes": self._goal.bad_episodes,
             **self.folder.saved_logs(),
@@ -331,12 +340,12 @@ class Runner:
             raise MexError(
                 f"This run has already taken {self._saved_step:,} steps. Give --steps at least that."
             )
-        self.loop.load_state_dict(state["loop"])
+        self.collector.load_state_dict(state["loop"])
         self._envs.check_same_task()
         self._clock_zero = time.monotonic() - state["seconds"]
         self._goal.bad_episodes = state["bad_episodes"]
         self._saved_logs, self._saved_normalisers = copy.deepcopy((state["logs"], state["normalisers"]))
-        self._saved_rows = Rows(self.loop.episodes, state["evaluations"], state["figures"])
+        self._saved_rows = Rows(self.collector.episodes, state["evaluations"], state["figures"])
         self._evaluator.guarded_until = state["policy_guarded_until"]
         self._event_sizes = dict(state["event_sizes"])
         self._unwritten_events = copy.deepcopy(state["unwritten_events"])

@@ -13,19 +13,19 @@ from mex_torch.agents.policy import Policy, from_state_dict
 from mex_torch.agents.table import declarations
 from mex_torch.agents.torch_state import plain_modes, torch_threads
 from mex_torch.agents.unused import unused_by_evaluation, warn_of_unused
-from mex_torch.envs.actions import actions_of
 from mex_torch.envs.identity import TaskFiles, check_same_task, env_identity
 from mex_torch.envs.known import time_limit
 from mex_torch.envs.make import make_env
-from mex_torch.envs.observations import Observations
 from mex_torch.errors import MexError
 from mex_torch.measure.evaluation import Evaluation, evaluate, make_plan
 from mex_torch.measure.gif import GifRecorder
-from mex_torch.run import trust as trusting
 from mex_torch.run.evaluator import Snapshot
 from mex_torch.run.folder import BEST_POLICY_FILE, CONFIG_FILE, POLICY_FILE, RunFolder, reading_policy
+from mex_torch.run.resume import trust as trusting
 from mex_torch.settings import Settings, resolve
 from mex_torch.settings.seeds import split_seed
+from mex_torch.spaces.actions import actions_of
+from mex_torch.spaces.observations import Observations
 
 _TASK = {"env", "env_kwargs", "horizon", "wrappers"}
 

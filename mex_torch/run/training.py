@@ -15,31 +15,31 @@ from gymnasium.vector import VectorEnv
 from threadpoolctl import threadpool_limits
 
 from mex_torch import migrate, process
-from mex_torch.agents.agent import Agent, spaces_of, with_compiling_settled
+from mex_torch.agents.agent import Agent, spaces_of
 from mex_torch.agents.own_encoder import encoder_setting
 from mex_torch.agents.policy import Policy
 from mex_torch.agents.torch_state import torch_for
 from mex_torch.agents.unused import unused_by_agent, unused_by_evaluation, warn_of_unused
-from mex_torch.envs.actions import actions_of
 from mex_torch.envs.known import time_limit
 from mex_torch.envs.make import EnvSource
-from mex_torch.envs.observations import Observations
 from mex_torch.envs.randomness import seeded_globals
 from mex_torch.errors import MexError, unknown_name
-from mex_torch.run import trust as trusting
 from mex_torch.run.callbacks import Callback, callback_list
+from mex_torch.run.collect.collector import Collector
 from mex_torch.run.envs import Envs
 from mex_torch.run.folder import CONFIG_FILE, RunFolder
 from mex_torch.run.goal import Goal
-from mex_torch.run.interrupts import DeferredSignals
-from mex_torch.run.loop import Loop
-from mex_torch.run.optimism_map import check_map_features
+from mex_torch.run.logs.optimism_map import check_map_features
+from mex_torch.run.resume import trust as trusting
+from mex_torch.run.resume.interrupts import DeferredSignals
 from mex_torch.run.runner import Runner
-from mex_torch.run.starting import inherited_actions, open_data, settings_from_init, start
+from mex_torch.run.start.starting import inherited_actions, open_data, settings_from_init, start
 from mex_torch.settings import PYTHON_OBJECT, Settings, resolve
 from mex_torch.settings.parsing import read_toml
 from mex_torch.settings.retired import refuse_retired
 from mex_torch.settings.seeds import split_seed
+from mex_torch.spaces.actions import actions_of
+from mex_torch.spaces.observations import Observations
 
 AnyPath = str | PathLike[str]
 
@@ -164,7 +164,6 @@ def _open_run(
         )
     else:
         logged = data.size if (data := open_data(settings)) else 0
-        settings = with_compiling_settled(settings)
         if settings.init:
             spaces = spaces._replace(actions=actions_of(env.action_space, inherited_actions(settings)))
     agent = Agent.from_settings(settings, spaces, logged)
@@ -181,15 +180,15 @@ def _open_run(
         warnings.warn("--horizon takes the place of the limit in --env-kwargs.", stacklevel=3)
     envs.make_copy_if_needed()
     resources.enter_context(seeded_globals(seeds.env))
-    loop = Loop(agent, envs, resources)
+    collector = Collector(agent, envs, resources)
     if data:
-        data.check.against_env(loop.copies.players[0].observation, envs, spaces)
+        data.check.against_env(collector.copies.players[0].observation, envs, spaces)
 
     folder = place if isinstance(place, RunFolder) else RunFolder.create(place, envs.named(settings))
     if folder is not place:
         resources.enter_context(folder.locked())
         folder.require_unused()
-    runner = Runner(loop, envs, folder, callbacks, DeferredSignals())
+    runner = Runner(collector, envs, folder, callbacks, DeferredSignals())
     if checkpoint is not None:
         with folder.checkpoints.blaming():
             runner.load_state_dict(checkpoint)

@@ -226,8 +226,8 @@ class _Running(Section):
     threads: Count = Field(1, ge=1, description="for torch and NumPy; small networks are fastest on one")
     compile: bool | Literal["auto"] = Field(
         "auto",
-        description="compile the update with the C compiler, or on a GPU capture it as a CUDA graph. "
-        "auto does so once the run has gone on long enough to repay it",
+        description="compile the update, or on a GPU capture it as a CUDA graph. "
+        "auto does so if the run is long enough to repay it",
     )
 
 

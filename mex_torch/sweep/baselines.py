@@ -16,12 +16,12 @@ from mex_torch.envs.api import numbers_in
 from mex_torch.envs.identity import check_same_task
 from mex_torch.errors import MexError
 from mex_torch.measure.evaluation import Evaluation, Training, evaluate, make_plan, seems_endless
-from mex_torch.run import event_log, figure_log
-from mex_torch.run.board import evaluation_scalars
 from mex_torch.run.envs import CopyFailed, Envs
 from mex_torch.run.folder import RunFolder, make_folder
 from mex_torch.run.goal import Goal
-from mex_torch.run.summary import Summary, summarise
+from mex_torch.run.logs import event_log, figure_log
+from mex_torch.run.logs.board import evaluation_scalars
+from mex_torch.run.logs.summary import Summary, summarise
 from mex_torch.settings import Settings, resolve
 from mex_torch.settings.seeds import split_seed
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from mex_torch.agents import naming
 from mex_torch.agents.table import check_agent_name
 from mex_torch.errors import MexError
-from mex_torch.run import trust as trusting
+from mex_torch.run.resume import trust as trusting
 from mex_torch.settings import BASELINES, RUNNING, Settings, resolve
 from mex_torch.settings.text import as_text, file_name
 from mex_torch.sweep.suite import Cell, Grid, cells

@@ -11,9 +11,9 @@ from typing import NamedTuple
 from mex_torch.envs.identity import TaskFiles, difference
 from mex_torch.errors import MexError
 from mex_torch.run.folder import RunFolder, make_folder
-from mex_torch.run.interrupts import DeferredSignals
-from mex_torch.run.progress import Display
-from mex_torch.run.summary import Summary, is_final
+from mex_torch.run.logs.progress import Display
+from mex_torch.run.logs.summary import Summary, is_final
+from mex_torch.run.resume.interrupts import DeferredSignals
 from mex_torch.settings import EVALUATION, resolve
 from mex_torch.settings.text import printable
 from mex_torch.sweep.cluster import RayPool

@@ -8,7 +8,8 @@ from mex_torch import storage
 from mex_torch.envs.importing import package_paths
 from mex_torch.envs.registry import MODEL_FILES
 from mex_torch.errors import MexError
-from mex_torch.run import checkpoints, event_log, pieces
+from mex_torch.run.logs import event_log
+from mex_torch.run.resume import checkpoints, pieces
 from mex_torch.settings import Settings
 
 Files = dict[str, bytes]

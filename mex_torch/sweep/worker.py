@@ -37,7 +37,7 @@ def main() -> None:
     ).start()
 
     from mex_torch.run.folder import RunFolder
-    from mex_torch.run.interrupts import Interrupted
+    from mex_torch.run.resume.interrupts import Interrupted
     from mex_torch.run.training import train
     from mex_torch.sweep.baselines import train_baseline
 

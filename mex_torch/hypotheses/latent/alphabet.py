@@ -7,6 +7,7 @@ from torch import Tensor
 from mex_torch.data.keys import key_of, keys_as_tensor, keys_from_tensor
 from mex_torch.data.replay import Transition
 from mex_torch.errors import MexError
+from mex_torch.saving import Saved
 from mex_torch.storage import State
 
 END = 0  # the symbol that follows when an episode terminates
@@ -26,8 +27,10 @@ def _with_bounded_penalties(rewards: list[float], steps: int) -> list[float]:
     return rewards
 
 
-class Alphabet:
+class Alphabet(Saved):
     """Numbers for observations and rewards, with counts of how episodes start and end."""
+
+    saved = ("starts", "_allowed", "_endings", "_rewards")
 
     def __init__(self, observations: int, actions: int) -> None:
         self.symbol_of: dict[bytes, int] = {}
@@ -98,13 +101,8 @@ class Alphabet:
         return torch.from_numpy(order[rounded])
 
     def state_dict(self) -> State:
-        keys = keys_as_tensor(list(self.symbol_of))
-        tables = {"starts": self.starts, "allowed": self._allowed, "endings": self._endings}
-        return {"keys": keys, "rewards": self._rewards} | tables
+        return super().state_dict() | {"keys": keys_as_tensor(list(self.symbol_of))}
 
     def load_state_dict(self, state: State) -> None:
+        super().load_state_dict(state)
         self.symbol_of = {key: symbol for symbol, key in enumerate(keys_from_tensor(state["keys"]), 1)}
-        self.starts.copy_(state["starts"])
-        self._allowed.copy_(state["allowed"])
-        self._endings.copy_(state["endings"])
-        self._rewards = list(state["rewards"])

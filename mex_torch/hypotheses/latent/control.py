@@ -13,8 +13,8 @@ from mex_torch.hypotheses.latent.alphabet import Alphabet
 from mex_torch.hypotheses.latent.belief_planning import Plan, Process
 from mex_torch.hypotheses.latent.controller import AT_START, MIDWAY, UNKNOWN, Controller, normalised
 from mex_torch.hypotheses.latent.operators import Kernel, operators_of
+from mex_torch.saving import Saved
 from mex_torch.settings import Settings
-from mex_torch.storage import State
 
 _BRANCHES_AT_FULL_POINTS = 128  # with more pairs of an action and a symbol, there are fewer points
 _FEWEST_POINTS = 4
@@ -77,8 +77,10 @@ class Planner(NamedTuple):
         return Controller(dict(self.alphabet.symbol_of), starts, operators, torch.stack(padded))
 
 
-class EpisodeLengths:
+class EpisodeLengths(Saved):
     """How long episodes are, which sets the horizon of a plan."""
+
+    saved = ("_longest", "_longest_cut", "_shortest")
 
     def __init__(self, time_limit: int | None) -> None:
         self._time_limit = time_limit
@@ -98,13 +100,6 @@ class EpisodeLengths:
             self._shortest = min(self._shortest, steps)
         if transition.truncated:
             self._longest_cut = max(self._longest_cut, steps)
-
-    def state_dict(self) -> State:
-        return {"longest": self._longest, "longest_cut": self._longest_cut, "shortest": self._shortest}
-
-    def load_state_dict(self, state: State) -> None:
-        self._longest, self._longest_cut = state["longest"], state["longest_cut"]
-        self._shortest = state["shortest"]
 
 
 def action_values(controller: Controller, history: list[list[int]], record: np.ndarray, step: int) -> Tensor:

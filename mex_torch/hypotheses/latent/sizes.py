@@ -3,10 +3,10 @@
 import math
 import warnings
 
-from mex_torch.envs.actions import DiscreteActions
 from mex_torch.errors import MexError
 from mex_torch.hypotheses.base import Spaces
 from mex_torch.settings import Settings
+from mex_torch.spaces.actions import DiscreteActions
 
 _MAX_BRANCHES = 2**12  # actions × observations
 _USUAL_STATES = 24

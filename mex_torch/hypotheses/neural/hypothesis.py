@@ -14,7 +14,6 @@ from torch import Tensor, nn
 
 from mex_torch.data.batch import Batch, Outcome
 from mex_torch.data.replay import Transition
-from mex_torch.envs.actions import DiscreteActions
 from mex_torch.experience import Experience
 from mex_torch.explore import action_bins
 from mex_torch.hypotheses.base import Choose, Hypothesis, Spaces, StartValues, View
@@ -30,6 +29,7 @@ from mex_torch.objective import Terms
 from mex_torch.rules.predictions import Layer, Predictions
 from mex_torch.settings import Settings
 from mex_torch.settings.constants import ModelConfig
+from mex_torch.spaces.actions import DiscreteActions
 
 _HELD_OUT_EVERY = 20  # scoring one transition costs as much as an update
 _LEAST_SCORE = -20.0  # for each feature. One feature's first change would otherwise swamp the curve
@@ -56,7 +56,7 @@ class NeuralModel(Hypothesis):
     """An ensemble of dynamics networks, with a Q-function that is trained on its rollouts as the planner."""
 
     is_pure = has_robust_units = True
-    updates_before_compiling = 100
+    updates_worth_compiling = 2_500
     own_settings = (
         "planning_steps",
         *ModelConfig.model_fields,

@@ -7,8 +7,8 @@ import torch
 
 from mex_torch.data.keys import key_of, keys_as_tensor, keys_from_tensor
 from mex_torch.data.replay import Transition
-from mex_torch.envs.observations import Observations
 from mex_torch.settings.constants import TableConfig
+from mex_torch.spaces.observations import Observations
 from mex_torch.storage import State
 
 END = -1  # stands for the next state when the episode terminates

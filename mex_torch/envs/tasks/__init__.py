@@ -1,0 +1,1 @@
+"""The built-in tasks, which `envs/registry.py` gives their ids."""

@@ -1,0 +1,1 @@
+"""Stepping one env or many for an agent."""
