@@ -36,6 +36,12 @@ def train(tmp_path, pytestconfig):
     return run
 
 
+@pytest.fixture(autouse=True)
+def late_compiling(monkeypatch):
+    """Most tests would build something of their own, and stop before that had been repaid."""
+    monkeypatch.setattr("mex_torch.agents.schedule._PLAIN_SHARE", 1.0)
+
+
 @pytest.fixture
 def register(monkeypatch):
     """Gives a factory a Gymnasium id until the test ends, and returns the id."""

@@ -25,7 +25,7 @@ pytestmark = pytest.mark.filterwarnings("error:Compiling failed")
 
 
 def run_trace(trace):
-    return partial(compiler._function(trace.source), None, *trace.memory)
+    return partial(compiler._function(trace.source), None, *trace.arguments)
 
 
 @pytest.fixture
@@ -79,7 +79,7 @@ def test_a_build_that_gives_other_numbers_is_refused_and_changes_nothing(train, 
         source = trace.source.replace(
             "torch.ops.aten.threshold_backward.default", "(lambda first, *_: first)"
         )
-        return partial(compiler._function(source), None, *trace.memory)
+        return partial(compiler._function(source), None, *trace.arguments)
 
     monkeypatch.setattr(compiled, "compiled", with_no_gradient_through_relu)
     with pytest.warns(UserWarning, match="Compiling failed.*another result"):
@@ -162,11 +162,13 @@ def test_large_convolutions_and_what_iree_lacks_stay_in_torch():
 @pytest.fixture
 def soon(monkeypatch):
     monkeypatch.setattr(DiscreteQ, "updates_worth_compiling", 50)
+    monkeypatch.setattr("mex_torch.agents.schedule._PLAIN_SHARE", 0.2)
 
 
 def test_only_a_long_run_compiles_and_it_is_the_same_however_it_is_broken_up(train, soon, builds):
     short = train("CartPole-v1", steps=249, **SMALL).run_dir
     train("CartPole-v1", steps=280, compile=False, **SMALL)
+    train("CartPole-v1", callbacks=lambda event: event.step == 210 and event.stop(), **SMALL)
     assert not builds
     whole = train("CartPole-v1", steps=280, burst_growth=50, **SMALL).run_dir
     assert len(builds) == 2
@@ -217,8 +219,12 @@ def test_an_encoder_whose_python_changes_is_not_frozen(train, builds, kind):
     assert builds
 
 
-def test_other_weights_and_data_share_a_build_and_other_settings_do_not(train, builds):
-    for changes in {"seed": 0}, {"seed": 1}, {"target_rate": 0.5}:
+def test_other_seeds_and_rates_share_a_build_and_other_sizes_do_not(train, builds):
+    for changes in (
+        {"seed": 0},
+        {"seed": 1, "learning_rate": 0.01, "discount": 0.9, "eta": 3.0},
+        {"return_steps": 2},
+    ):
         train("CartPole-v1", steps=202, compile=True, **SMALL, **changes)
     first, second, other = (trace.source for trace in builds if "threshold_backward" in trace.source)
     assert first == second != other

@@ -64,7 +64,7 @@ def commands(page):
 
 
 def pages_with(find):
-    marks = {"recipes.md": pytest.mark.slow}
+    marks = dict.fromkeys(("recipes.md", "usage.md"), pytest.mark.slow)
     pages = [
         pytest.param(page, marks=marks.get(page.name, ()), id=page.name) for page in PAGES if any(find(page))
     ]

@@ -46,6 +46,7 @@ def test_bsuites_rules_stop_at_the_episode_worked_by_hand(train, goal, bad, stop
     assert (summary["episodes"], summary["solved"]) == (stops_at, solved)
 
 
+@pytest.mark.slow
 def test_a_return_stops_a_run_at_the_first_evaluation_that_reaches_it(train):
     whole = train("CartPole-v1", steps=1_500, eval_every=100)
     steps, returns = np.array(raw_points(whole.run_dir)["eval/return"]).T

@@ -15,7 +15,8 @@ def treasures(run):
     return sum(episode["return"] > 0.5 for episode in episodes(run.run_dir))
 
 
-@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [0, 1])
 def test_deep_sea_is_solved_by_optimism_and_not_without(train, seed):
     task = {"env_kwargs": {"size": 14, "mapping_seed": seed}, "steps": 14 * 150, "seed": seed}
     run = train("mex/DeepSea-v0", **task)
@@ -25,7 +26,8 @@ def test_deep_sea_is_solved_by_optimism_and_not_without(train, seed):
     assert treasures(train("mex/DeepSea-v0", eta=math.inf, **task)) == 0
 
 
-@pytest.mark.parametrize("action_space", [TWO_ACTIONS, pytest.param(ONE_TORQUE, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("action_space", [TWO_ACTIONS, ONE_TORQUE])
 @pytest.mark.parametrize(
     ("terminated", "truncated", "value"), [(True, False, 5.0), (False, True, 25.0), (True, True, 5.0)]
 )

@@ -15,6 +15,7 @@ from mex_torch.agents.values import start_values
 from mex_torch.data.tensors import map_leaves, to_tensors
 from mex_torch.hypotheses.bellman import OPTIMISTIC, PLAIN
 from mex_torch.hypotheses.likelihood import reward_deviation
+from mex_torch.hypotheses.optional import Plans
 from mex_torch.hypotheses.tabular.counts import END
 from mex_torch.networks.optimiser import Adam
 
@@ -90,7 +91,7 @@ def ascend(agent, updates, eta=1.0, learning_rate=1e-3):
     state = agent.learner._state._replace(optimiser=Adam(f.parameters(), learning_rate, agent.settings))
     for _ in range(updates):
         batch = update(state, sample(agent), torch.tensor(eta, dtype=torch.float64))[1]
-        for noise in f.planning_noise(agent.learner.experience):
+        for noise in f.planning_noise(agent.learner.experience) if isinstance(f, Plans) else ():
             f.plan(batch, to_tensors(noise, CPU))
 
 

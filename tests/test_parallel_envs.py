@@ -20,6 +20,7 @@ from tasks import Doors, Faulty, Walk, signal_at
 
 import mex_torch
 from mex_torch import MexError
+from mex_torch.agents.learner import Learner
 
 PARENT = os.getpid()
 pytestmark = pytest.mark.usefixtures("short_warm_up")
@@ -267,3 +268,20 @@ def test_an_agent_of_your_own_follows_several_envs():
         observations[index] = envs[index].reset()[0] if any(ends) else following
     replay = agent.learner.experience.replay
     assert (replay.observations.take(replay.state[:40])["features"][:, 1] == replay.step[:40]).all()
+
+
+def test_updates_made_while_slow_copies_step_give_the_same_run(train, monkeypatch):
+    threads, learn = set(), Learner.learn_burst
+    monkeypatch.setattr(
+        Learner, "learn_burst", lambda self: threads.add(threading.get_ident()) or learn(self)
+    )
+
+    def run(slow_round, steps=270):
+        monkeypatch.setattr("mex_torch.run.collect.overlap._SLOW_ROUND", slow_round)
+        return train("CartPole-v1", envs=4, steps=steps, **SMALL).run_dir
+
+    in_turn = run(slow_round=1e9)
+    assert threads == {threading.get_ident()}
+    assert_same_run(in_turn, run(slow_round=0))
+    assert len(threads) > 1
+    assert_same_run(in_turn, resume(run(slow_round=0, steps=241), steps=270).run_dir)

@@ -38,21 +38,16 @@ class Sign(gymnasium.Env):
 
 
 TROUBLES = [
-    pytest.param({"penalty": 1e4}, marks=pytest.mark.slow),
+    {"penalty": 1e4},
     {"faulty_readings": 0.01},
-    pytest.param({"constant": 1000}, marks=pytest.mark.slow),
+    {"constant": 1000},
     {"constant": 1000, "penalty": 1e4},
     {"constant": -1000, "terminates": True},
 ]
 
 
-@pytest.mark.parametrize(
-    "agent",
-    [
-        "mex-mf",
-        *(pytest.param(each, marks=pytest.mark.slow) for each in ("ps-mf", "ucb-mf", "mex-rnn", "mex-mb")),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("agent", ["mex-mf", "ps-mf", "ucb-mf", "mex-rnn", "mex-mb"])
 @pytest.mark.parametrize("trouble", TROUBLES, ids=str)
 def test_it_learns_whatever_the_scale(train, agent, trouble):
     steps = {"mex-rnn": 10_000, "mex-mb": 2_000}.get(agent, 3_000)
@@ -149,7 +144,8 @@ def test_the_cost_of_action_noise_does_not_make_it_end_its_episodes(train):
     assert train(Brink, horizon=50, steps=3_000).summary["eval_return"] > -0.3
 
 
-@pytest.mark.parametrize("fault", [3e5, pytest.param(-3e5, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", [3e5, -3e5])
 def test_one_faulty_reward_changes_nothing(train, fault):
     def faulty():
         steps = itertools.count()

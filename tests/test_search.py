@@ -69,6 +69,7 @@ def test_a_bold_search_keeps_the_whole_range_of_actions():
         assert scale.range[1] == pytest.approx(radius, rel=0.01)
 
 
+@pytest.mark.slow
 def test_a_lucky_win_does_not_make_a_losing_lottery_look_good():
     rng, one_state = np.random.default_rng(0), spaces.Discrete(1)
     agent = Agent("mex-mf", one_state, spaces.Discrete(2), eta=math.inf, hidden=[16], replay_size=4_000)

@@ -14,8 +14,11 @@ import mex_torch
 from mex_torch import MexError
 from mex_torch.cli import main
 from mex_torch.measure.evaluation import Evaluation
+from mex_torch.migrate import format2
+from mex_torch.networks.optimiser import Adam
 from mex_torch.report.results import collect
 from mex_torch.run.folder import RunFolder
+from mex_torch.settings import Settings
 
 # Written by the release that introduced each format. Never regenerate one: add a migration instead.
 STORE = TESTS / "stored_runs"
@@ -74,8 +77,12 @@ def test_a_stored_runs_policies_earn_what_they_did(stored, capsys):
         assert float(capsys.readouterr().out.split()[1]) == pytest.approx(expected, rel=1e-3)
 
 
+def slow_if_oldest(stored):
+    return pytest.param(stored, marks=pytest.mark.slow) if "format1" in stored.parts else stored
+
+
 @pytest.mark.filterwarnings("error:The (vector )?env did not retrace")
-@pytest.mark.parametrize("stored", FINISHED_RUNS, ids=name_of)
+@pytest.mark.parametrize("stored", [*map(slow_if_oldest, FINISHED_RUNS)], ids=name_of)
 def test_a_stored_run_resumes_with_what_it_had_learned(stored, tmp_path):
     folder = shutil.copytree(stored, tmp_path / "run")
     before = json.loads((stored / "summary.json").read_text())
@@ -153,10 +160,12 @@ def is_carried_over(old, new):
 
 
 @pytest.mark.parametrize("stored", FINISHED_RUNS, ids=name_of)
-def test_a_stored_agent_is_loaded_whole(stored, tmp_path):
+def test_a_stored_agent_is_loaded_whole(stored, tmp_path, monkeypatch):
     """Saved again with no step taken, it has its weights, Adam's moments, the counts and the replay."""
     folder = shutil.copytree(stored, tmp_path / "run")
     (folder / "summary.json").unlink()
+    optimisers, join = [], format2.joined_moments
+    monkeypatch.setattr(format2, "joined_moments", lambda *lists: optimisers.append(lists) or join(*lists))
     resume(folder, env=env_of(stored))
     before, after = (torch.load(each / "checkpoint.pt") for each in (stored, folder))
     assert after["state"]["seconds"] > before["state"]["seconds"], "it was saved again"
@@ -165,6 +174,11 @@ def test_a_stored_agent_is_loaded_whole(stored, tmp_path):
         del before["state"]["loop"]["agent"]["experience"]["replay"]["observations"]["rows"]
     before, after = (leaves(each["state"]["loop"]["agent"]) for each in (before, after))
     assert ("experience", "replay", "reward") in before
+    for index, (means, squares, steps) in enumerate(optimisers):  # they are now saved end to end
+        for name, moment in join(means, squares, steps).items():
+            saved = [value for path, value in after.items() if path[-1] == name]
+            assert name == "steps" or any(each[: len(moment)] == moment.tolist() for each in saved)
+        after |= leaves({f"unjoined {index}": [[-each for each in means], squares, steps]})
     if reworked and ("hypothesis", "population", "ages") in before:
         reworked = reworked | {"plans"}  # they are made again
     for path, value in before.items():
@@ -174,6 +188,25 @@ def test_a_stored_agent_is_loaded_whole(stored, tmp_path):
             value = np.array(value[len(value) // 2 :])[..., int(is_reward) :].tolist()
         if reworked.isdisjoint(str(part).rpartition(".")[2] for part in path):
             assert any(is_carried_over(value, after[each]) for each in places), path
+
+
+def test_stored_moments_go_on_as_the_adam_that_wrote_them_would():
+    layers = [torch.nn.Parameter(torch.arange(size) + 1.0) for size in (3, 2)]
+    theirs = torch.optim.Adam(layers, 0.1, betas=(0.9, 0.99), maximize=True)
+
+    def step():
+        theirs.zero_grad()
+        torch.cat(layers).sin().sum().backward()
+        theirs.step()
+
+    step(), step()
+    names = {"mean": "exp_avg", "square": "exp_avg_sq", "steps": "step"}
+    stored = {ours: [theirs.state[each][name] for each in layers] for ours, name in names.items()}
+    ours = Adam([flat := torch.nn.Parameter(torch.cat(layers).detach())], 0.1, Settings())
+    ours.load_state_dict(format2._with_joined_moments(stored))
+    ours.ascend(flat.sin().sum())
+    step()
+    torch.testing.assert_close(flat, torch.cat(layers))
 
 
 def test_stacks_that_were_stored_whole_come_back_from_their_frames():

@@ -8,6 +8,7 @@ import sys
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
+from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -19,6 +20,7 @@ from torch import Tensor
 from mex_torch.agents.tracing import IMPORTS, Trace
 
 _SCRIPT = Path(__file__).with_name("compile_script.py")
+ANNOUNCER = ContextVar[Callable[[str], None] | None]("ANNOUNCER", default=None)  # tells of a build
 
 
 class CompilerError(Exception):
@@ -27,7 +29,7 @@ class CompilerError(Exception):
 
 def compiled(trace: Trace) -> Callable[[], object]:
     """What runs it again, on the same memory."""
-    source, memory = trace.source, trace.memory
+    source, memory = trace.source, trace.arguments
     outer, built, changed = _cached(pickle.dumps((source, [([*each.shape], each.dtype) for each in memory])))
     parts = {
         name: partial(_function(part), None) if isinstance(part, str) else _Module(memory, *part)
@@ -68,6 +70,8 @@ def _cached(request: bytes) -> Any:
     path = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "mex-torch", key)
     with suppress(OSError, zlib.error):  # zlib has a checksum, so a damaged file is built again
         return pickle.loads(zlib.decompress(path.read_bytes()))
+    if say := ANNOUNCER.get():
+        say("Compiling. That takes some seconds, and is kept for later runs with these settings.")
     # In its own session, so that a Ctrl-C waits for it like any other part of a step.
     build = subprocess.run(
         [sys.executable, "-P", _SCRIPT], input=request, capture_output=True, start_new_session=True

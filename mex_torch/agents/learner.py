@@ -32,7 +32,6 @@ from mex_torch.storage import State
 
 _UPDATES_BETWEEN_CHECKS = 100  # a check makes the CPU wait for the device
 _LOGGED_BURST = 50  # updates
-_GUESS = 2.5  # with no budget, the updates in all are taken to be this times those so far
 _LATE_HANDOVER = 1_000  # steps
 
 
@@ -58,7 +57,6 @@ class Learner:
         self._perception = Perception(spaces, settings, self._generator)
         self._new_rule = partial(RULES[rule], settings, self._generator)
         in_effect = _in_effect(settings, RULES[rule])
-        self._budget = budget
         self._new_hypothesis = partial(
             CLASSES[hypothesis_class],
             spaces._replace(features=self._perception.encoder.size),
@@ -70,7 +68,8 @@ class Learner:
             spaces.observations, spaces.actions, in_effect, self._rng, hypothesis.has_memory
         )
         self._adopt(hypothesis)
-        self.schedule = Schedule(self.experience, settings)
+        self.schedule = Schedule(self.experience, settings, budget)
+        self.defers_bursts = False  # if so, its caller calls `learn_burst`
         self.updates = self._handovers = 0
         self.terms: Terms | None = None  # of the latest update
         self._memories: dict[int, np.ndarray] = {}  # the hypothesis's recurrent state, by stream
@@ -95,13 +94,7 @@ class Learner:
         self._provisional = hypothesis if isinstance(hypothesis, HandsOver) else None
 
     def _compile_if_due(self) -> None:
-        """It does not depend on the cache, so the same settings always give the same run."""
-        choice, f = self.settings.compile, self.hypothesis
-        if choice == "auto":
-            planned = self.schedule.updates_due(f, self._budget) if self._budget else _GUESS * self.updates
-            is_worth = planned >= f.updates_worth_compiling and self._device.type == "cpu"
-            choice = is_worth or self._device.type == "cuda"
-        self._functions.switch(bool(choice and self.is_pure))
+        self._functions.switch(self.is_pure and self.schedule.compiles(self.hypothesis, self.updates))
 
     @property
     def is_warming_up(self) -> bool:
@@ -162,20 +155,33 @@ class Learner:
         self.hypothesis.observe(transition, step, self._latest)
 
     def _learn(self, ends_episode: bool, stream: int) -> None:
-        replay = self.experience.replay
-        ends_round = ends_episode and self.schedule.end_episode(stream)
+        schedule = self.schedule
+        ends_round = ends_episode and schedule.end_episode(stream)
+        if schedule.holds_policy:
+            if ends_round:
+                self.learn_burst()
+            elif schedule.ends_burst(self.hypothesis):
+                self.catch_up(rescales=False)  # a policy that is held keeps its scales
+        elif schedule.ends_burst(self.hypothesis) and not self._defers:
+            self.learn_burst()
         # Streams share one member, which would otherwise change several times in each of their episodes.
-        ends_episode = ends_episode and stream == 0
-        ends_burst = self.schedule.ends_burst(self.hypothesis)
-        learns = ends_round if self.schedule.holds_policy else ends_burst
-        if ends_burst or learns:
-            self.catch_up(rescales=learns)  # a policy that is held keeps its scales
-        if learns:
-            if self.experience.scales.fails_trial():
-                self._start_afresh()
-            self._choose_class()
-            self._update_until(self.schedule.updates_due(self.hypothesis, replay.added))
-        self.hypothesis.prepare(self.rule.choose, ends_episode, ends_round)
+        self.hypothesis.prepare(self.rule.choose, ends_episode and stream == 0, ends_round)
+
+    @property
+    def _defers(self) -> bool:
+        return self.defers_bursts and self.hypothesis.learns_in_bursts
+
+    @property
+    def has_deferred_burst(self) -> bool:
+        return self._defers and self.schedule.ends_burst(self.hypothesis)
+
+    def learn_burst(self) -> None:
+        """Counts the new transitions, and makes all the updates that are due."""
+        self.catch_up()
+        if self.experience.scales.fails_trial():
+            self._start_afresh()
+        self._choose_class()
+        self._update_until(self.schedule.updates_due(self.hypothesis, self.experience.replay.added))
 
     @property
     def logged_updates_left(self) -> int:

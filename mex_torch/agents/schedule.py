@@ -1,4 +1,4 @@
-"""When updates are made, how many, and which episodes are played without optimism."""
+"""When updates are made, how many, whether compiled, and which episodes are played without optimism."""
 
 import warnings
 
@@ -9,6 +9,8 @@ from mex_torch.saving import Saved
 from mex_torch.settings import Settings
 
 _LONGEST_LOGGED_BURST = 256
+# Of the updates that are worth compiling, those made first. A run that stops at once then waits for no build.
+_PLAIN_SHARE, _PLAIN_SHARE_WITH_NO_BUDGET = 0.03, 0.4
 _LONG_EPISODE = 10_000
 _LONGEST_TURN = 1_000  # steps. A longer episode takes turns with itself
 _GOLDEN_RATIO = (1 + 5**0.5) / 2  # its multiples' fractions fall evenly below any share
@@ -23,8 +25,8 @@ class Schedule(Saved):
 
     saved = ("_episodes", "_extra_updates", "h")
 
-    def __init__(self, experience: Experience, settings: Settings) -> None:
-        self._experience, self._settings = experience, settings
+    def __init__(self, experience: Experience, settings: Settings, budget: int) -> None:
+        self._experience, self._settings, self._budget = experience, settings, budget
         self._extra_updates = 0  # that a stored run made beyond this schedule
         self._episodes: dict[int, int] = {}  # that have ended, by stream
         is_averaged = settings.bellman_loss == "average"
@@ -65,6 +67,15 @@ class Schedule(Saved):
             return steps + for_logged
         usual = settings.update_rate * (steps - max(0, steps - settings.full_rate_steps) / 2)
         return int(usual) + for_logged + self._extra_updates
+
+    def compiles(self, f: Hypothesis, updates: int) -> bool:
+        """After that many. It does not depend on the cache, so the same settings always give the same run."""
+        choice, device = self._settings.compile, self._settings.device.partition(":")[0]
+        if choice != "auto" or device != "cpu":
+            return choice is True or (choice == "auto" and device == "cuda")
+        share = _PLAIN_SHARE if self._budget else _PLAIN_SHARE_WITH_NO_BUDGET
+        is_long = not self._budget or self.updates_due(f, self._budget) >= f.updates_worth_compiling
+        return is_long and updates >= share * f.updates_worth_compiling
 
     def acts_uniformly(self, step: int) -> bool:
         return is_uniform(self._settings.exploration, self.h, step)

@@ -5,7 +5,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -43,6 +43,7 @@ class Trace(TorchDispatchMode):
         self._places: dict[int, int] = {}  # in `memory`, by address
         self._made: dict[int, torch.UntypedStorage] = {}  # kept, so that no address is used twice
         self._before: list[Tensor] = []
+        self._factors = [1.0]  # not in the source, so that runs at other learning rates share a build
         self._has_gaps = False
 
     @classmethod
@@ -52,11 +53,15 @@ class Trace(TorchDispatchMode):
 
     @property
     def source(self) -> str:
-        """It defines `forward(None, *memory)`."""
+        """It defines `forward(None, *arguments)`."""
         if self._has_gaps:
             raise Untraceable("it makes a tensor outside torch's operators")
-        arguments = ", ".join(f"m{place}" for place in range(len(self.memory)))
-        return "\n    ".join([f"{IMPORTS}def forward(self, {arguments}):", *self._lines])
+        names = ", ".join(f"m{place}" for place in range(len(self.memory)))
+        return "\n    ".join([f"{IMPORTS}def forward(self, {names}, factors):", *self._lines])
+
+    @property
+    def arguments(self) -> list[Tensor]:
+        return [*self.memory, torch.tensor(self._factors)]
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -75,7 +80,10 @@ class Trace(TorchDispatchMode):
         # cuDNN's LSTM draws only for dropout, which is off.
         for tag in () if "cudnn_rnn" in str(func) else _UNREPEATABLE.keys() & func.tags:
             raise Untraceable(f"it {_UNREPEATABLE[tag]}, in {func}")
-        positional, keywords = map_aggregate((args, kwargs or {}), self._name)
+        positional, keywords = cast(Any, map_aggregate((args, kwargs or {}), self._name))
+        if func is torch.ops.aten.mul.Tensor and type(args[1]) is float and args[0].dtype != torch.float64:
+            positional = positional[0], _Name(f"factors[{len(self._factors)}]")
+            self._factors.append(args[1])
         result = func(*args, **kwargs or {})
         name, is_one = f"t{len(self._lines)}", not isinstance(result, tuple | list)
         named = {name: result} if is_one else {f"{name}[{index}]": each for index, each in enumerate(result)}

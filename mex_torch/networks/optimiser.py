@@ -43,7 +43,7 @@ class Adam:
         mean.lerp_(gradient, 1 - first)
         square.lerp_(gradient.square(), 1 - second)
         size = (square / (1 - second**steps)).sqrt_().add_(_EPSILON).mul_(1 - first**steps)
-        weights.addcdiv_(mean, size, value=self._rate)
+        weights.addcdiv_(mean * self._rate, size)
 
     def _step_rows(self, gradient: Tensor, steps: Tensor, tables: list[Tensor]) -> None:
         """Of an embedding, only the rows in use move."""

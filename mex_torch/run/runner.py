@@ -8,6 +8,7 @@ import warnings
 from contextlib import closing, suppress
 from functools import partial
 
+from mex_torch.agents.compile import ANNOUNCER
 from mex_torch.agents.naming import method_name, not_set_by, task_name
 from mex_torch.agents.policy import Policy
 from mex_torch.envs.normalisers import Statistics
@@ -95,7 +96,11 @@ class Runner:
                 self._rewind_folder()
                 self._board = Board(folder, collector.agent, collector.steps, self._unlogged_rewards)
                 with closing(ProgressDisplay(collector.steps, settings.steps, quiet)) as progress:
-                    self._train_or_save(self._board, progress)
+                    token = ANNOUNCER.set(progress.say)
+                    try:
+                        self._train_or_save(self._board, progress)
+                    finally:
+                        ANNOUNCER.reset(token)
         except (Signalled, KeyboardInterrupt):
             number = self._signals.received or signal.SIGINT
             raise Interrupted(folder.path, collector.steps, self._saved_step, number) from None

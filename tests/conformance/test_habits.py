@@ -22,7 +22,8 @@ def test_an_env_may_never_end(train):
     assert board(run.run_dir).Scalars("train/reward_per_step")[-1].value > 0.5
 
 
-@pytest.mark.parametrize("dither", [pytest.param(0, marks=pytest.mark.slow), 0.3])
+@pytest.mark.slow
+@pytest.mark.parametrize("dither", [0, 0.3])
 def test_an_action_mask_is_honoured(train, dither):
     env = Doors()
     run = train(env, steps=700, dither=dither, discount=1)

@@ -21,6 +21,7 @@ from mex_torch.hypotheses.base import StartValues
 from mex_torch.measure.regret import Measurement
 from mex_torch.objective import Terms
 from mex_torch.run.collect.copies import Copies, Moves
+from mex_torch.run.collect.overlap import Overlap
 from mex_torch.run.collect.regret_probe import RegretProbe
 from mex_torch.run.collect.vector_copies import VectorCopies
 from mex_torch.run.envs import Envs
@@ -68,9 +69,10 @@ class Collector:
     def __init__(self, agent: Agent, envs: Envs, resources: ExitStack) -> None:
         self.agent, self.steps, self.episodes = agent, 0, 0
         self.longest_episode = 0  # of those that have ended
-        self.is_whole = True  # false while a step is half done, and the collector may not be saved
+        self._is_whole = True
         if agent.settings.envs > 1 and agent.learner.schedule.holds_policy:
             raise MexError("This run learns only between episodes, so it needs one env. Drop --envs.")
+        self._overlap = Overlap(agent, resources)
         self._moves: Moves = {}  # of the round in progress, which the envs have not answered
         self._played: deque[_Played] = deque()
         self._predicted: dict[int, StartValues] = {}  # by copy
@@ -84,14 +86,19 @@ class Collector:
         except BadData as error:
             raise blame_env(error, "At the first reset") from None
 
+    @property
+    def is_whole(self) -> bool:
+        """False while a step or a burst is half done, and so may not be saved."""
+        return self._is_whole and not self._overlap.is_learning
+
     def learn_from_log(self) -> Iterator[int]:
         """It comes before the first step, and yields how many updates are left after each burst."""
         learner = self.agent.learner
         while not self.steps and learner.logged_updates_left:
-            self.is_whole = False
+            self._is_whole = False
             with plain_modes():
                 learner.learn_from_log()
-            self.is_whole = True
+            self._is_whole = True
             yield learner.logged_updates_left
 
     def run(self, until: int) -> Iterator[Step]:
@@ -111,8 +118,15 @@ class Collector:
 
     def _play(self, most_steps: int) -> None:
         """A copy is reset only now, so that it can be evaluated on between episodes."""
-        if not self._moves:
+        if is_new_round := not self._moves:
             self._moves = {index: self._choose(index) for index in self.copies.due()}
+        if is_new_round and self.agent.learner.has_deferred_burst:
+            with self._overlap.during_round():
+                self._move(most_steps)
+        else:
+            self._move(most_steps)
+
+    def _move(self, most_steps: int) -> None:
         players = self.copies.players
         before = [(each.observation, each.forbidden) for each in players]
         for index, seen in self.copies.play(self._moves, most_steps):
@@ -136,13 +150,13 @@ class Collector:
 
     def _learn_from(self, played: _Played) -> Step:
         learner, (index, transition, info, _) = self.agent.learner, played
-        self.is_whole, self.steps = False, self.steps + 1
+        self._is_whole, self.steps = False, self.steps + 1
         observation, move, reward, following, terminated, truncated, forbidden, next_forbidden = transition
         before, after = Shown(observation, forbidden), Shown(following, next_forbidden)
         action = self.agent.spaces.actions.for_env(move)
         self.agent.observe(before, action, reward, after, terminated, truncated, env_index=index)
         episode = self._end_episode(played) if transition.is_last else None
-        self.is_whole = True
+        self._is_whole = True
         return Step(self.steps, index, transition, info, learner.terms, episode, learner.measurements)
 
     def _end_episode(self, played: _Played) -> Episode:
