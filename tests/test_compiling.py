@@ -23,6 +23,8 @@ from mex_torch.hypotheses.discrete_q import DiscreteQ
 
 pytestmark = pytest.mark.filterwarnings("error:Compiling failed")
 
+ONE_HOT = "mex/DeepSea-v0", {"env_kwargs": {"size": 10}}
+
 
 def run_trace(trace):
     return partial(compiler._function(trace.source), None, *trace.arguments)
@@ -117,7 +119,7 @@ def assert_learns_the_same_and_resumes_exactly(train, monkeypatch, env, settings
 
 @pytest.mark.parametrize(
     ("env", "settings"),
-    [*COMPILED[:2], *(pytest.param(*each, marks=pytest.mark.slow) for each in COMPILED[2:])],
+    [*COMPILED[:2], ONE_HOT, *(pytest.param(*each, marks=pytest.mark.slow) for each in COMPILED[2:])],
     ids=str,
 )
 def test_a_trace_repeats_the_update(train, builds, monkeypatch, env, settings):
@@ -131,7 +133,7 @@ def test_a_trace_repeats_the_update(train, builds, monkeypatch, env, settings):
     [
         *(COMPILED[index] for index in (0, 1, 2, 7, 8)),
         ("Pendulum-v1", {"agent": "mex-mb", "planning_steps": 1, "actor_delay": 1}),
-        ("mex/DeepSea-v0", {"env_kwargs": {"size": 10}}),
+        ONE_HOT,
         ("CartPole-v1", {"encoder": "torch.nn:Linear(4, 6)"}),
     ],
     ids=str,

@@ -67,10 +67,10 @@ class Learner:
         self.experience = Experience(
             spaces.observations, spaces.actions, in_effect, self._rng, hypothesis.has_memory
         )
-        self._adopt(hypothesis)
         self.schedule = Schedule(self.experience, settings, budget)
         self.defers_bursts = False  # if so, its caller calls `learn_burst`
         self.updates = self._handovers = 0
+        self._adopt(hypothesis)
         self.terms: Terms | None = None  # of the latest update
         self._memories: dict[int, np.ndarray] = {}  # the hypothesis's recurrent state, by stream
         self._mask_model: MaskModel | None = None
@@ -92,6 +92,7 @@ class Learner:
         self._functions = Functions(self._state, self._device)
         self._planner = hypothesis if isinstance(hypothesis, Plans) else None
         self._provisional = hypothesis if isinstance(hypothesis, HandsOver) else None
+        self._compile_if_due()
 
     def _compile_if_due(self) -> None:
         self._functions.switch(self.is_pure and self.schedule.compiles(self.hypothesis, self.updates))
@@ -197,8 +198,8 @@ class Learner:
         """Unlearning a policy that no longer works takes longer than learning one. The data are kept."""
         spaces, handovers = self._spaces, self._handovers
         self._perception = Perception(spaces, self.settings, self._generator)
-        self._adopt(self._new_hypothesis())
         self.updates = self._handovers = 0
+        self._adopt(self._new_hypothesis())
         self.follow_handovers(handovers)
         self.experience.scales.forget(spaces.observations, spaces.actions)
         self.catch_up()
@@ -212,9 +213,9 @@ class Learner:
 
     def _update_until(self, due: int) -> None:
         if due > self.updates:
-            self._compile_if_due()
             for batch in self.hypothesis.sample(self.experience, due - self.updates):
                 self.update(batch)
+            self._compile_if_due()
 
     def catch_up(self, rescales: bool = True) -> None:
         """Counts the transitions that have been stored since the last call."""
@@ -324,7 +325,6 @@ class Learner:
             "rule": self.rule.state_dict(),
             "mask_model": self._mask_model.state_dict() if self._mask_model else None,
             "updates": self.updates,
-            "compiles": self._functions.is_on,
             "schedule": self.schedule.state_dict(),
             "terms": self.terms._asdict() if self.terms else None,
             "experience": self.experience.state_dict(),
@@ -354,7 +354,7 @@ class Learner:
         self.rule.load_state_dict(state["rule"])
         self.terms = Terms(**copy.deepcopy(state["terms"])) if state["terms"] else None
         self.experience.load_state_dict(state["experience"])
-        self._functions.switch(state["compiles"] and self.is_pure and self.settings.compile is not False)
+        self._compile_if_due()
         self._memories = {stream: each.numpy().copy() for stream, each in state["memories"].items()}
         self.units = self.experience.units
         self._rng.bit_generator.state = state["rng"]

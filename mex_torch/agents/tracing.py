@@ -77,9 +77,8 @@ class Trace(TorchDispatchMode):
         return _address(tensor) in self._made
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # cuDNN's LSTM draws only for dropout, which is off.
-        for tag in () if "cudnn_rnn" in str(func) else _UNREPEATABLE.keys() & func.tags:
-            raise Untraceable(f"it {_UNREPEATABLE[tag]}, in {func}")
+        if reason := _why_unrepeatable(func, args):
+            raise Untraceable(f"it {reason}, in {func}")
         positional, keywords = cast(Any, map_aggregate((args, kwargs or {}), self._name))
         if func is torch.ops.aten.mul.Tensor and type(args[1]) is float and args[0].dtype != torch.float64:
             positional = positional[0], _Name(f"factors[{len(self._factors)}]")
@@ -121,6 +120,16 @@ class Trace(TorchDispatchMode):
             return f"m{place}.as_strided({shape}, {tensor.stride()}, {start})"
         part = "" if tensor.numel() == len(self.memory[place]) else f"[{start}:{start + tensor.numel()}]"
         return f"m{place}{part}" + (f".view({shape})" if len(shape) != 1 else "")
+
+
+def _why_unrepeatable(operator: Any, arguments: tuple[Any, ...]) -> str | None:
+    """torch's tags tell what an operator may do. Indexing does so only by a mask, and an LSTM for dropout."""
+    if operator is torch.ops.aten.index.Tensor and all(
+        each is None or each.dtype == torch.long for each in arguments[1]
+    ):
+        return None
+    reasons = (_UNREPEATABLE[tag] for tag in operator.tags if tag in _UNREPEATABLE)
+    return None if "cudnn_rnn" in str(operator) else next(reasons, None)
 
 
 def _address(tensor: Tensor) -> int:

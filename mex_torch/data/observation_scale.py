@@ -184,8 +184,8 @@ class _ImageScale(Saved):
         np.maximum(self._peaks, pixels.reshape(-1, len(self._peaks)).max(axis=0), out=self._peaks)
 
     def normalise(self, pixels: np.ndarray) -> np.ndarray:
-        inputs, (centre, factor) = pixels.astype(np.float32), self.affine()
-        inputs -= centre
+        centre, factor = self.affine()
+        inputs: np.ndarray = pixels - centre
         inputs *= factor
         return inputs
 

@@ -74,7 +74,6 @@ def _learner(state: State, settings: Settings) -> State:
     state = _with_joined_moments(state)
     components, schedule = actions.size if actions.dtype.shape else 0, state["schedule"]
     return state | {
-        "compiles": False,
         "experience": _experience(state["experience"], settings, components),
         "schedule": schedule
         | {"extra_updates": int(schedule["search_updates"]), "h": state["exploration_step"]},
