@@ -3,6 +3,7 @@
 `torch.export` would take seconds, at every start. This takes milliseconds, so it can name a cached build.
 """
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, cast
@@ -88,9 +89,7 @@ class Trace(TorchDispatchMode):
         named = {name: result} if is_one else {f"{name}[{index}]": each for index, each in enumerate(result)}
         tensors = {_Name(key): each for key, each in named.items() if isinstance(each, Tensor)}
         # A plain slice of the memory is named as one, however it was reached.
-        if func.is_view and all(
-            _address(each) in self._places and each.is_contiguous() for each in tensors.values()
-        ):
+        if func.is_view and all(map(self._is_plain_slice, tensors.values())):
             return result
         self._lines.append(f"{name} = torch.ops.{func}(*{positional}, **{keywords})")
         for key, each in tensors.items():
@@ -98,6 +97,11 @@ class Trace(TorchDispatchMode):
             if _address(each) not in self._places:
                 self._made[_address(each)] = each.untyped_storage()
         return result
+
+    def _is_plain_slice(self, tensor: Tensor) -> bool:
+        """Even the stride of an axis of size 1 counts, since a convolution lays out its result by that."""
+        strides = tuple(math.prod(tensor.shape[axis + 1 :]) for axis in range(tensor.ndim))
+        return _address(tensor) in self._places and tensor.stride() == strides
 
     def _name(self, value: Any) -> Any:
         if not isinstance(value, Tensor):
