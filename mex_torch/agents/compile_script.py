@@ -11,7 +11,8 @@ import pickle
 import re
 import sys
 from collections.abc import Collection
-from itertools import groupby
+from functools import reduce
+from itertools import accumulate, groupby
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from iree.compiler.extras.fx_importer import FxImporter
 from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.passes.split_module import split_module
+from torch.nn.functional import pad
 
 aten = torch.ops.aten
 
@@ -31,8 +33,7 @@ _FLAGS = (
     "--iree-llvmcpu-loop-vectorization",
     "--iree-llvmcpu-slp-vectorization",
     "--iree-llvmcpu-loop-unrolling",
-    # With it, two concatenations that begin alike may be given the same memory.
-    "--iree-dispatch-creation-fuse-multi-use=false",
+    "--iree-dispatch-creation-fuse-multi-use=false",  # kernels with several results were no faster
     "--iree-input-demote-f64-to-f32=false",
     # These only shorten the build.
     "--iree-llvmcpu-debug-symbols=false",
@@ -76,6 +77,7 @@ def _functional(source: str, layouts: list[Any]) -> tuple[fx.GraphModule, list[i
     del table[aten.threshold_backward.default]
     table[aten.squeeze.dims] = lambda x, axes: x.reshape(x.amax(axes).shape)  # IREE lacks these two
     table[torch.ops.prims.copy_strided.default] = lambda x, strides: x.contiguous().clone()
+    table[aten.cat.default] = _cat_by_padding
     pure = torch.func.functionalize(lambda *memory: names["forward"](None, *memory))
     graph = make_fx(pure, table, tracing_mode="fake")(*_examples(layouts))
     memory, copies = (
@@ -88,6 +90,17 @@ def _functional(source: str, layouts: list[Any]) -> tuple[fx.GraphModule, list[i
         graph.graph.erase_node(copy)
     graph.graph.eliminate_dead_code()
     return graph, changed
+
+
+def _cat_by_padding(tensors: list[Tensor], axis: int = 0) -> Any:
+    """IREE 3.14 may give two concatenations that begin alike the same memory."""
+    if tensors[0].ndim == 1 or tensors[0].dtype != torch.float32:
+        return NotImplemented
+    ends = [*accumulate(each.shape[axis] for each in tensors)]
+    later_axes = [0, 0] * (tensors[0].ndim - 1 - axis % tensors[0].ndim)
+    pairs = zip(tensors, ends, strict=True)
+    padded = (pad(each, [*later_axes, end - each.shape[axis], ends[-1] - end]) for each, end in pairs)
+    return reduce(torch.add, padded)
 
 
 def _partition(graph: fx.GraphModule, for_torch: Collection[str]) -> dict[fx.Node, int]:
