@@ -57,5 +57,8 @@ def without_garbage_collection() -> Iterator[None]:
     try:
         yield
     finally:
+        if not gc.get_freeze_count():  # the new objects go straight to the oldest generation
+            gc.freeze()
+            gc.unfreeze()
         if was_on:
             gc.enable()

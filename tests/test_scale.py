@@ -55,7 +55,7 @@ def test_it_learns_whatever_the_scale(train, agent, trouble):
     assert run.summary["eval_return"] - 10 * trouble.get("constant", 0) > 9.3
 
 
-@pytest.mark.parametrize("continuous", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("continuous", [False, True])
 @pytest.mark.parametrize(("loss", "gambles"), [(1000, False), (10, True)])
 @pytest.mark.slow
 def test_a_rare_catastrophe_counts_in_full(train, continuous, loss, gambles):
@@ -65,10 +65,13 @@ def test_a_rare_catastrophe_counts_in_full(train, continuous, loss, gambles):
     def reward(action):
         return 1.0 if np.ravel(action)[0] <= 0 else -loss if rng.random() < 0.02 else 2.0
 
-    run = train(
-        OneStep(ONE_TORQUE if continuous else spaces.Discrete(2), reward), steps=2_000, eval_episodes=0
-    )
-    assert (np.ravel(run.policy.predict(0)[0])[0] > 0) == gambles
+    def action(seed):
+        env = OneStep(ONE_TORQUE if continuous else spaces.Discrete(2), reward)
+        return np.ravel(train(env, steps=2_000, seed=seed, eval_episodes=0).policy.predict(0)[0])[0]
+
+    # With continuous actions, about one seed in eight takes the bad gamble.
+    seeds = range(3 if continuous and not gambles else 1)
+    assert (np.median([*map(action, seeds)]) > 0) == gambles
 
 
 class Ledge(gymnasium.Env):

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple, Self
 
 import gymnasium
 import numpy as np
-from scipy.special import stdtrit
 
 from mex_torch.agents.policy import Policy
 from mex_torch.envs import api, normalisers
@@ -101,6 +100,8 @@ class Evaluation(NamedTuple):
     @property
     def interval(self) -> tuple[float, float]:
         """Student's 95% interval for the mean. It needs two episodes or more."""
+        from scipy.special import stdtrit  # a tenth of a second, which a run need not wait for at its start
+
         count = len(self.returns)
         margin = float(stdtrit(count - 1, 0.975)) * stdev(self.returns) / math.sqrt(count)
         return self.mean - margin, self.mean + margin
