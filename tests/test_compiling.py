@@ -16,9 +16,9 @@ from helpers import COMPILED, SMALL, assert_same_run, leaves, resume, weights
 from torch import nn
 
 from mex_torch import Agent
-from mex_torch.agents import compile as compiler
-from mex_torch.agents import compiled
-from mex_torch.agents.compiled import Compiled
+from mex_torch.agents.compile import function as compiling
+from mex_torch.agents.compile import runtime
+from mex_torch.agents.compile.function import Compiled
 from mex_torch.hypotheses.discrete_q import DiscreteQ
 
 pytestmark = pytest.mark.filterwarnings("error:Compiling failed")
@@ -27,14 +27,14 @@ ONE_HOT = "mex/DeepSea-v0", {"env_kwargs": {"size": 10}}
 
 
 def run_trace(trace):
-    return partial(compiler._function(trace.source), None, *trace.arguments)
+    return partial(runtime._function(trace.source), None, *trace.arguments)
 
 
 @pytest.fixture
 def builds(monkeypatch):
     """The traces that would have been built."""
     traces = []
-    monkeypatch.setattr(compiled, "compiled", lambda trace: traces.append(trace) or run_trace(trace))
+    monkeypatch.setattr(compiling, "compiled", lambda trace: traces.append(trace) or run_trace(trace))
     return traces
 
 
@@ -81,17 +81,17 @@ def test_a_build_that_gives_other_numbers_is_refused_and_changes_nothing(train, 
         source = trace.source.replace(
             "torch.ops.aten.threshold_backward.default", "(lambda first, *_: first)"
         )
-        return partial(compiler._function(source), None, *trace.arguments)
+        return partial(runtime._function(source), None, *trace.arguments)
 
-    monkeypatch.setattr(compiled, "compiled", with_no_gradient_through_relu)
+    monkeypatch.setattr(compiling, "compiled", with_no_gradient_through_relu)
     with pytest.warns(UserWarning, match="Compiling failed.*another result"):
         refused = train("CartPole-v1", steps=220, compile=True, **SMALL).run_dir
     assert_same_run(refused, train("CartPole-v1", steps=220, compile=False, **SMALL).run_dir)
 
 
 def test_a_compiler_that_cannot_start_is_named(train, monkeypatch, tmp_path):
-    monkeypatch.setattr(compiler, "_SCRIPT", tmp_path / "broken.py")
-    compiler._SCRIPT.write_text("import a_compiler")
+    monkeypatch.setattr(runtime, "_SCRIPT", tmp_path / "broken.py")
+    runtime._SCRIPT.write_text("import a_compiler")
     with pytest.warns(UserWarning, match="Compiling failed.*No module named 'a_compiler'"):
         failed = train("CartPole-v1", steps=220, compile=True, **SMALL).run_dir
     assert_same_run(failed, train("CartPole-v1", steps=220, compile=False, **SMALL).run_dir)
@@ -139,8 +139,8 @@ def test_a_trace_repeats_the_update(train, builds, monkeypatch, env, settings):
     ids=str,
 )
 def test_a_compiled_run_learns_the_same_and_resumes_exactly(train, monkeypatch, env, settings):
-    made, build = [], compiled.compiled
-    monkeypatch.setattr(compiled, "compiled", lambda trace: made.append(1) or build(trace))
+    made, build = [], compiling.compiled
+    monkeypatch.setattr(compiling, "compiled", lambda trace: made.append(1) or build(trace))
     assert_learns_the_same_and_resumes_exactly(train, monkeypatch, env, settings)
     assert len(made) >= 2
 

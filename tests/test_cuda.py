@@ -7,7 +7,7 @@ import torch
 from helpers import COMPILED, SMALL, assert_same_run, resume, tensors_in, weights
 
 import mex_torch
-from mex_torch.agents import compiled
+from mex_torch.agents.compile import function as compiling
 from mex_torch.agents.learner import Learner
 from mex_torch.agents.table import CLASSES
 
@@ -44,8 +44,8 @@ def test_it_learns_what_the_cpu_does_and_moves_either_way(run, monkeypatch, env,
 
 @pytest.mark.parametrize(("env", "settings"), [*COMPILED, ("Taxi-v4", {})], ids=str)
 def test_a_graph_learns_what_the_plain_run_does_and_resumes_exactly(run, monkeypatch, env, settings):
-    captures, capture = [], compiled._cuda_graph
-    monkeypatch.setattr(compiled, "_cuda_graph", lambda *given: captures.append(1) or capture(*given))
+    captures, capture = [], compiling._cuda_graph
+    monkeypatch.setattr(compiling, "_cuda_graph", lambda *given: captures.append(1) or capture(*given))
     monkeypatch.setattr("mex_torch.networks.MLP.scale_outputs", lambda *_: None)
     plain = weights(run(env, 240, device="cuda", compile=False, **settings))
     learned = (plain - weights(run(env, 240, learning_rate=1e-12, **settings))).norm()

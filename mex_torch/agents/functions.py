@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mex_torch.agents.compiled import Compiled
+from mex_torch.agents.compile.function import Compiled
 from mex_torch.agents.mask_model import MaskModel
 from mex_torch.agents.update import Trained, update
 from mex_torch.data.batch import Batch, Units

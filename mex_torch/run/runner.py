@@ -8,7 +8,7 @@ import warnings
 from contextlib import closing, suppress
 from functools import partial
 
-from mex_torch.agents.compile import ANNOUNCER
+from mex_torch.agents.compile.runtime import ANNOUNCER
 from mex_torch.agents.naming import method_name, not_set_by, task_name
 from mex_torch.agents.policy import Policy
 from mex_torch.envs.normalisers import Statistics

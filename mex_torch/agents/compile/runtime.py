@@ -1,4 +1,4 @@
-"""Running a trace through IREE (iree.dev), and caching what `compile_script.py` builds from it."""
+"""Running a trace through IREE (iree.dev), and caching what `script.py` builds from it."""
 
 import hashlib
 import os
@@ -17,9 +17,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mex_torch.agents.tracing import IMPORTS, Trace
+from mex_torch.agents.compile.tracing import IMPORTS, Trace
 
-_SCRIPT = Path(__file__).with_name("compile_script.py")
+_SCRIPT = Path(__file__).with_name("script.py")
 ANNOUNCER = ContextVar[Callable[[str], None] | None]("ANNOUNCER", default=None)  # tells of a build
 
 

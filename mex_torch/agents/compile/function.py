@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mex_torch.agents.arguments import Arguments, leaves_of
-from mex_torch.agents.compile import compiled
-from mex_torch.agents.tracing import Trace
+from mex_torch.agents.compile.arguments import Arguments, leaves_of
+from mex_torch.agents.compile.runtime import compiled
+from mex_torch.agents.compile.tracing import Trace
 from mex_torch.data.tensors import map_leaves, to_tensors
 
 _CHECKED_CALLS = 3  # a network whose last layer starts at zero has no other gradient until the second
