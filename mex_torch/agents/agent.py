@@ -253,7 +253,7 @@ class Agent:
         return self._frozen()
 
     def _frozen(self) -> State:
-        """The learner goes as `save` writes it, since its recorded kernels point into its own memory."""
+        """The learner goes as `save` writes it, since its compiled functions point into its own memory."""
         torch.save(self.state_dict(), learned := io.BytesIO())
         return {
             "learned": learned.getvalue(),

@@ -45,6 +45,11 @@ def _in_effect(settings: Settings, rule: type[Rule]) -> Settings:
     return settings.model_copy(update=unused)
 
 
+def _apart(terms: Terms) -> Terms:
+    """A compiled update's results may be views of its whole batch, which would be saved with them."""
+    return Terms._make(each.clone() if isinstance(each, torch.Tensor) else each for each in terms)
+
+
 class Learner:
     """Acts and learns. It is built from spaces, never from an env, so it cannot see the true model."""
 
@@ -326,7 +331,7 @@ class Learner:
             "mask_model": self._mask_model.state_dict() if self._mask_model else None,
             "updates": self.updates,
             "schedule": self.schedule.state_dict(),
-            "terms": self.terms._asdict() if self.terms else None,
+            "terms": self.terms and _apart(self.terms)._asdict(),
             "experience": self.experience.state_dict(),
             "memories": {stream: torch.from_numpy(each) for stream, each in self._memories.items()},
             "rng": self._rng.bit_generator.state,

@@ -79,10 +79,11 @@ def _cached(request: bytes) -> Any:
     if build.returncode:
         lines = build.stderr.decode(errors="replace").strip().splitlines()
         raise CompilerError(lines[-1] if lines else f"the build ended with code {build.returncode}")
+    built = pickle.loads(build.stdout)
     with suppress(OSError):  # with a read-only home, it is built each time
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         path.write_bytes(zlib.compress(build.stdout))
-    return pickle.loads(build.stdout)
+    return built
 
 
 class _Module:
