@@ -367,7 +367,7 @@ GEC = Table(
 def _speeds(env: str, algorithm: str, width: int, steps: int) -> dict[str, Measure]:
     """`steps` are timed. Whatever is uncompiled is several times slower, and gets a quarter of them."""
     sizes = {"env": env, "hidden": [width] * 2, "batch_size": width, "updates_per_step": 1}
-    ours = partial(speed.ours, untimed=min(4_000, 2 * steps), timed=steps, **sizes)
+    ours = partial(speed.ours, untimed=min(4_000, 2 * steps), timed=steps, compile=True, **sizes)
     theirs = partial(speed.theirs, algorithm=algorithm, env=env, width=width, untimed=512, timed=steps)
     return {
         **each(ours, BESIDE_NO_OPTIMISM),
