@@ -117,6 +117,7 @@ def files_limited_to(size):
 
 
 @pytest.mark.parametrize(("limit", "victim"), [(50_000, "checkpoint.pt"), (10, "config")])
+@pytest.mark.slow
 def test_a_full_disk_leaves_the_previous_checkpoint_whole(train, limit, victim):
     folder = train(Walk, **SETTINGS | {"steps": 110, "eval_every": 110}).run_dir
     before = {path: path.read_bytes() for path in folder.glob("*.pt")}

@@ -53,6 +53,7 @@ def test_an_action_that_was_never_tried_follows_the_value_of_its_state():
 
 
 @pytest.mark.parametrize(("settings", "is_found"), [({}, True), ({"input_shrinkage": 0}, False)])
+@pytest.mark.slow
 def test_features_that_say_nothing_do_not_fit_the_noise(settings, is_found):
     """One feature in 30 sets the mean of a very noisy reward."""
     rng, space = np.random.default_rng(0), spaces.Box(-1, 1, (30,))

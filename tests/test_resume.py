@@ -59,6 +59,7 @@ def test_an_env_that_cannot_be_restored_gets_a_warning_and_goes_on(train):
     ("number", "training_step", "evaluation_step", "stopped_at"),
     [(signal.SIGHUP, 222, 0, 222), (signal.SIGINT, 0, 3, 245), (signal.SIGTERM, 0, 17, 300)],
 )
+@pytest.mark.slow
 def test_a_signal_saves_at_once_even_in_an_evaluation(
     train, tmp_path, number, training_step, evaluation_step, stopped_at, default_sighup
 ):

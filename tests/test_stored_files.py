@@ -159,7 +159,7 @@ def is_carried_over(old, new):
     return any(a.shape == b.shape and np.allclose(a, b, rtol=1e-6, atol=0) for a, b in pairs)
 
 
-@pytest.mark.parametrize("stored", FINISHED_RUNS, ids=name_of)
+@pytest.mark.parametrize("stored", [*map(slow_if_oldest, FINISHED_RUNS)], ids=name_of)
 def test_a_stored_agent_is_loaded_whole(stored, tmp_path, monkeypatch):
     """Saved again with no step taken, it has its weights, Adam's moments, the counts and the replay."""
     folder = shutil.copytree(stored, tmp_path / "run")

@@ -140,6 +140,7 @@ def test_it_learns_through_a_space(train, needs_finite_spaces, name):
 @pytest.mark.parametrize(
     ("observations", "learns"), [((), True), ((spaces.Discrete(1), lambda *_: 0), False)]
 )
+@pytest.mark.slow
 def test_it_learns_a_cue_only_if_it_sees_one(train, short_warm_up, observations, learns):
     reward = score(train, Cue(*observations), steps=200)
     assert reward > 0.9 if learns else reward < 0.6

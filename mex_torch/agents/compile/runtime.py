@@ -92,6 +92,8 @@ class _Module:
     def __init__(self, memory: list[Tensor], code: bytes, arguments: list[Any], results: list[Any]) -> None:
         from iree import runtime
 
+        runtime.disable_leak_checker()  # or an agent that lives until the process ends would print a report
+
         def place(layout: Any) -> Tensor:
             return memory[layout] if isinstance(layout, int) else torch.zeros(layout[0], dtype=layout[1])
 
