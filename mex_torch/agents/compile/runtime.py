@@ -91,8 +91,9 @@ class _Module:
 
     def __init__(self, memory: list[Tensor], code: bytes, arguments: list[Any], results: list[Any]) -> None:
         from iree import runtime
+        from iree.runtime._binding import disable_leak_checker
 
-        runtime.disable_leak_checker()  # or an agent that lives until the process ends would print a report
+        disable_leak_checker()  # or the process would print a long report as it ends
 
         def place(layout: Any) -> Tensor:
             return memory[layout] if isinstance(layout, int) else torch.zeros(layout[0], dtype=layout[1])
