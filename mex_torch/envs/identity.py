@@ -25,6 +25,7 @@ from mex_torch.envs.known import time_limit
 from mex_torch.envs.plain_data import Encoder, NotPlain, TooBig
 from mex_torch.envs.registry import MODEL_FILES, find_spec, takes_horizon
 from mex_torch.envs.sampled import POMDPEnv
+from mex_torch.envs.self_play import SelfPlay
 from mex_torch.errors import MexError
 from mex_torch.exact.pomdp_file import MAX_BYTES
 from mex_torch.exact.pomdp_syntax import decode
@@ -116,9 +117,12 @@ def env_identity(env: gymnasium.Env, from_python: bool) -> Identity:
 
 def kept_arguments(env: gymnasium.Env) -> Identity:
     """Those of its constructor that an env with no id keeps as plain attributes, under the same names."""
-    core, kept = env.unwrapped, Identity()
-    if core.spec:
+    core: Any = env.unwrapped
+    kept = Identity()
+    if core.spec and core.spec.entry_point:
         return kept
+    if isinstance(core, SelfPlay):
+        core = getattr(core.game, "unwrapped", core.game)
     values = {str(name).lstrip("_"): value for name, value in attributes(core).items()}
     for name in inspect.signature(type(core).__init__).parameters:
         if name in values and _NON_TASK_WORDS.isdisjoint(name.split("_")):

@@ -107,6 +107,13 @@ def test_a_run_resumes_exactly(train, env, settings):
     assert_same_story(whole, broken)
 
 
+def test_a_run_is_not_resumed_on_a_game_with_other_arguments(train):
+    folder = train(partial(Nim, most=8), steps=5, **SMALL).run_dir
+    with pytest.raises(MexError, match=r"argument twice has changed \(False then, True now\)"):
+        resume(folder, env=partial(Nim, most=8, twice=True), steps=6)
+    assert resume(folder, env=Nim, steps=6).summary["steps"] == 6
+
+
 def test_an_instance_is_used_as_it_is(train):
     game = Nim()
     assert train(game, steps=30, eval_every=10, **SMALL).summary["env_name"] == "nim"
