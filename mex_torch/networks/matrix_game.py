@@ -33,7 +33,8 @@ def equilibrium(payoffs: Tensor, allowed: Tensor) -> Equilibrium:
     low = payoffs.masked_fill(~allowed, math.inf).amin(dim=(1, 2), keepdim=True)
     above = (payoffs - low) * counts
     scaled = counts + above / above.amax(dim=(1, 2), keepdim=True).clamp(min=_TOLERANCE**4)
-    slack = torch.zeros_like(scaled) + torch.eye(size, device=payoffs.device)
+    # Not `eye`, which IREE cannot build.
+    slack = torch.zeros_like(scaled) + action_features(torch.arange(size, device=payoffs.device), size)
     table, limits = torch.cat([scaled, slack], dim=2), torch.ones_like(scaled[:, 0])
     costs = torch.cat([-counts.amax(dim=1), torch.zeros_like(limits)], dim=1)
     basis = torch.zeros_like(table)  # which variable each row gives, once it has been pivoted on

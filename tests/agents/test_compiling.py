@@ -20,6 +20,7 @@ from mex_torch.agents.compile import function as compiling
 from mex_torch.agents.compile import runtime
 from mex_torch.agents.compile.function import Compiled
 from mex_torch.hypotheses.discrete_q import DiscreteQ
+from mex_torch.networks.matrix_game import equilibrium
 
 pytestmark = pytest.mark.filterwarnings("error:Compiling failed")
 
@@ -171,6 +172,22 @@ def test_large_convolutions_and_what_iree_lacks_stay_in_torch():
     for _ in range(2):
         images = rng.standard_normal((8, 4, 84, 84), np.float32)
         torch.testing.assert_close(fast(images), function(torch.from_numpy(images)), rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.slow
+def test_matrix_games_are_solved_by_one_module(monkeypatch):
+    """An operator that IREE refuses would cut each pivot in two, at many times the cost."""
+    made, build, rng = [], runtime._cached, np.random.default_rng(0)
+    monkeypatch.setattr(runtime, "_cached", lambda request: made.append(build(request)) or made[-1])
+
+    def value(payoffs):
+        return equilibrium(payoffs, payoffs > -9).value(payoffs)
+
+    fast = switched_on(value)
+    for _ in range(2):
+        payoffs = rng.standard_normal((4, 3, 3), np.float32)
+        torch.testing.assert_close(fast(payoffs), value(torch.from_numpy(payoffs)))
+    assert [len(parts) for _, parts, _ in made] == [1]
 
 
 @pytest.fixture

@@ -75,8 +75,9 @@ def _functional(source: str, layouts: list[Any]) -> tuple[fx.GraphModule, list[i
     exec(source, names)
     table: Any = torch.export.default_decompositions().materialize()
     del table[aten.threshold_backward.default]
-    table[aten.squeeze.dims] = lambda x, axes: x.reshape(x.amax(axes).shape)  # IREE lacks these two
+    table[aten.squeeze.dims] = lambda x, axes: x.reshape(x.amax(axes).shape)  # IREE lacks these three
     table[torch.ops.prims.copy_strided.default] = lambda x, strides: x.contiguous().clone()
+    table[aten.empty_permuted.default] = lambda shape, order, **options: torch.zeros(shape, **options)
     table[aten.cat.default] = _cat_by_padding
     pure = torch.func.functionalize(lambda *memory: names["forward"](None, *memory))
     graph = make_fx(pure, table, tracing_mode="fake")(*_examples(layouts))
