@@ -1,4 +1,4 @@
-"""The table of docs/complexity.md: `python benchmarks/complexity.py`."""
+"""The measures of hardness, on four kinds of task: `python benchmarks/complexity.py`."""
 
 from collections.abc import Callable
 from typing import Any

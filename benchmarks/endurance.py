@@ -1,4 +1,4 @@
-"""Speed and memory over a long run, for docs/results.md: `python benchmarks/endurance.py`.
+"""Speed and memory over a long run: `python benchmarks/endurance.py`.
 
 A virtual machine's speed can halve within a run, so short new runs take turns with the long one.
 The script exits with an error if the long run ends over 20% slower than those, or if memory grows

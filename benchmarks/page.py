@@ -3,7 +3,7 @@
 import math
 import re
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 
 from records import Record, Records, Run
 from suites import TABLES
@@ -40,6 +40,11 @@ def median_and_range(figures: list[float]) -> str:
     return f"**{number(median(figures))}** ({'; '.join(notes)})"
 
 
+def mean_of(known: Records, table: str, column: str) -> str:
+    cells = [of_cell(known, table, row, column) for row in TABLES[table].cells]
+    return number(fmean(each.figure for cell in cells for each in cell)) if all(cells) else _MISSING
+
+
 def markdown(rows: list[list[str]]) -> str:
     heading, *body = rows
     return "".join(f"| {' | '.join(row)} |\n" for row in [heading, ["---"] * len(heading), *body])
@@ -55,6 +60,9 @@ def results_table(name: str, known: Records) -> str:
         | table.beside.get(row, {})
         for row, cells in table.cells.items()
     }
+    if table.has_mean:
+        measured = next(iter(table.cells.values()))
+        texts["**Mean**"] = {each: mean_of(known, name, each) for each in measured} | table.beside["Mean"]
     columns = list(dict.fromkeys(column for cells in texts.values() for column in cells))
     heading = [each[0].upper() + each[1:] for each in table.heading.split(", ")]
     body = [
@@ -67,53 +75,38 @@ def results_table(name: str, known: Records) -> str:
 def headlines(known: Records) -> str:
     """The README's table."""
 
-    def of(table: str, *rows: str, column: str) -> str:
-        cells = [of_cell(known, table, row, column) for row in rows]
-        if not all(cells):
+    def of(table: str, column: str, *starts: str) -> str:
+        """The median in each row that starts so, or in every row."""
+        rows = [row for row in TABLES[table].cells if row.startswith(starts or "")]
+        if not all(cells := [of_cell(known, table, row, column) for row in rows]):
             return _MISSING
         return " / ".join(number(median(each.figure for each in cell)) for cell in cells)
 
-    def pair(table: str, *rows: str) -> list[str]:
-        """The default, which is every row's first cell, and the same without optimism."""
-        columns = list(TABLES[table].cells[rows[0]])
-        plain = next(each for each in columns if "--eta inf" in each)
-        return [of(table, *rows, column=column) for column in (columns[0], plain)]
-
-    def published(table: str, *rows: str, column: str = "Published") -> str:
-        return " / ".join(TABLES[table].beside[row][column] for row in rows)
-
-    lander, door = "LunarLander, 100k", "MiniGrid DoorKey-8x8, 150k"
-    cartpole, bodies = "cartpole-swingup_sparse, 100k", ("Hopper", "Walker2d", "HalfCheetah", "Ant")
-    timed = "CartPole, DQN, 64"
+    robots, mf, plain = TABLES["dm-control"].beside["Mean"], "`mex-mf`", "`--eta inf --dither 0.1`"
+    timed, door = ("CartPole", "Pendulum", "LunarLander"), "MiniGrid DoorKey"
     return markdown(
         [
-            ["Task", "`mex-mf`", "Without optimism", "Peers"],
-            ["LunarLander: return at 100k steps", *pair("classic", lander), published("classic", lander)],
+            ["", "mex-torch", "Peers"],
             [
-                f"{' / '.join(bodies)}: return at 100k",
-                *pair("locomotion", *bodies),
-                "SAC " + published("locomotion", *bodies, column="SAC"),
+                "Eight held-out dm_control tasks: mean return at 100k steps",
+                "; ".join(f"{each} {mean_of(known, 'dm-control', each)}" for each in (mf, "`mex-mb`")),
+                "; ".join(f"{each} {robots[each]}" for each in ("SAC", "TD-MPC2", "BRO")),
             ],
             [
-                "dm_control's sparse cart-pole: return at 100k",
-                *pair("sparse-returns", cartpole),
-                published("sparse-returns", cartpole),
-            ],
-            [
-                "MiniGrid DoorKey-8x8: return at 150k",
-                *pair("sparse-returns", door),
-                published("sparse-returns", door),
+                f"{' / '.join(timed)}: CPU seconds to a good policy",
+                of("time-to-policy", mf, *timed),
+                f"SB3 {of('time-to-policy', 'Stable-Baselines3', *timed)}; "
+                f"SBX {of('time-to-policy', 'SBX', *timed)}",
             ],
             [
                 "DeepSea 20: episodes until solved",
-                *pair("deep-sea", "20"),
-                "bootstrapped DQN " + of("deep-sea", "20", column="Bootstrapped DQN"),
+                f"{of('deep-sea', mf, '20')}; ε-greedy {of('deep-sea', f'`mex-mf {plain[1:]}', '20')}",
+                "bootstrapped DQN " + of("deep-sea", "Bootstrapped DQN", "20"),
             ],
             [
-                "CartPole: steps a second on one core",
-                *pair("speed", timed),
-                f"SBX {of('speed', timed, column='SBX, bursts of 64')}; "
-                f"Stable-Baselines3 {of('speed', timed, column='Stable-Baselines3')}",
+                "MiniGrid DoorKey-8x8: return at 150k steps",
+                f"{of('sparse-returns', 'Default', door)}; ε-greedy {of('sparse-returns', plain, door)}",
+                TABLES["sparse-returns"].beside[f"{door}-8x8, 150k"]["Published"],
             ],
         ]
     )

@@ -13,11 +13,11 @@ from regret import CURVE_POINTS
 from scoring import allowed_sea_episodes
 from suites import TABLES
 
-_RULE_COLOURS = {"mex": "tab:blue", "ps": "tab:orange", "ucb": "tab:green", "e2d": "tab:purple"}
+_RULE_COLOURS = {"mex": "tab:blue", "ps": "tab:orange", "ucb": "tab:green"}
 
 
 def draw(folder: Path, known: Records) -> None:
-    for name, plot in {"deep-sea": _deep_sea, "regret": _regret, "e2d": _e2d}.items():
+    for name, plot in {"deep-sea": _deep_sea, "regret": _regret}.items():
         plot(known).savefig(folder / f"{name}.png", dpi=100)
 
 
@@ -66,13 +66,4 @@ def _regret(known: Records) -> Figure:
     agents = [row for row in cells if row.startswith("`") and "inf" not in row]
     for axes, task in zip(figure.subplots(1, 2), cells[agents[0]], strict=True):
         _regret_curves(axes, task, {agent: of_cell(known, "agent-regret", agent, task) for agent in agents})
-    return figure
-
-
-def _e2d(known: Records) -> Figure:
-    figure = Figure((9, 3.6), layout="constrained")
-    for axes, (task, rules) in zip(
-        figure.subplots(1, 2, sharey=True), TABLES["e2d"].cells.items(), strict=True
-    ):
-        _regret_curves(axes, task, {rule: of_cell(known, "e2d", task, rule) for rule in rules})
     return figure

@@ -30,9 +30,9 @@ def _distances_to_goal() -> dict[tuple[int, int], int]:
     return distance
 
 
-def _demonstrate(path: Path, episodes: int, seed: int, continuous: bool) -> None:
+def _demonstrate(path: Path, episodes: int, seed: int) -> None:
     """A shortest route through the maze, with one action in ten at random."""
-    env: Any = gymnasium.make("mex/Maze-v0", continuous=continuous)
+    env: Any = gymnasium.make("mex/Maze-v0")
     distance, rng, rows = _distances_to_goal(), np.random.default_rng(seed), []
     for episode in range(episodes):
         (observation, _), ends = env.reset(seed=1_000 * seed + episode), [False]
@@ -42,7 +42,6 @@ def _demonstrate(path: Path, episodes: int, seed: int, continuous: bool) -> None
                 [distance.get((row + down, column + right), math.inf) for down, right in _DIRECTIONS]
             )
             action = rng.integers(4) if rng.random() < 0.1 else action
-            action = np.float32(_DIRECTIONS[action]) if continuous else action
             following, reward, *ends, _ = env.step(action)
             rows.append((observation, action, reward, following, *ends))
             observation = following
@@ -51,7 +50,7 @@ def _demonstrate(path: Path, episodes: int, seed: int, continuous: bool) -> None
 
 def steps_after_demonstrations(seed: int, **maze: Any) -> float:
     with tempfile.TemporaryDirectory() as folder:
-        _demonstrate(log := Path(folder, "log.npz"), 5, seed, maze["env_kwargs"]["continuous"])
+        _demonstrate(log := Path(folder, "log.npz"), 5, seed)
         return steps_to_goal(seed, data=log, **maze | {"eval_every": 500})
 
 

@@ -7,7 +7,6 @@ from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium.wrappers import TransformObservation
 
 import mex_torch
 from mex_torch import exact
@@ -34,6 +33,17 @@ def final_return(seed: int, **settings: Any) -> float:
     return summary(seed=seed, **settings)["eval_return"]
 
 
+def recurrent_ppo_return(seed: int, env: str, steps: int, eval_episodes: int) -> float:
+    """Of sb3-contrib's RecurrentPPO, with its default settings."""
+    from sb3_contrib import RecurrentPPO
+    from stable_baselines3.common.env_util import make_vec_env
+    from stable_baselines3.common.evaluation import evaluate_policy
+
+    training, evaluation = (make_vec_env(env, seed=each) for each in (seed, seed + 1_000))
+    model = RecurrentPPO("MlpLstmPolicy", training, seed=seed, device="cpu").learn(steps)
+    return float(evaluate_policy(model, evaluation, eval_episodes)[0])
+
+
 def steps_to_goal(seed: int, **settings: Any) -> float:
     """Infinite if no evaluation reaches the goal."""
     result = summary(seed=seed, **{"eval_episodes": 10} | settings)
@@ -44,24 +54,14 @@ def _sea(seed: int, size: int, noisy: bool = False) -> dict[str, Any]:
     return {"env": "mex/DeepSea-v0", "env_kwargs": {"size": size, "noisy": noisy, "mapping_seed": seed}}
 
 
-def _with_dense_features(env: gymnasium.Env, features: int, seed: int) -> gymnasium.Env:
-    cells = math.prod(env.observation_space.shape)
-    codes = np.random.default_rng(seed).standard_normal((cells, features), np.float32)
-    space = gymnasium.spaces.Box(-np.inf, np.inf, (features,))
-    return TransformObservation(env, lambda grid: grid.ravel() @ codes, space)
-
-
 def allowed_sea_episodes(size: int) -> int:
     return min(40 * size, 1_000)
 
 
-def episodes_to_solve_sea(seed: int, size: int, features: int = 0, **settings: Any) -> float:
-    """Infinite if it stays unsolved. With `features`, each cell of the sea is shown as a random code."""
-    sea = _sea(seed, size)
-    if features:
-        sea = {"env": _with_dense_features(gymnasium.make(sea["env"], **sea["env_kwargs"]), features, seed)}
+def episodes_to_solve_sea(seed: int, size: int, **settings: Any) -> float:
+    """Infinite if it stays unsolved."""
     steps = size * allowed_sea_episodes(size)
-    result = summary(seed=seed, steps=steps, goal="bsuite", eval_episodes=1, **sea, **settings)
+    result = summary(seed=seed, steps=steps, goal="bsuite", eval_episodes=1, **_sea(seed, size), **settings)
     return result["episodes"] if result["solved"] else math.inf
 
 

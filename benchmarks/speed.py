@@ -5,19 +5,10 @@ import time
 from importlib import import_module
 from typing import Any
 
-import gymnasium
 import torch
 from scoring import train
 
 _WARM_UP = 200
-
-
-class Slow(gymnasium.Wrapper):
-    """Waits 20 ms at each step, as for a simulator on another machine."""
-
-    def step(self, action: Any) -> Any:
-        time.sleep(0.02)
-        return self.env.step(action)
 
 
 def ours(seed: int, untimed: int, timed: int, **settings: Any) -> float:
@@ -54,10 +45,3 @@ def theirs(
         start = time.perf_counter()
         model.learn(timed, reset_num_timesteps=False)
         return timed / (time.perf_counter() - start)
-
-
-def with_a_slow_env(seed: int, envs: int) -> float:
-    """Over a whole run, of 800 steps for each copy."""
-    start, steps = time.perf_counter(), 800 * envs
-    train(env=lambda: Slow(gymnasium.make("CartPole-v1")), envs=envs, steps=steps, seed=seed, eval_episodes=0)
-    return steps / (time.perf_counter() - start)

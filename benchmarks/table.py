@@ -1,6 +1,6 @@
 """What a table of docs/results.md is made of."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -18,6 +18,7 @@ class Table:
     seeds: range = range(501, 504)  # never those that a default was chosen by
     own_seeds: dict[str | tuple[str, str], range] = field(default_factory=dict)  # for some rows or cells
     beside: dict[str, dict[str, str]] = field(default_factory=dict)  # text that is not measured, likewise
+    has_mean: bool = False  # a last row, over every task and seed
     is_timed: bool = False  # its runs need the machine to themselves
     on_one_core: bool = False
 
@@ -33,5 +34,12 @@ def grid(rows: dict[str, Measure], methods: Methods) -> dict[str, dict[str, Meas
     return {label: each(task, methods) for label, task in rows.items()}
 
 
-def published(text: dict[str, str]) -> dict[str, dict[str, str]]:
-    return {row: {"Published": figure} for row, figure in text.items()}
+def columns(names: Sequence[str], rows: Mapping[str, Sequence[Any]]) -> dict[str, dict[str, str]]:
+    """Other people's figures, for `Table.beside`."""
+    return {
+        row: {
+            name: each if isinstance(each, str) else f"{each:,}"
+            for name, each in zip(names, figures, strict=True)
+        }
+        for row, figures in rows.items()
+    }

@@ -4,7 +4,6 @@ import inspect
 import re
 import shlex
 import shutil
-import textwrap
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -16,7 +15,6 @@ from mex_torch.agents.table import CLASSES
 from mex_torch.agents.update import update
 from mex_torch.cli import main
 from mex_torch.cli.arguments import parser
-from mex_torch.hypotheses.discrete_q import DiscreteQ
 from mex_torch.objective import objective
 from mex_torch.sweep.plan import plan
 
@@ -33,16 +31,13 @@ CHECKS = {
     "usage.md": lambda names: (
         names["env"].action_space.contains(names["action"]) and names["agent"].learner.updates > 0
     ),
-    "from-sb3.md": lambda names: names["env"].action_space.contains(names["action"]),
     "games.md": lambda names: (names["chances"].shape, names["exploitability"]) == ((3,), pytest.approx(0.5)),
     "envs.md": lambda names: names["run"].summary["eval_return"] == 1,
-    "recipes.md": lambda names: (
-        len(names["study"].trials) == 3 and names["history"] and names["optimism"].shape == (2, 2)
-    ),
+    "recipes.md": lambda names: len(names["study"].trials) == 3 and names["optimism"].shape == (2, 2),
     "complexity.md": lambda names: names["result"].value == pytest.approx(0.139, abs=5e-4),
     "pomdps.md": lambda names: names["value"] == pytest.approx(2.42125),
     "rules.md": lambda names: (names["result"].chosen[-1], names["greedy"].chosen[-1]) == (2, 0),
-    "extending.md": lambda names: (
+    "architecture.md": lambda names: (
         not weights(names["run"].run_dir).equal(
             weights(mex_torch.train("mex-mf", "mex/DeepSea-v0", steps=500).run_dir)
         )
@@ -129,6 +124,5 @@ def test_links_lead_to_files_and_headings(page):
 
 
 def test_the_update_in_the_manual_is_the_code():
-    shown = [update], [objective], [DiscreteQ.terms], [DiscreteQ._fit, DiscreteQ._optimism]
-    sources = [textwrap.dedent("\n".join(map(inspect.getsource, functions))) for functions in shown]
+    sources = [inspect.getsource(each) for each in (update, objective)]
     assert blocks(ROOT / "docs/objective.md", "py") == sources

@@ -1,4 +1,4 @@
-"""Defaults that follow the spaces. docs/objective.md gives them."""
+"""Defaults that follow the spaces."""
 
 import math
 from typing import Any

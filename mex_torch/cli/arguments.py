@@ -169,7 +169,7 @@ def parser(lists_constants: bool) -> argparse.ArgumentParser:
 
 
 def _add_all_settings(parser: argparse.ArgumentParser, lists_constants: bool, swept: bool) -> None:
-    parser.add_argument(HELP_ALL, action="help", help="the same as --help, with the tuned constants too")
+    parser.add_argument(HELP_ALL, action="help", help="the same as --help, with the internal constants too")
     for section in SECTIONS:
         group = parser.add_argument_group(section.__doc__)
         for name, field in section.model_fields.items():

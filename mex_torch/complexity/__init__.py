@@ -1,4 +1,9 @@
-"""The theory's measures of hardness, for finite classes, in float64. docs/complexity.md defines them."""
+"""The theory's measures of hardness, for finite classes, in float64.
+
+A policy is greedy, and breaks ties uniformly. Where the state is hidden, a history takes its place. With the
+kind "q-type", a hypothesis is judged on the states and actions of another's policy. With "v-type" it is
+judged on that policy's states, but at its own actions.
+"""
 
 from mex_torch.complexity.bilinear import bilinear_rank, information_gain
 from mex_torch.complexity.checks import bellman_completeness, realizability, regular_psr, sufficient_tests

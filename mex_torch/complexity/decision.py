@@ -60,6 +60,8 @@ def dec(
 
     `reference` is a model, or weights on `models` over which the distance is averaged. With the `policies`
     "greedy", the learner has fewer, and the result is an upper bound that scales to longer tasks.
+    The distance is over whole episodes, with the observation after the last action. Rewards count in it only
+    if every model is an MDP that pays its mean rewards.
     """
     return _game(list(models), reference, gamma, horizon, policies, is_optimistic=False)
 

@@ -43,7 +43,7 @@ def witness_rank(
 
     `kappa` is by default the largest that holds, up to 1. `discriminators` is [functions, actions, states,
     next states], within [0, 1]; by default they are all such functions, which witness the total variation.
-    Each `v` that is given brings `1 − v` with it.
+    Each `v` that is given brings `1 − v` with it. An error in a mean reward counts as misfit too.
     """
     problem = Problem(models, truth, horizon)
     if problem.by_history or not problem.members.has_models:

@@ -1,7 +1,4 @@
-"""Units for values, taken from the data so that one set of defaults fits any task.
-
-docs/objective.md defines each under "Units".
-"""
+"""Units for values, taken from the data so that one set of defaults fits any task."""
 
 import math
 from dataclasses import dataclass, field

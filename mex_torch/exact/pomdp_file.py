@@ -27,7 +27,8 @@ _FILLS = ("uniform", "identity", "reset")
 def read_pomdp(path: str | PathLike[str]) -> POMDP:
     """Costs are negated, rows are renormalised, and the discount is checked but not used.
 
-    A file with no observations is an MDP: the state is observed, from the start.
+    A file with no observations is an MDP: the state is observed, from the start. The last statement to
+    touch an entry wins. `reset` is the start distribution, and `start: reset` is uniform.
     """
     try:
         Budget("the file", MAX_BYTES, "bytes").spend(Path(path).stat().st_size)

@@ -1,7 +1,9 @@
 """The pull towards an earlier policy: the one in a log, or the one that a run started from.
 
 Values fitted to narrow data are arbitrary for the actions that those lack, and a greedy policy seeks out such
-errors. The pull's force is bounded, so it yields where the data show a clear gain. See docs/objective.md.
+errors. The pull's force is bounded, so it yields where the data show a clear gain.
+Pessimism, which is V with its sign reversed, would not do: a ball of states and a bin of actions are too
+coarse to tell a logged action from its neighbours.
 """
 
 from torch import Tensor

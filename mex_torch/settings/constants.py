@@ -1,6 +1,6 @@
 """The tuned constants, in a config for each part of the learner. A run saves those that its agent reads.
 
-docs/objective.md, exploration.md, model-based.md, memory.md and rules.md define the terms that they use.
+They are internal, apart from those that the manual names.
 """
 
 from typing import Annotated, Any

@@ -1,4 +1,4 @@
-"""Two-player zero-sum games whose models are known. docs/games.md gives their rules."""
+"""Two-player zero-sum games whose models are known. docs/tasks.md lists them."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -150,7 +150,10 @@ def _soccer_outcomes(state: State, *moves: int) -> Outcomes:
 
 
 def heist(size: int = 12, mapping_seed: int = 0) -> SelfPlay:
-    """A thief must open `size` locks in a row, each chosen by a guard from two. A state is one lock."""
+    """A thief must open `size` locks in a row, each chosen by a guard from two. A state is one lock.
+
+    One of three keys fits it, and a wrong one is a draw.
+    """
     if not (isinstance(size, int) and 1 <= size <= _LONGEST_HEIST):
         raise MexError(f"The heist's size must be a whole number from 1 to {_LONGEST_HEIST}, not {size!r}.")
     keys = np.random.default_rng(mapping_seed).integers(_KEYS, size=2 * size)

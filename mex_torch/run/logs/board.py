@@ -1,4 +1,4 @@
-"""What a run shows in TensorBoard. docs/runs.md explains each tag."""
+"""What a run shows in TensorBoard. docs/runs.md lists the tags."""
 
 import math
 import re

@@ -1,4 +1,4 @@
-"""What summary.json holds. docs/runs.md explains each key."""
+"""What summary.json holds. docs/runs.md lists the keys."""
 
 from typing import Any
 
