@@ -2,6 +2,7 @@
 
 import itertools
 
+import gymnasium
 import numpy as np
 
 from mex_torch.exact import POMDP
@@ -65,3 +66,14 @@ def value(model, horizon, combine):
 
 def optimum(model, horizon):
     return value(model, horizon, lambda history, values: values.max())
+
+
+def env_of(model, horizon):
+    return gymnasium.make("mex/POMDP-v0", model=model, horizon=horizon)
+
+
+def q_table(model, horizon):
+    tables = [np.zeros((model.actions, model.states))]
+    for _ in range(horizon):
+        tables.insert(0, model.rewards(0) + model.transitions(0) @ tables[0].max(axis=0))
+    return np.array(tables[:-1])

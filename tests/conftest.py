@@ -39,7 +39,7 @@ def train(tmp_path, pytestconfig):
 @pytest.fixture(autouse=True)
 def late_compiling(monkeypatch):
     """Most tests would build something of their own, and stop before that had been repaid."""
-    monkeypatch.setattr("mex_torch.agents.schedule._PLAIN_SHARE", 1.0)
+    monkeypatch.setattr("mex_torch.agents.schedule._UNCOMPILED_SHARE", 1.0)
 
 
 @pytest.fixture

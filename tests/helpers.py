@@ -3,11 +3,20 @@ import json
 from collections import defaultdict
 from pathlib import Path
 
+import numpy as np
 import torch
+from gymnasium import spaces
+from tasks import TWO_ACTIONS
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+from torch import nn
 
 import mex_torch
+from mex_torch.data.replay import Transition
+from mex_torch.experience import Experience
+from mex_torch.settings import Settings
+from mex_torch.spaces.actions import actions_of
+from mex_torch.spaces.observations import Observations
 
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
@@ -107,3 +116,40 @@ def leaves(state, path=()):
         return {path: state.tolist() if isinstance(state, torch.Tensor) else state}
     children = state.items() if isinstance(state, dict) else enumerate(state)
     return {name: leaf for key, child in children for name, leaf in leaves(child, (*path, key)).items()}
+
+
+def experience_of(observations, actions, **settings):
+    experience = Experience(
+        vectors(observations.shape[1]),
+        actions_of(TWO_ACTIONS),
+        Settings(**settings),
+        np.random.default_rng(0),
+    )
+    for observation, action in zip(observations, actions, strict=True):
+        experience.add(transition(observation, action))
+        if experience.replay.added % 5 == 0:
+            experience.catch_up()
+    return experience
+
+
+class ForWalk(nn.Module):
+    def __init__(self, width=6):
+        super().__init__()
+        self.view = nn.Sequential(nn.Flatten(), nn.LazyLinear(width), nn.BatchNorm1d(width), nn.Dropout())
+        self.frozen = nn.Linear(1, 2).requires_grad_(False)
+
+    def forward(self, observation):
+        assert observation["view"].shape[1:] == (5, 6)
+        return torch.cat([self.view(observation["view"]), self.frozen(observation["x"])], dim=1)
+
+
+def vectors(size):
+    return Observations.of(spaces.Box(-np.inf, np.inf, (size,)))
+
+
+def transition(observation, action=0, reward=0.0, next_observation=None):
+    adapter = vectors(len(observation))
+    following = observation if next_observation is None else next_observation
+    return Transition(
+        adapter.encode(observation), np.asarray(action), reward, adapter.encode(following), False, False
+    )

@@ -3,7 +3,7 @@
 from functools import partial
 
 import scoring
-from table import Table, columns, each, grid
+from table import Measure, Table, columns, each, grid
 
 from suites.tasks import ONE_SEED, dm_control, returns
 
@@ -44,14 +44,14 @@ MINATAR = Table(
             game: returns(f"envs.minatar_games:MinAtar/{game}-v1", 1_000_000, eval_episodes=50)
             for game in _MINATAR
         },
-        {"`mex-mf`": {}, "SB3's DQN": {"agent": "sb3-dqn"}, "SB3's PPO": {"agent": "sb3-ppo"}},
+        {"`mex-mf`": {}, "SB3's DQN": {"agent": "sb3-dqn"}},
     ),
     seeds=ONE_SEED,
     beside=columns(("DQN at 5M", "PPO at 20M"), _MINATAR),
 )
 
 
-def _popgym(task: str) -> dict:
+def _popgym(task: str) -> dict[str, Measure]:
     given = {"env": f"popgym:popgym-{task}-v0", "steps": 200_000, "eval_episodes": 100}
     return {
         "`mex-rnn`": returns(agent="mex-rnn", **given),

@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any
 
 import games
-import recipes
 import scoring
 from table import Measure, Methods, Table, columns, grid
 
@@ -24,7 +23,6 @@ def _sea(size: int, **settings: Any) -> Measure:
     return partial(scoring.episodes_to_solve_sea, size=size, **settings)
 
 
-_MAZE = partial(reaches, 0.9, "mex/Maze-v0", 60_000, 2_000)
 _CAR = reaches(90, "MountainCarContinuous-v0", 10_000, 1_000)
 _SWING_UP = reaches(100, "mex/SwingUp-v0", 12_000, 1_000)
 _CARTPOLE = reaches(475, "CartPole-v1", 20_000, 250)
@@ -37,7 +35,6 @@ CLASSIC = Table(
             "Acrobot, 50k": returns("Acrobot-v1", 50_000),
             "MountainCar, 60k": returns("MountainCar-v0", 60_000),
             "LunarLander, 100k": returns("LunarLander-v3", 100_000),
-            "BipedalWalker, 100k": returns("BipedalWalker-v3", 100_000),
         },
         {"`mex-mf`": {}},
     ),
@@ -47,7 +44,6 @@ CLASSIC = Table(
             "Acrobot, 50k": ["DQN −76.6 at 100k"],
             "MountainCar, 60k": ["DQN −100.8 at 120k"],
             "LunarLander, 100k": ["DQN 154 at 100k; PPO 242 at 1M"],
-            "BipedalWalker, 100k": ["SAC 298 and TQC 330 at 500k"],
         },
     ),
 )
@@ -55,7 +51,7 @@ CLASSIC = Table(
 LOCOMOTION = Table(
     "Task",
     grid(
-        {body: returns(f"{body}-v5", 100_000) for body in ("Hopper", "Walker2d", "HalfCheetah", "Ant")}
+        {body: returns(f"{body}-v5", 100_000) for body in ("Hopper", "Walker2d", "HalfCheetah")}
         | {"cheetah-run": dm_control("cheetah-run")},
         {"`mex-mf`": {}},
     ),
@@ -65,15 +61,14 @@ LOCOMOTION = Table(
             "Hopper": (1_103, 2_249, "SimbaV2 3,386"),
             "Walker2d": (690, 3_127, "SimbaV2 4,488"),
             "HalfCheetah": (6_156, 7_872, "FlashSAC 9,815"),
-            "Ant": (747, 2_801, "SimbaV2 3,942"),
             "cheetah-run": (310, 648, "XQC 722"),
         },
     ),
 )
 
 _SEA_METHODS: dict[str, tuple[dict[str, Any], int]] = {  # with the deepest sea that each is run on
-    "`mex-mf`": ({}, 100),
-    "`mex-mf --eta inf --dither 0.1`": (EPSILON_GREEDY, 50),
+    "`mex-mf`": ({}, 50),
+    "`mex-mf --eta inf --dither 0.1`": (EPSILON_GREEDY, 20),
     "`mex-mb`": ({"agent": "mex-mb"}, 20),
     "`mex-mb --eta inf`": ({"agent": "mex-mb"} | NO_OPTIMISM, 20),
     "Bootstrapped DQN": ({"agent": "ps-mf", "members": 20} | NO_OPTIMISM, 20),
@@ -84,7 +79,7 @@ DEEP_SEA = Table(
     "Size",
     {
         str(size): {label: _sea(size, **how) for label, (how, most) in _SEA_METHODS.items() if size <= most}
-        for size in (10, 20, 50, 100)
+        for size in (10, 20, 30, 50)
     },
 )
 
@@ -97,7 +92,7 @@ SPARSE_STEPS = Table(
             "Swing-up with 16 irrelevant features, 100, 12k": partial(
                 _SWING_UP, wrappers=[WRAPPERS + "AddIrrelevantFeatures"]
             ),
-            "Maze, 0.9, 60k": _MAZE(),
+            "Maze, 0.9, 60k": reaches(0.9, "mex/Maze-v0", 60_000, 2_000),
         },
         BESIDE_EPSILON_GREEDY,
     ),
@@ -112,7 +107,6 @@ SPARSE_RETURNS = Table(
             "Noisy DeepSea 10, 10k": scoring.noisy_sea_return,
             "cartpole-swingup_sparse, 100k": dm_control("cartpole-swingup_sparse"),
             "MiniGrid DoorKey-8x8, 150k": returns("minigrid:MiniGrid-DoorKey-8x8-v0", 150_000, **_DOOR_KEY),
-            "The paper's sparse Hopper, 50k": returns("mex/SparseHopper-v0", 50_000),
         },
         BESIDE_EPSILON_GREEDY,
     ),
@@ -128,7 +122,7 @@ SPARSE_RETURNS = Table(
 SENSITIVITY = Table(
     "Setting",
     {
-        label: {"DeepSea 20, episodes": _sea(20, **given), "Pendulum, steps": partial(_PENDULUM, **given)}
+        label: {"Episodes": _sea(20, **given)}
         for label, given in (
             {f"`--eta {eta}`": {"eta": eta} for eta in (0.01, 0.1, 10, 100, math.inf)}
             | {f"`--value-term {term}`": {"value_term": term} for term in ("literal", "authors")}
@@ -144,7 +138,10 @@ _ONLY_IN_DYNAMICS = {"Optimism only in the dynamics": {"agent": "mex-mb", "model
 
 MODEL_BASED = Table(
     "Task, goal, steps allowed",
-    grid({"CartPole, 475, 20k": _CARTPOLE, "Pendulum, −200, 20k": _PENDULUM}, _MODEL_BASED | {"`mex-mf`": {}})
+    grid(
+        {"CartPole, 475, 20k": _CARTPOLE, "Pendulum, −200, 20k": _PENDULUM},
+        {"`mex-mf`": {}, "`mex-mb`": {"agent": "mex-mb"}},
+    )
     | grid({"MountainCarContinuous, 90, 10k": _CAR}, _MODEL_BASED)
     | grid(
         {
@@ -183,21 +180,6 @@ LATENT = Table(
     ),
 )
 
-_WINDY = {"gravity": -7.0, "enable_wind": True, "wind_power": 8.0}
-_WINDY_LANDER = partial(reaches, 200, "LunarLander-v3", 100_000, 2_000, env_kwargs=_WINDY)
-
-RECIPES = Table(
-    "Task, goal, recipe",
-    {
-        label: {"Steps": measure}
-        for label, measure in {
-            "Maze, 0.9, five demonstrations": _MAZE(recipes.steps_after_demonstrations),
-            "Windy LunarLander, 200, `--init`": _WINDY_LANDER(recipes.steps_to_fine_tune),
-            "Windy LunarLander, 200, none": _WINDY_LANDER(),
-        }.items()
-    },
-)
-
 _EXPLOITABLE = "exploitability in hundredths of a win"
 
 GAMES = Table(
@@ -229,6 +211,5 @@ TABLES = {
     "model-based": MODEL_BASED,
     "recurrent": RECURRENT,
     "latent": LATENT,
-    "recipes": RECIPES,
     "games": GAMES,
 }

@@ -1,7 +1,6 @@
 """Tasks and methods that several tables share."""
 
 import math
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -19,10 +18,8 @@ def returns(env: str, steps: int, **settings: Any) -> Measure:
     return partial(scoring.final_return, env=env, steps=steps, **settings)
 
 
-def reaches(
-    goal: float, env: str, steps: int, every: int, measure: Callable = scoring.steps_to_goal, **settings: Any
-) -> Measure:
-    return partial(measure, env=env, goal=goal, steps=steps, eval_every=every, **settings)
+def reaches(goal: float, env: str, steps: int, every: int) -> Measure:
+    return partial(scoring.steps_to_goal, env=env, goal=goal, steps=steps, eval_every=every)
 
 
 def dm_control(task: str) -> Measure:

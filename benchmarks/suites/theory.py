@@ -20,7 +20,7 @@ AGENT_REGRET = Table(
         }
         for agent in ("mex-mf", "ps-mf", "ucb-mf", "mex-mb")
         for flag, settings in (("", {}), (" --eta inf", NO_OPTIMISM))
-        if not (flag and agent == "ucb-mf")  # that would be mex-mf at --eta inf
+        if not flag or agent.startswith("mex")
     }
     | {
         name + suffix: {"RiverSwim": partial(regret.of_a_baseline, plan=plan, pooled=bool(suffix))}

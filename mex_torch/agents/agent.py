@@ -17,13 +17,14 @@ from mex_torch import migrate, storage
 from mex_torch.agents.learner import Learner
 from mex_torch.agents.own_encoder import encoder_setting, make_encoder
 from mex_torch.agents.policy import Policy
+from mex_torch.agents.replay_size import fitting_replay_size, restored_replay_size
 from mex_torch.agents.reused_arrays import ReusedArrays, Shown
 from mex_torch.agents.table import agent_defaults, check_agent_name, check_plays_games
-from mex_torch.agents.torch_state import plain_modes, torch_for
+from mex_torch.agents.torch_state import check_device, plain_modes, torch_for
 from mex_torch.agents.unused import unused_by_agent, warn_of_unused
 from mex_torch.agents.values import ActionValues, leverage_of, usual_actions, values_of
 from mex_torch.data.goal_reward import RewardFunction
-from mex_torch.data.memory import MemoryEstimate, fitting_in_memory
+from mex_torch.data.memory import fitting_in_memory
 from mex_torch.data.replay import Transition
 from mex_torch.errors import BadData, MexError
 from mex_torch.hypotheses.base import Spaces
@@ -67,7 +68,7 @@ class Agent:
         resolved = resolve(settings | {"agent": name, "seed": seed, "encoder": encoder_setting(encoder)})
         spaces = spaces_of(observation_space, action_space, resolved, encoder)
         if "replay_size" not in settings:  # with no budget to go by, the default is what is sure to fit
-            resolved = resolved.model_copy(update={"replay_size": _fitting_replay_size(resolved, spaces)})
+            resolved = resolved.model_copy(update={"replay_size": fitting_replay_size(resolved, spaces)})
         self._set_up(resolved.model_copy(update={"steps": resolved.replay_size}), spaces)
         self.compute_reward = compute_reward
         warn_of_unused(self.settings, settings, unused_by_agent(self.learner))
@@ -81,7 +82,7 @@ class Agent:
 
     def _set_up(self, settings: Settings, spaces: Spaces, budget: int = 0) -> None:
         check_agent_name(settings.agent)
-        _check_device(settings.device)
+        check_device(settings.device)
         if Seats.of(spaces.actions):
             check_plays_games(settings)
         self.settings = settings.with_defaults(agent_defaults(settings, spaces))
@@ -243,7 +244,7 @@ class Agent:
         observations.countable = state["countable"]
         observations.dtypes = state["observation_dtypes"] or observations.dtypes
         spaces = Spaces(observations, 0, actions, state["time_limit"], make_encoder(encoder))
-        size = _restored_replay_size(settings, spaces, state["experience"]["replay"])
+        size = restored_replay_size(settings, spaces, state["experience"]["replay"])
         self._set_up(settings.model_copy(update={"steps": size, "replay_size": size}), spaces)
         self.load_state_dict(state)
 
@@ -328,26 +329,3 @@ def spaces_of(
 
 def _checked_ends(terminated: Any, truncated: Any) -> tuple[bool, bool]:
     return checked_flag("terminated", terminated), checked_flag("truncated", truncated)
-
-
-def _fitting_replay_size(settings: Settings, spaces: Spaces) -> int:
-    """`replay_size`, or less if that is not sure to fit in memory."""
-    estimate = MemoryEstimate(spaces.observations, spaces.actions, settings)
-    estimate.bytes_per_row = max(estimate.bytes_per_row, spaces.observations.dtype.itemsize)
-    return min(settings.replay_size, estimate.fitting(2 * settings.replay_size) or 1)  # it gives round sizes
-
-
-def _restored_replay_size(settings: Settings, spaces: Spaces, replay: State) -> int:
-    """A run's replay has room only for its steps. An agent has no such budget."""
-    if replay["added"] > (held := len(replay["state"])):
-        return held  # a ring that has gone round cannot grow
-    return max(held, min(settings.steps, settings.replay_size), _fitting_replay_size(settings, spaces))
-
-
-def _check_device(device: str) -> None:
-    try:
-        torch.zeros(1, device=device).item()
-    # What torch raises depends on the backend, and on how torch was built.
-    except Exception as error:
-        reason = str(error).splitlines()[0]
-        raise MexError(f"Device {device!r} is not available ({reason}). Use --device cpu.") from error

@@ -10,7 +10,7 @@ from mex_torch.settings import Settings
 
 _LONGEST_LOGGED_BURST = 256
 # Of the updates that are worth compiling, those made first. A run that stops at once then waits for no build.
-_PLAIN_SHARE, _PLAIN_SHARE_WITH_NO_BUDGET = 0.03, 0.4
+_UNCOMPILED_SHARE, _UNCOMPILED_SHARE_WITH_NO_BUDGET = 0.03, 0.4
 _LONG_EPISODE = 10_000
 _LONGEST_TURN = 1_000  # steps. A longer episode takes turns with itself
 _GOLDEN_RATIO = (1 + 5**0.5) / 2  # its multiples' fractions fall evenly below any share
@@ -73,7 +73,7 @@ class Schedule(Saved):
         choice, device = self._settings.compile, self._settings.device.partition(":")[0]
         if choice != "auto" or device != "cpu":
             return choice is True or (choice == "auto" and device == "cuda")
-        share = _PLAIN_SHARE if self._budget else _PLAIN_SHARE_WITH_NO_BUDGET
+        share = _UNCOMPILED_SHARE if self._budget else _UNCOMPILED_SHARE_WITH_NO_BUDGET
         is_long = not self._budget or self.updates_due(f, self._budget) >= f.updates_worth_compiling
         return is_long and updates >= share * f.updates_worth_compiling
 

@@ -15,6 +15,15 @@ _CUDNN = process.Loans()
 _counts_before: dict[int, int] = {}  # by each thread that is inside `torch_threads`
 
 
+def check_device(device: str) -> None:
+    try:
+        torch.zeros(1, device=device).item()
+    # What torch raises depends on the backend, and on how torch was built.
+    except Exception as error:
+        reason = str(error).splitlines()[0]
+        raise MexError(f"Device {device!r} is not available ({reason}). Use --device cpu.") from error
+
+
 def require_float32() -> None:
     """The default dtype is the whole process's, so changing it would change the caller's own tensors."""
     if (dtype := torch.get_default_dtype()) is not torch.float32:

@@ -18,15 +18,15 @@ from mex_torch.run.callbacks import Callback, Event, decoded, log_scalar
 from mex_torch.run.collect.collector import Collector, Step
 from mex_torch.run.envs import Envs
 from mex_torch.run.evaluator import Evaluator
-from mex_torch.run.folder import Rows, RunFolder, Score
+from mex_torch.run.folder import RunFolder, Score
 from mex_torch.run.game_evaluator import GameEvaluator
 from mex_torch.run.goal import Goal
-from mex_torch.run.logs import figure_log
 from mex_torch.run.logs.board import Board
 from mex_torch.run.logs.diagnosis import Outcome, diagnose
 from mex_torch.run.logs.progress import ProgressDisplay
 from mex_torch.run.logs.summary import Summary, final_evaluation, has_same_evaluation, is_final, summarise
 from mex_torch.run.resume.interrupts import DeferredSignals, Interrupted, Signalled
+from mex_torch.run.resume.saved_logs import SavedLogs, logs_state
 from mex_torch.settings import EVALUATION, check_same_run, resolve
 from mex_torch.settings.text import printable
 from mex_torch.spaces.seats import Seats
@@ -60,13 +60,10 @@ class Runner:
         self._goal = Goal(self._settings)
         self._clock_zero = time.monotonic()
         self._board: Board | None = None
-        self._event_sizes: dict[str, int] = {}
-        self._saved_logs: State = {}
-        self._unwritten_events: State = {}
+        self._saved_logs = SavedLogs()
         self._saved_normalisers: Statistics = []
         self._unlogged_rewards: list[float] = []
         self._saved_step = self._logged_step = 0
-        self._saved_rows = Rows()
         self._evaluation: Evaluation | None = None  # of the current step, if it has had one
         self._stop_requested = self._is_concluding = False
         self.summary: Summary = {}
@@ -115,16 +112,8 @@ class Runner:
         self._evaluator.waiting.clear()
 
     def _rewind_logs(self, concluded: Summary | None) -> None:
-        folder, steps, is_measured = self.folder, self.collector.steps, self._settings.measure == "regret"
-        folder.rewind_logs(self._saved_rows, is_measured, self._saved_logs, steps if concluded else -1)
-        folder.events.rewind(self._event_sizes, self._unwritten_events, keeps_later=bool(concluded))
-        final = concluded and final_evaluation(concluded)
-        if final and folder.evaluations.last_step() < steps:
-            folder.evaluations.append(steps, final.mean, final.cut_short)
-        if final and final.info and folder.figures.last_step() < steps:
-            folder.figures.add(steps, figure_log.tagged(figure_log.EVALUATION, final.info))
-        self._saved_logs, self._unwritten_events = {}, {}
-        folder.catch_up()
+        is_measured = self._settings.measure == "regret"
+        self._saved_logs.rewind(self.folder, self.collector.steps, is_measured, concluded)
 
     def _rewind_folder(self) -> None:
         self.folder.write_settings(self._settings)
@@ -330,10 +319,7 @@ class Runner:
             "loop": self.collector.state_dict(),
             "seconds": time.monotonic() - self._clock_zero,
             "bad_episodes": self._goal.bad_episodes,
-            **self.folder.saved_logs(),
-            "evaluations": self.folder.evaluations.rows,
-            "figures": self.folder.figures.rows,
-            "event_sizes": dict(self.folder.events.sizes),
+            **logs_state(self.folder),
             "unlogged_rewards": self._board.unlogged_rewards if self._board else [],
             "evaluation": self._evaluation.state_dict() if self._evaluation else None,
             "waiting": self._evaluator.state_dict(),
@@ -352,11 +338,9 @@ class Runner:
         self._envs.check_same_task()
         self._clock_zero = time.monotonic() - state["seconds"]
         self._goal.bad_episodes = state["bad_episodes"]
-        self._saved_logs, self._saved_normalisers = copy.deepcopy((state["logs"], state["normalisers"]))
-        self._saved_rows = Rows(self.collector.episodes, state["evaluations"], state["figures"])
+        self._saved_logs = SavedLogs.from_checkpoint(state, self.collector.episodes)
+        self._saved_normalisers = copy.deepcopy(state["normalisers"])
         self._evaluator.guarded_until = state["policy_guarded_until"]
-        self._event_sizes = dict(state["event_sizes"])
-        self._unwritten_events = copy.deepcopy(state["unwritten_events"])
         self._unlogged_rewards = list(state["unlogged_rewards"])
         if state["evaluation"] and all(
             getattr(stored, name) == getattr(settings, name) for name in EVALUATION

@@ -193,7 +193,7 @@ def test_matrix_games_are_solved_by_one_module(monkeypatch):
 @pytest.fixture
 def soon(monkeypatch):
     monkeypatch.setattr(DiscreteQ, "updates_worth_compiling", 50)
-    monkeypatch.setattr("mex_torch.agents.schedule._PLAIN_SHARE", 0.2)
+    monkeypatch.setattr("mex_torch.agents.schedule._UNCOMPILED_SHARE", 0.2)
 
 
 def test_only_a_long_run_compiles_and_it_is_the_same_however_it_is_broken_up(train, soon, builds):

@@ -2,9 +2,8 @@
 
 import numpy as np
 import pytest
-import torch
 from gymnasium import spaces
-from helpers import SMALL, assert_same_run, resume
+from helpers import SMALL, ForWalk, assert_same_run, resume
 from tasks import Cue, Walk
 from torch import nn
 
@@ -13,17 +12,6 @@ from mex_torch import MexError
 from mex_torch.cli import main
 
 pytestmark = pytest.mark.usefixtures("short_warm_up")
-
-
-class ForWalk(nn.Module):
-    def __init__(self, width=6):
-        super().__init__()
-        self.view = nn.Sequential(nn.Flatten(), nn.LazyLinear(width), nn.BatchNorm1d(width), nn.Dropout())
-        self.frozen = nn.Linear(1, 2).requires_grad_(False)
-
-    def forward(self, observation):
-        assert observation["view"].shape[1:] == (5, 6)
-        return torch.cat([self.view(observation["view"]), self.frozen(observation["x"])], dim=1)
 
 
 class OnePixel(nn.Module):
@@ -63,7 +51,7 @@ def test_it_is_trained_saved_and_resumed_exactly(train, agent):
 
 
 def test_loading_imports_nothing_and_the_command_line_imports_by_name(train, tmp_path):
-    name = "test_own_encoder:ForWalk(4)"
+    name = "helpers:ForWalk(4)"
     run = train("tasks:Walk-v0", encoder=name, steps=25, **SMALL)
     for load in (mex_torch.load, mex_torch.load_agent):
         with pytest.raises(MexError, match="encoder="):

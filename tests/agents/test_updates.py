@@ -53,7 +53,7 @@ def test_a_replay_on_the_device_gives_the_same_run(train, monkeypatch, task):
 def test_an_update_never_reads_from_its_device(monkeypatch, agent, observations, actions):
     """A meta tensor has no values, so whatever would make a GPU synchronise fails on it."""
     monkeypatch.setattr(torch.__future__, "_swap_module_params_on_conversion", True)  # in place, as for CUDA
-    monkeypatch.setattr("mex_torch.agents.agent._check_device", lambda device: None)
+    monkeypatch.setattr("mex_torch.agents.agent.check_device", lambda device: None)
     driven = Agent(agent, observations, actions, device="meta", hidden=[8], replay_size=9, warm_up_steps=5)
     for _ in range(8):
         driven.observe(observations.sample(), actions.sample(), 1, observations.sample(), True, False)

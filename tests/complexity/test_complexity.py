@@ -6,9 +6,8 @@ import zlib
 
 import numpy as np
 import pytest
-from brute_force import histories, random_pomdp
+from brute_force import env_of, histories, q_table, random_pomdp
 from scipy.optimize import linprog
-from test_finite import env_of, q_table
 
 from mex_torch import MexError, complexity, exact, finite
 from mex_torch.envs.tasks.mdps import LinearMDP

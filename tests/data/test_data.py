@@ -4,41 +4,16 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from helpers import experience_of, transition, vectors
 from tasks import TWO_ACTIONS
 
 from mex_torch.data.observation_scale import ObservationScale
-from mex_torch.data.replay import Replay, Transition
+from mex_torch.data.replay import Replay
 from mex_torch.experience import Experience
 from mex_torch.networks import MLP
 from mex_torch.settings import Settings
 from mex_torch.spaces.actions import actions_of
 from mex_torch.spaces.observations import Observations
-
-
-def vectors(size):
-    return Observations.of(spaces.Box(-np.inf, np.inf, (size,)))
-
-
-def transition(observation, action=0, reward=0.0, next_observation=None):
-    adapter = vectors(len(observation))
-    following = observation if next_observation is None else next_observation
-    return Transition(
-        adapter.encode(observation), np.asarray(action), reward, adapter.encode(following), False, False
-    )
-
-
-def experience_of(observations, actions, **settings):
-    experience = Experience(
-        vectors(observations.shape[1]),
-        actions_of(TWO_ACTIONS),
-        Settings(**settings),
-        np.random.default_rng(0),
-    )
-    for observation, action in zip(observations, actions, strict=True):
-        experience.add(transition(observation, action))
-        if experience.replay.added % 5 == 0:
-            experience.catch_up()
-    return experience
 
 
 def test_a_full_replay_keeps_the_latest_transitions_and_stops_growing():

@@ -4,8 +4,8 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
+from helpers import experience_of
 from scipy.spatial.distance import cdist
-from test_data import experience_of
 
 from mex_torch import Agent
 from mex_torch.envs.wrappers import AddIrrelevantFeatures

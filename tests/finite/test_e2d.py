@@ -5,9 +5,10 @@ import math
 import gymnasium
 import numpy as np
 import pytest
+from brute_force import env_of, q_table
 from scipy.special import softmax
 from scipy.stats import chisquare
-from test_finite import coin, env_of, q_table
+from test_finite import coin
 
 from mex_torch import MexError, complexity, exact, finite
 from mex_torch.envs import known

@@ -6,6 +6,7 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
+from brute_force import env_of, q_table
 from scipy.special import softmax
 from scipy.stats import chisquare
 
@@ -25,20 +26,9 @@ def chooser(rule, **settings):
     return lambda: instance.choose(Terms(torch.tensor(VALUES), torch.tensor(LOSSES / 10), 10), 1.0)
 
 
-def env_of(model, horizon):
-    return gymnasium.make("mex/POMDP-v0", model=model, horizon=horizon)
-
-
 def coin(heads, rewards=(0, 0, 1)):
     """From state 0, a toss leads to state 2 or state 1, where the second and last step is paid."""
     return exact.MDP([[[0, 1 - heads, heads], [0, 1, 0], [0, 0, 1]]], [rewards], [1, 0, 0])
-
-
-def q_table(model, horizon):
-    tables = [np.zeros((model.actions, model.states))]
-    for _ in range(horizon):
-        tables.insert(0, model.rewards(0) + model.transitions(0) @ tables[0].max(axis=0))
-    return np.array(tables[:-1])
 
 
 @pytest.mark.parametrize(("eta", "expected"), [(0.1, 3), (0.7, 2), (1, 1), (3, 0), (math.inf, 0)])

@@ -6,10 +6,9 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
-from helpers import SMALL, TESTS
+from helpers import SMALL, TESTS, ForWalk
+from nested_actions import DIALS, MIXED, SPACES, Imitate
 from tasks import Cue, Walk
-from test_action_spaces import DIALS, MIXED, SPACES, Imitate
-from test_own_encoder import ForWalk
 
 import mex_torch
 from mex_torch import MexError
