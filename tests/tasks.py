@@ -284,3 +284,4 @@ def dials():
 
 gymnasium.register("Drift-v0", Drift)
 gymnasium.register("Dials-v0", dials, max_episode_steps=10)
+gymnasium.register("Bits-v0", Bits)

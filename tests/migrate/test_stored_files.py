@@ -24,7 +24,7 @@ from mex_torch.settings import Settings
 STORE = TESTS / "stored_runs"
 STORED_RUNS = sorted(path.parent for path in STORE.rglob("checkpoint.pt"))
 FINISHED_RUNS = [each for each in STORED_RUNS if (each / "summary.json").exists()]
-VECTOR, INTERRUPTED = STORE / "format2/vector-env", STORE / "format2/interrupted"
+VECTOR = STORE / "format2/vector-env"
 GUARDED = STORE / "format2/resumed-from-format1"  # its policy.pt is older than its checkpoint
 STACKED = STORE / "format1/stacked-frames"
 WITH_RETIRED = STORE / "format2/sweep-constants"
@@ -107,9 +107,10 @@ def test_a_stored_run_resumes_with_what_it_had_learned(stored, tmp_path):
 
 
 @pytest.mark.filterwarnings("error:The env did not retrace")
-def test_a_stored_run_that_was_interrupted_finishes(tmp_path):
-    run = resume(shutil.copytree(INTERRUPTED, tmp_path / "run"))
-    before, rows = episodes(INTERRUPTED), episodes(run.run_dir)
+@pytest.mark.parametrize("stored", sorted(STORE.glob("*/interrupted")), ids=name_of)
+def test_a_stored_run_that_was_interrupted_finishes(stored, tmp_path):
+    run = resume(shutil.copytree(stored, tmp_path / "run"))
+    before, rows = episodes(stored), episodes(run.run_dir)
     assert run.summary["steps"] == 400 and rows[: len(before)] == before
     assert [row["step"] for row in rows] == np.cumsum([row["length"] for row in rows]).tolist()
 
@@ -142,6 +143,12 @@ def test_a_stored_agent_file_has_its_values_and_goes_on_learning():
     assert (*value, *optimism) == pytest.approx((0.6929, 0.6834, 1.6273, 1.7998), abs=1e-3)
     agent.observe(observation, 0, 1.0, observation, True, False)
     assert (len(agent.learner.experience.replay), agent.learner.updates) == (231, 31)
+
+
+def test_a_stored_agent_file_has_the_values_of_the_run_that_it_was_saved_from():
+    agents = mex_torch.Agent.load(STORE / "format3/agent.pt"), agent_of(STORE / "format3/discrete")
+    saved, of_run = (np.array(each.values(np.float32([0, 0, 0.1, 0]))) for each in agents)
+    assert saved[1:].all() and np.array_equal(saved, of_run)
 
 
 def is_carried_over(old, new):
