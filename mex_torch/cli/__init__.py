@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import re
 import signal
 import sys
 import warnings
@@ -11,13 +12,15 @@ from mex_torch.cli.arguments import HELP_ALL, parser
 from mex_torch.errors import MexError, unknown_name
 from mex_torch.settings.retired import refuse_retired
 
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")  # Gymnasium colours its warnings, even in a pipe
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A folder's name may hold what the terminal's encoding lacks, and that must not end a run.
         is_utf8 = codecs.lookup(sys.stdout.encoding).name == "utf-8"
         sys.stdout.reconfigure(errors="surrogateescape" if is_utf8 else "backslashreplace")
-    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {_COLOUR.sub('', str(message))}\n"
     try:
         argv = sys.argv[1:] if argv is None else argv
         parsed, unknown = parser(lists_constants=HELP_ALL in argv).parse_known_args(argv)

@@ -6,7 +6,7 @@ import time
 import tomllib
 import warnings
 from contextlib import closing, suppress
-from functools import partial
+from functools import cache, partial
 
 from mex_torch.agents.compile.runtime import ANNOUNCER
 from mex_torch.agents.naming import method_name, not_set_by, task_name
@@ -96,7 +96,7 @@ class Runner:
                 self._rewind_folder()
                 self._board = Board(folder, collector.agent, collector.steps, self._unlogged_rewards)
                 with closing(ProgressDisplay(collector.steps, settings.steps, quiet)) as progress:
-                    token = ANNOUNCER.set(progress.say)
+                    token = ANNOUNCER.set(cache(progress.say))  # once, for all of its builds
                     try:
                         self._train_or_save(self._board, progress)
                     finally:
@@ -172,6 +172,8 @@ class Runner:
         method = method_name(settings, not_set_by(self.collector.agent.spaces, settings))
         what = f"{method} on {task_name(envs.named(settings))}"
         progress.say(f"Training {what}{f', from step {steps:,}' if steps else ''}, in {self.folder.path}")
+        if self.collector.copies.players[0].forbidden is not None:
+            progress.say("The env gives an action mask, which the agent obeys.")
         if not 0 < settings.eval_every < settings.steps:
             if isinstance(settings.goal, float):
                 progress.say("The goal is checked only at the end. To stop sooner, lower --eval-every.")
@@ -262,6 +264,8 @@ class Runner:
         if self._settings.eval_episodes and not self._evaluation:
             self._record(collector.steps, evaluation := evaluator.play_final(final), board)
             progress.say(f"step {collector.steps:,}  evaluation {evaluation}  {evaluation.details}")
+        if self._evaluation and self._evaluation.cut_short and not collector.episodes:
+            progress.say("No episode has ended. If the task has a time limit, give it as --horizon.")
         summary = summarise(
             self._settings,
             self._envs,

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import sysconfig
 import tomllib
+import warnings
 from pathlib import Path
 
 import pytest
@@ -218,3 +219,21 @@ def test_a_closed_pipe_does_not_end_the_run(tmp_path):
         process.stdout.close()
         assert process.stderr.read() == b""
     assert (process.returncode, (tmp_path / "run/summary.json").exists()) == (0, True)
+
+
+@pytest.mark.parametrize(("env", "is_masked"), [("Taxi-v4", True), ("CartPole-v1", False)])
+def test_a_run_says_whether_it_found_a_mask(train, capsys, env, is_masked):
+    train(env, steps=2, eval_episodes=0, quiet=False)
+    assert ("gives an action mask" in capsys.readouterr().out) == is_masked
+
+
+@pytest.mark.parametrize("ends", [False, True])
+def test_an_env_that_never_ends_is_told_of_the_horizon(train, capsys, ends):
+    train(lambda: OneStep(terminated=ends), steps=3, eval_max_steps=2, quiet=False)
+    assert ("give it as --horizon" in capsys.readouterr().out) != ends
+
+
+def test_gymnasiums_warnings_lose_their_colours():
+    with pytest.raises(SystemExit):
+        main(["--help"])
+    assert warnings.formatwarning("\x1b[33mWARN: old\x1b[0m", UserWarning, "", 0) == "warning: WARN: old\n"
