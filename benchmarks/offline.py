@@ -24,7 +24,7 @@ def ours(env: gymnasium.Env, log: Path, seed: int, updates: int) -> Act:
     with tempfile.TemporaryDirectory() as folder:
         options: dict[str, Any] = {"run_dir": folder, "quiet": True, "eval_episodes": 0, "seed": seed}
         policy = mex_torch.train(
-            "mex-mf", env, data=log, steps=0, data_most_updates=updates, **options
+            "mex-mf", env, data=log, steps=0, data_updates=updates, data_most_updates=updates, **options
         ).policy
     return lambda observation: policy.predict(observation)[0]
 

@@ -76,8 +76,8 @@ def headlines(known: Records) -> str:
     """The README's table."""
 
     def of(table: str, column: str, *starts: str) -> str:
-        """The median in each row that starts so, or in every row."""
-        rows = [row for row in TABLES[table].cells if row.startswith(starts or "")]
+        """The median in each row that starts so."""
+        rows = [row for row in TABLES[table].cells if row.startswith(starts)]
         if not all(cells := [of_cell(known, table, row, column) for row in rows]):
             return _MISSING
         return " / ".join(number(median(each.figure for each in cell)) for cell in cells)

@@ -32,7 +32,7 @@ def _deep_sea(known: Records) -> Figure:
     """Methods that solve no sea share one line, at the episodes that they were allowed."""
     figure = Figure((9, 3.2), layout="constrained")
     axes, cells = figure.subplots(), TABLES["deep-sea"].cells
-    sizes, failed = [int(row) for row in cells if row.isdigit()], []
+    sizes, failed = [int(row) for row in cells], []
     for method in cells[str(sizes[0])]:
         runs = {size: of_cell(known, "deep-sea", str(size), method) for size in sizes}
         figures = {size: [each.figure for each in cell] for size, cell in runs.items() if cell}

@@ -25,7 +25,7 @@ class Record(NamedTuple):
     """What a run gave."""
 
     figure: float  # infinite if the run never reached its goal
-    curve: list[float]  # of regret, at `regret.CURVE_POINTS`. It is empty for other figures
+    curve: list[float]  # that ends in it: regret at `regret.CURVE_POINTS`, or wins against each opponent
     cpu_seconds: int
     processor: str
 

@@ -1,12 +1,11 @@
 """Runs what docs/results.csv lacks, and then remakes the tables and plots of the docs from it.
 
-Each run is saved as it ends, so the command can be stopped and given again.
+Each run is saved as it ends, so the command can be stopped and given again. Give only one at a time.
 """
 
 import argparse
 import os
 import sys
-import time
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from multiprocessing import get_context
 from pathlib import Path
@@ -32,13 +31,18 @@ def all_runs() -> list[Run]:
     ]
 
 
+def _cpu_seconds() -> float:
+    """With those of child processes."""
+    return sum(os.times()[:4])
+
+
 def measure(run: Run, processor: str) -> Record:
-    table, start = TABLES[run.table], time.process_time()
-    if table.on_one_core and hasattr(os, "sched_setaffinity"):
+    table, start = TABLES[run.table], _cpu_seconds()
+    if table.is_timed and hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])  # or JAX would use every core
     result = table.cells[run.row][run.column](run.seed)
     figure, curve = (result[-1], result) if isinstance(result, list) else (result, [])
-    return Record(figure, curve, round(time.process_time() - start), processor)
+    return Record(figure, curve, round(_cpu_seconds() - start), processor)
 
 
 def run_all(runs: list[Run], known: Records, pool: ProcessPoolExecutor) -> int:

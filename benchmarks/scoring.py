@@ -39,7 +39,8 @@ def recurrent_ppo_return(seed: int, env: str, steps: int, eval_episodes: int) ->
     from stable_baselines3.common.env_util import make_vec_env
     from stable_baselines3.common.evaluation import evaluate_policy
 
-    training, evaluation = (make_vec_env(env, seed=each) for each in (seed, seed + 1_000))
+    flat = gymnasium.wrappers.FlattenObservation  # it fails on a MultiDiscrete
+    training, evaluation = (make_vec_env(env, seed=each, wrapper_class=flat) for each in (seed, seed + 1_000))
     model = RecurrentPPO("MlpLstmPolicy", training, seed=seed, device="cpu").learn(steps)
     return float(evaluate_policy(model, evaluation, eval_episodes)[0])
 

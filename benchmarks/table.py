@@ -16,14 +16,13 @@ class Table:
     heading: str  # of the rows' labels. Commas divide it, and each label, into columns
     cells: dict[str, dict[str, Measure]]  # by row and column
     seeds: range = range(501, 504)  # never those that a default was chosen by
-    own_seeds: dict[str | tuple[str, str], range] = field(default_factory=dict)  # for some rows or cells
+    own_seeds: dict[tuple[str, str], range] = field(default_factory=dict)  # for some cells
     beside: dict[str, dict[str, str]] = field(default_factory=dict)  # text that is not measured, likewise
     has_mean: bool = False  # a last row, over every task and seed
-    is_timed: bool = False  # its runs need the machine to themselves
-    on_one_core: bool = False
+    is_timed: bool = False  # its runs need the machine to themselves, and get one core
 
     def seeds_of(self, row: str, column: str) -> range:
-        return self.own_seeds.get((row, column)) or self.own_seeds.get(row, self.seeds)
+        return self.own_seeds.get((row, column), self.seeds)
 
 
 def each(task: Measure, methods: Methods) -> dict[str, Measure]:

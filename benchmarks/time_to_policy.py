@@ -38,13 +38,12 @@ def _falling(first: float) -> Callable[[float], float]:
     return lambda left: left * first
 
 
-_DQN = {"gamma": 0.99, "policy_kwargs": {"net_arch": [256, 256]}}
 # By task and algorithm: the copies, the steps that schedules span, and the arguments.
 ZOO: dict[tuple[str, str], tuple[int, int, dict[str, Any]]] = {
     ("CartPole", "DQN"): (
         1,
         50_000,
-        _DQN
+        {"gamma": 0.99, "policy_kwargs": {"net_arch": [256, 256]}}
         | {"learning_rate": 2.3e-3, "batch_size": 64, "buffer_size": 100_000, "learning_starts": 1_000}
         | {"target_update_interval": 10, "train_freq": 256, "gradient_steps": 128}
         | {"exploration_fraction": 0.16, "exploration_final_eps": 0.04},
@@ -56,14 +55,6 @@ ZOO: dict[tuple[str, str], tuple[int, int, dict[str, Any]]] = {
         | {"learning_rate": _falling(1e-3), "clip_range": _falling(0.2)},
     ),
     ("Pendulum", "SAC"): (1, 20_000, {"learning_rate": 1e-3}),
-    ("LunarLander", "DQN"): (
-        1,
-        100_000,
-        _DQN
-        | {"learning_rate": 6.3e-4, "batch_size": 128, "buffer_size": 50_000, "learning_starts": 0}
-        | {"target_update_interval": 250, "train_freq": 4, "gradient_steps": -1}
-        | {"exploration_fraction": 0.12, "exploration_final_eps": 0.1},
-    ),
     ("LunarLander", "PPO"): (
         16,
         1_000_000,
@@ -170,7 +161,7 @@ def rltools(task: str, seed: int, clock: Clock) -> None:
         env.reset(seed=seed)
         return env
 
-    state, step, high = SAC(rescaled).State(seed), 0, make(task).action_space.high
+    state, step, high = SAC(rescaled, enable_evaluation=False).State(seed), 0, make(task).action_space.high
     while not (
         state.step() or clock.is_done(step := step + 1, lambda: lambda seen: high * state.action(seen))
     ):
@@ -198,6 +189,8 @@ def seconds(seed: int, task: str, contender: str, is_first_run: bool = False) ->
         if contender == "mex-torch" and not is_first_run:
             build = ["--env", TASKS[task].env, "--steps", "6000", "--run-dir", f"{cache}/run"]
             subprocess.check_output([sys.executable, "-m", "mex_torch", "train", *build], env=variables)
+        if contender == "rltools":  # it builds C++ at first
+            subprocess.check_output(command)
         return float(subprocess.check_output(command, env=variables, encoding="utf-8").splitlines()[-1])
 
 

@@ -11,7 +11,7 @@ class Terms(NamedTuple):
     value: Tensor  # V_f, or a surrogate to ascend in its place
     mean_loss: Tensor  # L(f) / data_size
     data_size: Tensor | int  # the transitions that L sums over
-    noise: Tensor | None = None  # []: the mean squared error of the fit by L alone, for `regularise`
+    noise: Tensor | None = None  # []: the square of a typical error of the fit by L alone, for `regularise`
     planner_loss: Tensor | float = 0.0  # of networks that plan in f. They are no part of it
 
 

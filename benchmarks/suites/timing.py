@@ -33,7 +33,6 @@ TIME_TO_POLICY = Table(
     own_seeds={(row, "Its first run"): ONE_SEED for row in _TIMED}
     | {("Hopper, 2500, PPO / SAC", peer): ONE_SEED for peer in ("Stable-Baselines3", "SBX")},
     is_timed=True,
-    on_one_core=True,
 )
 
 
@@ -59,7 +58,6 @@ SPEED = Table(
         "HalfCheetah, TD3, 256": _speeds("HalfCheetah-v5", "TD3", 256, 1_280),
     },
     is_timed=True,
-    on_one_core=True,
 )
 
 TABLES = {"time-to-policy": TIME_TO_POLICY, "speed": SPEED}

@@ -14,7 +14,7 @@ from mex_torch.agents.mask_model import MaskModel
 from mex_torch.agents.perception import Perception
 from mex_torch.agents.policy import Policy
 from mex_torch.agents.schedule import Schedule
-from mex_torch.agents.table import CLASSES
+from mex_torch.agents.table import CLASSES, settings_in_effect
 from mex_torch.agents.update import Trained
 from mex_torch.data.batch import Batch
 from mex_torch.data.memory import fitting_in_memory
@@ -26,23 +26,12 @@ from mex_torch.hypotheses.optional import HandsOver, Plans, requiring
 from mex_torch.networks.optimiser import Adam
 from mex_torch.objective import Terms
 from mex_torch.rules import RULES
-from mex_torch.rules.base import Rule
 from mex_torch.settings import Settings
 from mex_torch.storage import State
 
 _UPDATES_BETWEEN_CHECKS = 100  # a check makes the CPU wait for the device
 _LONG_BURST = 50  # updates
 _MOST_CATCHING_UP = 20_000  # updates
-
-
-def _in_effect(settings: Settings, rule: type[Rule]) -> Settings:
-    """With whatever only another rule needs turned off, so that the hypothesis does not build it."""
-    unused: dict[str, float] = {}
-    if not rule.draws:
-        unused |= {"members": 1, "prior_scale": 0.0}
-    if not rule.constrains:
-        unused |= {"radius": 0.0}
-    return settings.model_copy(update=unused)
 
 
 def _apart(terms: Terms) -> Terms:
@@ -61,7 +50,7 @@ class Learner:
         self._generator = torch.Generator().manual_seed(seed)
         self._perception = Perception(spaces, settings, self._generator)
         self._new_rule = partial(RULES[rule], settings, self._generator)
-        in_effect = _in_effect(settings, RULES[rule])
+        in_effect = settings_in_effect(settings)
         self._new_hypothesis = partial(
             CLASSES[hypothesis_class],
             spaces._replace(features=self._perception.encoder.size),

@@ -12,6 +12,7 @@ from mex_torch.agents.policy import Policy
 from mex_torch.errors import MexError
 from mex_torch.networks import action_features
 from mex_torch.networks.encoder import Encoder
+from mex_torch.networks.recurrence import as_previous
 from mex_torch.networks.squashing import FactoredSquashing
 from mex_torch.spaces import nesting
 from mex_torch.spaces.actions import ContinuousActions, DiscreteActions, FactoredActions
@@ -86,8 +87,7 @@ class PortablePolicy(nn.Module):
             own = raw[:, first : (first := first + math.prod(leaf["shape"]))]
             results.append(own.reshape(-1, *leaf["shape"]).to(getattr(torch, leaf["dtype"])))
         if size:
-            previous = action_features(chosen, policy.actions.size)
-            results.append(torch.cat([memory, previous, torch.ones_like(previous[:, :1])], dim=1))
+            results.append(torch.cat([memory, as_previous(chosen, policy.actions.size)], dim=1))
         return tuple(results)
 
     def expected(self, inputs: dict[str, np.ndarray]) -> list[Any]:

@@ -1,5 +1,6 @@
 """The size of the replay of an `Agent`, which has no budget of steps to go by."""
 
+from mex_torch.agents.table import agent_defaults, check_agent_name, settings_in_effect
 from mex_torch.data.memory import MemoryEstimate
 from mex_torch.hypotheses.base import Spaces
 from mex_torch.settings import Settings
@@ -8,7 +9,9 @@ from mex_torch.storage import State
 
 def fitting_replay_size(settings: Settings, spaces: Spaces) -> int:
     """`replay_size`, or less if that is not sure to fit in memory."""
-    estimate = MemoryEstimate(spaces.observations, spaces.actions, settings)
+    check_agent_name(settings.agent)
+    as_built = settings_in_effect(settings.with_defaults(agent_defaults(settings, spaces)))
+    estimate = MemoryEstimate(spaces.observations, spaces.actions, as_built)
     estimate.bytes_per_row = max(estimate.bytes_per_row, spaces.observations.dtype.itemsize)
     return min(settings.replay_size, estimate.fitting(2 * settings.replay_size) or 1)  # it gives round sizes
 

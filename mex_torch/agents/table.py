@@ -63,6 +63,16 @@ def check_plays_games(settings: Settings) -> None:
             raise MexError(f"A two-player game takes no --{name.replace('_', '-')}. Drop it.")
 
 
+def settings_in_effect(settings: Settings) -> Settings:
+    """With whatever only another rule needs turned off, so that the hypothesis does not build it."""
+    rule, unused = RULES[settings.agent.partition("-")[0]], dict[str, float]()
+    if not rule.draws:
+        unused |= {"members": 1, "prior_scale": 0.0}
+    if not rule.constrains:
+        unused |= {"radius": 0.0}
+    return settings.model_copy(update=unused)
+
+
 def declarations(settings: Settings) -> type[Hypothesis]:
     """The class whose attributes say what the agent needs. A function declares nothing."""
     entry = CLASSES.get(settings.agent.partition("-")[2])

@@ -52,7 +52,7 @@ def train(**arguments: Any) -> int:
         f"  Evaluate:  {_command('mex-torch', 'eval', *folder)}\n"
         f"  Extend:    {_command('mex-torch', 'train', '--resume', *folder, *extension)}"
     )
-    if evaluation and summary["best_return"] > evaluation.mean:
+    if evaluation and summary["best_return"] is not None and summary["best_return"] > evaluation.mean:
         cut = f" with {summary['best_cut_short']} cut short" if summary["best_cut_short"] else ""
         _say(
             f"The policy at step {summary['best_step']:,} scored more, "

@@ -23,7 +23,7 @@ from mex_torch.envs.attributes import MOST_ITEMS, attributes
 from mex_torch.envs.importing import wrapper_arguments
 from mex_torch.envs.known import time_limit
 from mex_torch.envs.plain_data import Encoder, NotPlain, TooBig
-from mex_torch.envs.registry import MODEL_FILES, find_spec, takes_horizon
+from mex_torch.envs.registry import MODEL_FILES, find_spec, is_model_file, takes_horizon
 from mex_torch.envs.sampled import POMDPEnv
 from mex_torch.envs.self_play import SelfPlay
 from mex_torch.errors import MexError
@@ -51,7 +51,7 @@ class TaskFiles:
     """The files that the settings name, as they were before the env was made."""
 
     def __init__(self, settings: Settings) -> None:
-        models = [settings.env] if settings.env.lower().endswith(MODEL_FILES) else []
+        models = [settings.env] if is_model_file(settings.env) else []
         named = _texts([models, settings.env_kwargs, [*map(wrapper_arguments, settings.wrappers)]])
         self._files = {name: digest for name in named if (digest := _file_digest(name))}
         self.digests = {f"file {name}": digest for name, digest in self._files.items()}
@@ -164,7 +164,7 @@ def _file_digest(name: str) -> str | None:
     """None if `name` is no file. A model's comments, spacing and line ends do not count."""
     with suppress(OSError, ValueError):
         if (path := Path(name)).is_file():
-            if not name.lower().endswith(MODEL_FILES):
+            if not is_model_file(name):
                 with path.open("rb") as file:
                     return hashlib.file_digest(file, "sha256").hexdigest()[:_DIGEST_LENGTH]
             if path.stat().st_size <= MAX_BYTES:  # the reader refuses any other

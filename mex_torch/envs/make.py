@@ -20,7 +20,7 @@ from mex_torch.envs.known import FiniteHorizon, time_limit
 from mex_torch.envs.layers import layers
 from mex_torch.envs.masks import expose_hidden_mask
 from mex_torch.envs.randomness import seeded_globals
-from mex_torch.envs.registry import MODEL_FILES, find_spec, takes_horizon
+from mex_torch.envs.registry import find_spec, is_model_file, takes_horizon
 from mex_torch.envs.sampled import SampledEnv
 from mex_torch.envs.self_play import adapted, is_game_class
 from mex_torch.envs.vector import as_single
@@ -34,7 +34,9 @@ _OLD_API = (
     "The env uses the old Gym API. Subclass gymnasium.Env, with reset(seed=None, options=None) returning "
     "(observation, info) and step(action) returning (observation, reward, terminated, truncated, info)."
 )
-_NAMING_A_GAME = "A PettingZoo env is named by its module, as in --env pettingzoo.classic.tictactoe_v3:env"
+_NAMING_A_GAME = (
+    "A PettingZoo env is named by its module, as in --env pettingzoo.classic.tictactoe.tictactoe:env"
+)
 _VECTOR_ENV = (
     "The env is a vector env of a kind that cannot be used. Give a single env with --envs, "
     "or pass a gymnasium.vector.VectorEnv from Python."
@@ -104,7 +106,7 @@ def _from_source(source: EnvSource, settings: Settings, is_new: bool) -> gymnasi
 def _id_and_kwargs(name: str, settings: Settings) -> tuple[str, dict[str, Any]]:
     """Our finite-horizon envs are built for the horizon, where any other is given a time limit."""
     kwargs = settings.env_kwargs
-    if name.lower().endswith(MODEL_FILES):
+    if is_model_file(name):
         name, kwargs = "mex/POMDP-v0", kwargs | {"model": name}
     if settings.horizon != "auto" and takes_horizon(name.rpartition(":")[2]):
         kwargs = kwargs | {"horizon": settings.horizon}

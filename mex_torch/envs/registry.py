@@ -42,6 +42,10 @@ def register() -> None:
         )
 
 
+def is_model_file(name: str) -> bool:
+    return name.lower().endswith(MODEL_FILES)
+
+
 def find_spec(env_id: str) -> EnvSpec | None:
     return gymnasium.registry.get(env_id) or gymnasium.registry.get(f"{env_id}-v0")
 

@@ -64,7 +64,7 @@ class Hypothesis(ABC):
     bootstraps = True  # whether its values run on past a time limit
     plans_by_step = False  # if so, it need not be shown the step when regret is measured
     has_robust_units = False  # if so, its units follow recent returns, and rewards may be far larger
-    adapts_update_rate = False  # if so, it makes more updates while it searches, and fewer once data abound
+    adapts_update_rate = False  # if so, `update_rate` and `full_rate_steps` set its updates a step
     learns_in_bursts = True  # otherwise each step's updates come before the next action
     # Whether `calibrate`, `terms`, `regularise`, `upkeep`, `plan`, `excess`, `act` and `remember` read and
     # change only tensors, whose shapes recur. They can then be compiled. A subclass does not inherit it.
@@ -135,10 +135,10 @@ class Hypothesis(ABC):
         }
 
     def state_dict(self) -> State:
-        return {name: part.state_dict() for name, part in self.saved_parts().items() if part is not None}
+        return {name: part.state_dict() for name, part in self.saved_parts().items()}
 
     def load_state_dict(self, state: State) -> None:
         """A part that is stored as None starts afresh."""
         for name, part in self.saved_parts().items():
-            if part is not None and state[name] is not None:
+            if state[name] is not None:
                 part.load_state_dict(state[name])

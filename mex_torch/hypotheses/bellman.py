@@ -74,16 +74,15 @@ def at_step(by_step: Tensor, step: Tensor) -> Tensor:
     return by_step.gather(1, step.view(-1, 1, 1).expand(-1, 1, by_step.shape[2]))[:, 0]
 
 
-def squared_error(errors: Tensor, weights: Tensor | None = None) -> Tensor:
+def squared_error(errors: Tensor) -> Tensor:
     """L / data_size, from `Q − target`, each head against its own. [members, batch, heads] → [members]."""
-    squares = errors.square() if weights is None else weights * errors.square()
-    return squares.sum(dim=(1, 2)) / errors.shape[1]
+    return errors.square().sum(dim=(1, 2)) / errors.shape[1]
 
 
-def squared_average_error(errors: Tensor, group: Tensor, weights: Tensor | None = None) -> Tensor:
+def squared_average_error(errors: Tensor, group: Tensor) -> Tensor:
     """The same, with each error replaced by the mean of its group's. That is N_batch times the theory's L."""
-    weights = torch.ones_like(errors) if weights is None else weights
-    sums, counts = (torch.zeros_like(each).index_add(1, group, each) for each in (weights * errors, weights))
+    ones = torch.ones_like(errors)
+    sums, counts = (torch.zeros_like(each).index_add(1, group, each) for each in (errors, ones))
     return (sums.square() / counts.clamp(min=1)).sum(dim=(1, 2)) / errors.shape[1]
 
 

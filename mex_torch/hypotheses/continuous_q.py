@@ -60,10 +60,10 @@ class ContinuousQ(QFunction):
         actions: int,
         settings: Settings,
         generator: torch.Generator,
-        squashing: Squashing | None = None,
+        squashing: Squashing,
     ) -> None:
         super().__init__(features, actions, settings, generator)
-        self._squash = squashing or Squashing(actions)
+        self._squash = squashing
         self._updates, device = 0, settings.device
         self._action_gain = action_gain(features, actions, settings)
         self.online = MLP([features + actions, *settings.hidden, 1], _TWINS, generator, settings).to(device)
@@ -305,7 +305,8 @@ class ContinuousQ(QFunction):
         optimism would grow until it spoiled the fit.
         """
         uniform, normal = view.extras
-        action, units = self.greedy_action(view), view.units
+        optimistic, plain = self._greedy(view.features, view.forbidden, view.units)
+        action, units = torch.where(view.is_plain, plain, optimistic)[0], view.units
         if len(uniform):
             actions = torch.cat([action[None], self._squash.uniform(uniform, view.forbidden)])
             d = self._playing(self._d(self._pairs(view.features, actions, units)))[:, 0]
@@ -318,13 +319,14 @@ class ContinuousQ(QFunction):
     def action_noise(self, units: Units) -> float:
         return self._settings.action_noise * float(units.action_spread.mean())
 
-    def greedy(self, observation: Tensor, forbidden: Tensor | None, units: Units) -> tuple[Tensor, Tensor]:
+    def _greedy(self, observation: Tensor, forbidden: Tensor | None, units: Units) -> tuple[Tensor, Tensor]:
+        """The actions of f and of Q."""
         optimistic, plain = self._policies(observation)
         optimistic, plain = self._playing(optimistic), plain[0]
         return self._action(optimistic, forbidden, units), self._action(plain, forbidden, units)
 
     def values(self, observation: Tensor, forbidden: Tensor | None, units: Units) -> tuple[Tensor, Tensor]:
-        optimistic, plain = self.greedy(observation, forbidden, units)
+        optimistic, plain = self._greedy(observation, forbidden, units)
         f = self._q(observation, optimistic, units)
         if self.has_optimism:
             f = f + units.optimism * self._playing(self._d(self._pairs(observation, optimistic, units)))[:, 0]

@@ -177,10 +177,6 @@ class DiscreteQ(QFunction):
             return q, q
         return q.amax(dim=-1, keepdim=True) + self._advantages(q) + self._playing(self._d(observation)), q
 
-    def greedy(self, observation: Tensor, forbidden: Tensor | None, units: Units) -> tuple[Tensor, Tensor]:
-        f, q = self._by_action(observation, forbidden, units)
-        return f.argmax(dim=-1), q.argmax(dim=-1)
-
     def values(self, observation: Tensor, forbidden: Tensor | None, units: Units) -> tuple[Tensor, Tensor]:
         f, q = self._by_action(observation, forbidden, units)
         return f.amax(dim=-1), q.amax(dim=-1)

@@ -68,7 +68,6 @@ class Members(nn.Module):
 
     def weights(self, batch: Batch) -> Tensor:
         """[members, batch]."""
-        assert batch.slot is not None
         return self.masks.index_select(1, batch.slot % _MASKS)
 
     def draw(self, choose: Choose) -> None:

@@ -98,8 +98,8 @@ class QFunction(Hypothesis):
             else d + self._bonus(inputs.flatten(end_dim=-2)).view(*inputs.shape[:-1], -1)
         )
 
-    def _d(self, inputs: Tensor, columns: Tensor | None = None) -> Tensor:
-        return self._with_bonus(self.optimism(inputs, columns), inputs)
+    def _d(self, inputs: Tensor) -> Tensor:
+        return self._with_bonus(self.optimism(inputs), inputs)
 
     def _next_d(self, inputs: Tensor, columns: Tensor | None = None) -> Tensor:
         """D as a target sees it. At a plain cap it would be flat wherever much is left to try."""
@@ -220,10 +220,6 @@ class QFunction(Hypothesis):
                 part.ignore(ignored)
 
     @abstractmethod
-    def greedy(self, observation: Tensor, forbidden: Tensor | None, units: Units) -> tuple[Tensor, Tensor]:
-        """The actions of f and of Q."""
-
-    @abstractmethod
     def values(self, observation: Tensor, forbidden: Tensor | None, units: Units) -> tuple[Tensor, Tensor]:
         """[batch]: the values of f and of Q, each of its own action, differentiable in `observation`."""
 
@@ -291,10 +287,6 @@ class QFunction(Hypothesis):
     def prepare(self, choose: Choose, new_episode: bool, new_round: bool) -> None:
         if self.members and new_round:
             self.members.draw(choose)
-
-    def greedy_action(self, view: View) -> Tensor:
-        optimistic, plain = self.greedy(view.features, view.forbidden, view.units)
-        return torch.where(view.is_plain, plain, optimistic)[0]
 
     def start_values(self, view: View) -> StartValues:
         return StartValues(*(each.item() for each in self.values(view.features, view.forbidden, view.units)))

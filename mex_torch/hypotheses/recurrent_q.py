@@ -112,9 +112,6 @@ class RecurrentQ(Hypothesis):
     def policy_network(self) -> "RecurrentNetwork":
         return RecurrentNetwork(self.average.network.frozen_copy().cpu(), self.q.policy_network())
 
-    def saved_parts(self) -> dict[str, Any]:
-        return {"recurrence": self.recurrence, "average": self.average, "q": self.q}
-
 
 class RecurrentNetwork(SavedNetwork, kind="recurrent"):
     """What mex-rnn saves: a frozen `Recurrence`, and a network on its features."""

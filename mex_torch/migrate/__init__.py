@@ -1,6 +1,7 @@
-"""Reading what earlier releases stored, as the current format. No other package knows of old layouts.
+"""Reading what earlier releases stored, as the current format.
 
-Each module takes its format to the next. Nothing on disk is changed.
+Each module takes its format to the next, and changes nothing on disk. A few old behaviours live on elsewhere,
+as state: a scale's `limit`, a schedule's `extra_updates`, a guarded policy, and unordered Boxes of integers.
 """
 
 from pathlib import Path

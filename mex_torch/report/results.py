@@ -14,13 +14,12 @@ from mex_torch import migrate
 from mex_torch.agents import naming
 from mex_torch.envs.identity import ARGUMENT, CLASSES, TIME_LIMIT, Identity
 from mex_torch.errors import MexError, unknown_name
-from mex_torch.run.folder import RunFolder
+from mex_torch.measure.evaluation import SUCCESS_KEYS
+from mex_torch.run.folder import CONFIG_FILE, RunFolder
 from mex_torch.run.logs.figure_log import EVALUATION
 from mex_torch.settings import BASELINES, PYTHON_OBJECT, Settings
 from mex_torch.settings.retired import RETIRED
 from mex_torch.settings.text import as_text, printable, sort_key
-
-SUCCESS = "is_success"
 
 
 class Cost(NamedTuple):
@@ -50,7 +49,7 @@ class Result(NamedTuple):
     cut_at: int
     has_cut_curve: bool  # whether any evaluation had episodes cut short
     info: dict[str, float]  # the final evaluation's
-    success: dict[int, float]  # by step: the share of evaluation episodes with `is_success`
+    success: dict[int, float]  # by step: the share of evaluation episodes that succeeded
 
     @property
     def cost_of_goal(self) -> Cost:
@@ -154,7 +153,7 @@ def _run_folders(root: Path) -> list[Path]:
             continue
         seen.add(real)
         subfolders.sort()
-        if "config.toml" in files:
+        if CONFIG_FILE in files:
             found.append(Path(folder))
     return sorted(found)
 
@@ -213,6 +212,7 @@ def _read(path: Path) -> Result:
     if evaluations is None:
         evaluations = folder.evaluations.read(("step", "return", "cut_short"), at_least=1).tolist()
     is_measured = settings.measure == "regret"
+    success = next((key for key in SUCCESS_KEYS if key in info), None)
     return Result(
         folder=path,
         task=_task(settings, summary),
@@ -230,9 +230,7 @@ def _read(path: Path) -> Result:
         cut_at=summary["eval_cut_at"],
         has_cut_curve=bool(cut_short) or any(cut for _, _, cut in evaluations),
         info=info,
-        success=folder.figures.column(f"{EVALUATION}{SUCCESS}") | {steps: info[SUCCESS]}
-        if SUCCESS in info
-        else {},
+        success=folder.figures.column(f"{EVALUATION}{success}") | {steps: info[success]} if success else {},
     )
 
 

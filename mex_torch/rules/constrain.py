@@ -14,7 +14,7 @@ class Constrain(Rule):
     saved = ("_log_multiplier", "_excess", "_updates")
 
     constrains = True
-    own_settings = ("radius", *RuleConfig.model_fields)
+    own_settings = ("radius", "table_radius_share", *RuleConfig.model_fields)
     _log_multiplier = _excess = 0.0
     _updates = 0
 

@@ -15,7 +15,10 @@ class Sample(Rule):
     """Its η is `eta / value_weight`, and the member that plays is drawn."""
 
     draws = True
-    own_settings = ("value_weight", "members", "prior_scale")
+    own_settings = (
+        *("value_weight", "members", "prior_scale", "prior_waves", "prior_frequency", "prior_deviation"),
+        *("table_spread", "table_prior", "table_redraw_every"),
+    )
 
     @property
     def eta(self) -> float:

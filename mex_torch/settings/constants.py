@@ -35,9 +35,9 @@ class DataConfig(Section):
     warm_up_steps: PositiveCount = _is(200, "steps of random actions before the first update")
     burst_steps: PositiveCount = _is(16, "the most steps whose updates are made together, which is faster")
     update_rate: Positive = _is(
-        1.0, "mf's updates a step at first, if that is auto. It grows with the action's dimensions"
+        1.0, "updates a step at first, if that is auto. It grows with the action's dimensions"
     )
-    full_rate_steps: Natural = _is(50_000, "steps after which mf halves its updates a step, if that is auto")
+    full_rate_steps: Natural = _is(50_000, "steps after which the updates a step are halved, if that is auto")
     plain_every: Natural = _is(
         2, "one episode in this many is played without optimism, or fewer during a search"
     )
@@ -154,7 +154,9 @@ class QConfig(Section):
         2.0, "with --data or --init: the weight of the pull towards the earlier policy"
     )
     imitation_margin: Positive = _is(0.07, "the lead in output that this pull seeks for a discrete action")
-    optimism_width: PositiveCount = _is(64, "the widest that D's layers are")
+    optimism_width: PositiveCount = _is(
+        64, "the widest that D's layers are, and those of mb's reward network"
+    )
     action_noise: Weight = _is(
         0.12, "the deviation of noise on continuous actions, in radii of their recent range"
     )
@@ -229,7 +231,7 @@ class ModelConfig(Section):
     )
     model_least_planning: Weight = _is(0.5, "what they fall to")
     model_action_noise: Weight = _is(
-        0.3, "the deviation of noise on a rollout's continuous actions, in radii"
+        0.3, "the deviation of noise on a rollout's first continuous action, in radii"
     )
     model_outlier: Positive = _is(
         10.0, "the error, in usual errors, past which the model is not trusted to replay a step"

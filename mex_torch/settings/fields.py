@@ -155,7 +155,7 @@ class _Learning(Section):
     hidden: tuple[PositiveCount, ...] = Field(
         (64, 64),
         min_length=1,
-        description="widths of the hidden layers. They double with several continuous actions",
+        description="widths of the hidden layers. They double with several continuous actions, or in a game",
     )
     encoder: Annotated[str, AfterValidator(_check_encoder)] = Field(
         "",
@@ -166,8 +166,8 @@ class _Learning(Section):
     )
     updates_per_step: Annotated[float, Field(gt=0)] | Literal["auto"] = Field(
         "auto",
-        description="gradient updates for each environment step. auto is 1. For mf it grows with a "
-        "continuous action's dimensions, and halves once data abound. "
+        description="gradient updates for each environment step. auto is 1. For mf and mb's networks it "
+        "grows with a continuous action's dimensions, and halves once data abound. "
         "Agents with memory make 0.25",
     )
     model_form: Literal["auto", "table", "networks"] = Field(
@@ -178,7 +178,7 @@ class _Learning(Section):
     planning_steps: Natural | Literal["auto"] = Field(
         "auto",
         description="for mex-mb's networks: the imagined batches that the planner learns from for each "
-        "update. auto is up to 15 at first, and fewer as data accumulate or where rewards are noisy",
+        "update. auto is up to 15 at first, and fewer as data accumulate. With action masks there are none",
     )
     sequence_length: Count = Field(
         64,
@@ -232,7 +232,7 @@ class _Running(Section):
     compile: bool | Literal["auto"] = Field(
         "auto",
         description="compile the update, or on a GPU capture it as a CUDA graph. "
-        "auto does so if the run is long enough to repay it",
+        "auto always does so on a GPU, and on a CPU if the run is long enough to repay it",
     )
 
 

@@ -19,7 +19,7 @@ from mex_torch.measure.evaluation import Evaluation, Training, evaluate, make_pl
 from mex_torch.run.envs import CopyFailed, Envs
 from mex_torch.run.folder import RunFolder, make_folder
 from mex_torch.run.goal import Goal
-from mex_torch.run.logs import event_log, figure_log
+from mex_torch.run.logs import figure_log
 from mex_torch.run.logs.board import evaluation_scalars
 from mex_torch.run.logs.summary import Summary, summarise
 from mex_torch.settings import Settings, resolve
@@ -50,7 +50,7 @@ def train_baseline(path: Path, given: dict[str, Any], on_step: Callable[[int], N
             folder.require_unused()
         folder.start_over(settings)
         folder.events.begin(0)
-        summary = watcher.train(folder.events)
+        summary = watcher.train()
         folder.catch_up()
         if not folder.failures():
             folder.write_summary(summary)
@@ -122,8 +122,8 @@ class _Watcher:
         self._model = _model(_BeforeReset(envs, self._play_waiting), settings)
         self._blank = copy.deepcopy(self._model.policy)  # once it has acted, it cannot be copied
 
-    def train(self, events: event_log.EventLog) -> Summary:
-        self._events, start = events, time.monotonic()
+    def train(self) -> Summary:
+        start = time.monotonic()
         self._model.learn(self._settings.steps, callback=self._goes_on)
         if self._settings.eval_episodes and not self._evaluation:
             self._request()
@@ -163,14 +163,14 @@ class _Watcher:
         total, length = info["episode"]["r"], info["episode"]["l"]
         self._longest, self._last_end = max(self._longest, length), step
         self._folder.episodes.append(step, total, length)
-        self._events.add_scalars(step, {"train/return": total, "train/length": length})
+        self._folder.events.add_scalars(step, {"train/return": total, "train/length": length})
         own = numbers_in(info)
         own.pop("TimeLimit.truncated", None)  # SB3 adds it
         self._record_figures(step, figure_log.tagged(figure_log.TRAINING, own))
 
     def _record_figures(self, step: int, figures: dict[str, float]) -> None:
         if figures:
-            self._events.add_scalars(step, figures)
+            self._folder.events.add_scalars(step, figures)
             self._folder.figures.add(step, figures)
 
     def _request(self) -> None:
@@ -195,7 +195,7 @@ class _Watcher:
                 continue
             del self._waiting[0]
             self._folder.evaluations.append(training.steps, evaluation.mean, evaluation.cut_short)
-            self._events.add_scalars(training.steps, evaluation_scalars(evaluation))
+            self._folder.events.add_scalars(training.steps, evaluation_scalars(evaluation))
             self._record_figures(training.steps, figure_log.tagged(figure_log.EVALUATION, evaluation.info))
             is_reached = self._goal.is_reached_by(evaluation)
             if training.steps == self._model.num_timesteps:

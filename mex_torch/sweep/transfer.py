@@ -6,7 +6,7 @@ from pathlib import Path
 
 from mex_torch import storage
 from mex_torch.envs.importing import package_paths
-from mex_torch.envs.registry import MODEL_FILES
+from mex_torch.envs.registry import is_model_file
 from mex_torch.errors import MexError
 from mex_torch.run.logs import event_log
 from mex_torch.run.resume import checkpoints, pieces
@@ -77,7 +77,7 @@ def write_run(folder: Path, files: Files) -> None:
 def user_files(settings: Settings) -> Files:
     """What the env needs from the current folder: input files, and a package or the modules beside one."""
     here, paths = Path.cwd(), set[Path]()
-    inputs = [settings.data, *([settings.env] if settings.env.lower().endswith(MODEL_FILES) else [])]
+    inputs = [settings.data, *([settings.env] if is_model_file(settings.env) else [])]
     paths.update(
         here / each for each in inputs if not Path(each).is_absolute() and ".." not in Path(each).parts
     )

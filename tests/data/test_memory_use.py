@@ -8,6 +8,7 @@ from gymnasium import spaces
 from helpers import resume, saved_step
 from tasks import Cue
 
+import mex_torch
 from mex_torch import MexError
 from mex_torch.data.replay import Transition
 from mex_torch.experience import Experience
@@ -133,3 +134,9 @@ def test_a_schedulers_memory_limit_counts(cgroup, line, file):
 def test_a_containers_cpu_quota_limits_a_sweeps_workers(cgroup, line, files, workers):
     cgroup(line, files)
     assert LocalPool().slots(threads=1) == workers
+
+
+def test_an_agent_is_not_charged_for_the_members_that_only_ps_has(monkeypatch):
+    monkeypatch.setattr(machine, "memory", lambda: 200e6)  # an update takes 47 MB for each member
+    agent = mex_torch.Agent("mex-mf", spaces.Box(0, 1, (2,)), spaces.Discrete(2_000))
+    assert agent.settings.replay_size > 10_000

@@ -63,6 +63,16 @@ def test_the_last_infos_numbers_reach_tensorboard_the_csv_the_summary_and_the_re
     assert [(float(row["x"]), float(row["value"])) for row in curve] == points["eval/return"]
 
 
+def test_the_report_has_a_curve_of_success_under_its_other_name(train, tmp_path):
+    def succeeding():
+        return Faulty(OneStep(), 0, lambda *step: (*step[:4], {"success": True}))
+
+    train(succeeding, steps=3)
+    assert main(["report", str(tmp_path)]) == 0
+    rows = table(tmp_path / "report/curves.csv")
+    assert [float(row["value"]) for row in rows if row["curve"] == "success_rate"] == [1]
+
+
 def test_an_env_without_figures_has_no_file(train):
     assert not (train(Cue, steps=5).run_dir / "figures.csv").exists()
 

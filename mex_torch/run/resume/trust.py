@@ -12,7 +12,7 @@ import gymnasium
 from torch import nn
 
 from mex_torch.envs.importing import find_callable, game_maker, package_paths
-from mex_torch.envs.registry import MODEL_FILES
+from mex_torch.envs.registry import is_model_file
 from mex_torch.errors import MexError
 from mex_torch.run.folder import CONFIG_FILE, RunFolder
 from mex_torch.settings import Settings
@@ -28,7 +28,7 @@ def check(settings: Settings, names: Collection[str], file: Path, is_run: bool =
     wrappers = settings.wrappers if "wrappers" in names else ()
     encoders = [settings.encoder] if "encoder" in names and ":" in settings.encoder else []
     modules = [(each.partition(":")[0], each) for each in (*wrappers, *encoders)]
-    if "env" in names and ":" in settings.env and not settings.env.lower().endswith(MODEL_FILES):
+    if "env" in names and ":" in settings.env and not is_model_file(settings.env):
         modules.insert(0, (settings.env.rpartition(":")[0], settings.env))
     concerns = [
         f"import {module} for {name}, {why}"
