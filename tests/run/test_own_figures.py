@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from helpers import SMALL, raw_points, resume
-from tasks import Cue, Faulty, Walk
+from tasks import Cue, Faulty, OneStep, Walk
 
 from mex_torch import MexError
 from mex_torch.cli import main
