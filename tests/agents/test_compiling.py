@@ -93,13 +93,28 @@ def test_a_build_that_gives_other_numbers_is_refused_and_changes_nothing(train, 
 @pytest.mark.parametrize("wrong_calls", [1, 2])
 def test_one_call_that_differs_is_taken_for_rounding_and_two_are_not(wrong_calls):
     total, errors = torch.zeros(1), iter([1] * wrong_calls)
-    check = partial(compiling._check, lambda: total.add_(1 + next(errors, 0)), lambda: total.add_(1), [total])
+    calls = (lambda: total.add_(1 + next(errors, 0)), lambda: total.add_(1))
+    check = partial(compiling._check, *calls, [total], [])
     if wrong_calls == 1:
         check()
         assert total.item() == compiling._CHECKED_CALLS
     else:
         with pytest.raises(RuntimeError, match="another result"):
             check()
+
+
+def test_a_result_may_differ_by_rounding_at_every_call_but_by_no_more(monkeypatch):
+    def doubled(error):
+        def off_by_error(trace):
+            source = trace.source.replace("torch.ops.aten.mul.Tensor", f"(lambda x, y: x * y + {error})")
+            return partial(runtime._function(source), None, *trace.arguments)
+
+        monkeypatch.setattr(compiling, "compiled", off_by_error)
+        return switched_on(lambda x: x * 2)(np.float32([1])).item()
+
+    assert doubled(1e-4) == pytest.approx(2.0001)
+    with pytest.warns(UserWarning, match="Compiling failed.*another result"):
+        assert doubled(0.5) == 2
 
 
 def test_a_compiler_that_cannot_start_is_named(train, monkeypatch, tmp_path):

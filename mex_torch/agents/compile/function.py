@@ -69,7 +69,8 @@ class Compiled:
         try:
             with trace.recording():
                 found = plain()
-            result = map_leaves(partial(_place_for, trace), found)
+            places: list[Tensor] = []
+            result = map_leaves(partial(_place_for, trace, places), found)
             with trace.recording():
                 _copy(result, found)
             del found  # CUDA cannot capture gradients while an earlier graph of them lives
@@ -83,15 +84,18 @@ class Compiled:
             run = _cuda_graph(eager, self._device) if self._device.type == "cuda" else compiled(trace)
             # If all rewards are alike the gradient is only rounding, which Adam would make a full step of.
             arguments.jitter(_JITTER)
-            _check(run, eager, trace.memory)
+            _check(run, eager, trace.memory, places)
         finally:
             trace.undo()
         return _Build(arguments, run, result, result.numpy() if getattr(result, "is_cpu", False) else None)
 
 
-def _place_for(trace: Trace, result: Any) -> Any:
-    is_new = isinstance(result, Tensor) and trace.made(result)
-    return torch.zeros(result.shape, dtype=result.dtype, device=result.device) if is_new else result
+def _place_for(trace: Trace, places: list[Tensor], result: Any) -> Any:
+    """A tensor that each call makes anew gets a lasting place, which is added to `places`."""
+    if not (isinstance(result, Tensor) and trace.made(result)):
+        return result
+    places.append(torch.zeros(result.shape, dtype=result.dtype, device=result.device))
+    return places[-1]
 
 
 def _copy(places: Any, results: Any) -> None:
@@ -115,9 +119,16 @@ def _cuda_graph(function: Callable[[], None], device: torch.device) -> Callable[
     return graph.replay
 
 
-def _check(run: Callable[[], object], eager: Callable[[], None], memory: list[Tensor]) -> None:
+def _check(
+    run: Callable[[], object], eager: Callable[[], None], memory: list[Tensor], places: list[Tensor]
+) -> None:
     """One call may disagree, since rounding can put a value on the other side of a clamp or an argmax."""
-    if sum(not _agree(run, eager, memory) for _ in range(_CHECKED_CALLS)) > 1:
+    disagreements = 0
+    for _ in range(_CHECKED_CALLS):
+        for place in places:
+            place.zero_()  # or a repeated result would be no change, and so be allowed almost no error
+        disagreements += not _agree(run, eager, memory)
+    if disagreements > 1:
         raise RuntimeError("the compiled code gave another result than torch")
 
 
