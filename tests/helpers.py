@@ -4,6 +4,7 @@ from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from gymnasium import spaces
 from tasks import TWO_ACTIONS
@@ -45,6 +46,11 @@ COMPILED = [
     ("pettingzoo.classic.tictactoe.tictactoe:env", {}),
     ("tasks:Walk-v0", {"agent": "ucb-rnn", "sequence_length": 4}),
 ]
+
+
+def slow(*cases):
+    """Cases of a test that are left to `make test-slow`. A tuple gives several arguments."""
+    return [pytest.param(*each if type(each) is tuple else [each], marks=pytest.mark.slow) for each in cases]
 
 
 def resume(folder, **settings):

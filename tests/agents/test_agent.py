@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from helpers import leaves
+from helpers import leaves, slow
 from tasks import Cue, Doors
 
 from mex_torch import Agent, MexError
@@ -60,7 +60,7 @@ def test_saved_in_mid_episode_it_goes_on_exactly(name, tmp_path):
     assert agent.learner.updates
 
 
-@pytest.mark.parametrize("name", ["mex-mf", "mex-mb", "mex-rnn", "mex-pomdp"])
+@pytest.mark.parametrize("name", ["mex-mf", *slow("mex-mb", "mex-rnn", "mex-pomdp")])
 def test_it_learns_from_a_teacher_without_ever_acting(name):
     env = Cue(action_space=spaces.Discrete(3, start=5), answers=(7, 5, 6))
     env.action_space.seed(0)
@@ -148,6 +148,7 @@ def test_it_leaves_the_callers_randomness_and_threads_alone():
     assert torch.equal(torch.get_rng_state(), before[0]) and torch.get_num_threads() == before[1]
 
 
+@pytest.mark.slow
 def test_a_large_discrete_observation_is_an_index_and_is_learned():
     env = Cue(spaces.Discrete(100_000), lambda cue, rng: 33_333 * cue + int(rng.integers(5)))
     agent = new_agent(env)

@@ -7,7 +7,7 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
-from helpers import leaves
+from helpers import leaves, slow
 from tasks import Walk
 from test_agent import drive, new_agent
 
@@ -25,7 +25,7 @@ WAYS = [copy.deepcopy, copy.copy, lambda each: pickle.loads(pickle.dumps(each))]
         ("Pendulum-v1", {"name": "mex-rnn", "sequence_length": 4}),
         ("tasks:Rooms-v0", {"name": "ps-mb", "planning_steps": 1, "members": 2}),
         ("mex/Tiger-v0", {"name": "mex-pomdp", "latent_states": 3, "latent_members": 2}),
-        pytest.param("CartPole-v1", {"compile": True}, marks=pytest.mark.slow),
+        *slow(("CartPole-v1", {"compile": True})),
     ],
     ids=str,
 )

@@ -12,7 +12,7 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
-from helpers import COMPILED, SMALL, assert_same_run, leaves, resume, weights
+from helpers import COMPILED, SMALL, assert_same_run, leaves, resume, slow, weights
 from torch import nn
 
 from mex_torch import Agent
@@ -147,7 +147,7 @@ def assert_learns_the_same_and_resumes_exactly(train, monkeypatch, env, settings
 
 @pytest.mark.parametrize(
     ("env", "settings"),
-    [*COMPILED[:2], ONE_HOT, *(pytest.param(*each, marks=pytest.mark.slow) for each in COMPILED[2:])],
+    [*COMPILED[:2], ONE_HOT, *slow(*COMPILED[2:])],
     ids=str,
 )
 def test_a_trace_repeats_the_update(train, builds, monkeypatch, env, settings):

@@ -8,7 +8,7 @@ import pytest
 import torch
 from gymnasium import spaces
 from gymnasium.wrappers import TimeLimit, TransformObservation, TransformReward
-from helpers import assert_same_run, episodes
+from helpers import assert_same_run, episodes, slow
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv
@@ -36,6 +36,7 @@ def test_rewards_may_be_numpy_values_or_hold_one_element(train):
     assert {episode["return"] for episode in episodes(run.run_dir)} == {0, 1}
 
 
+@pytest.mark.slow
 def test_a_mask_can_be_ignored(train):
     env = Doors()
     assert train(env, steps=700, action_mask="ignore").summary["eval_return"] == -1 - 1
@@ -102,9 +103,11 @@ class ByKey(ByMethod):
     [
         ByMethod,
         ByKey,
-        lambda env: gymnasium.wrappers.FlattenObservation(ByKey(env)),
-        lambda env: gymnasium.wrappers.FrameStackObservation(ByKey(env), 2),
-        lambda env: gymnasium.wrappers.DelayObservation(ByKey(env), 1),
+        *slow(
+            lambda env: gymnasium.wrappers.FlattenObservation(ByKey(env)),
+            lambda env: gymnasium.wrappers.FrameStackObservation(ByKey(env), 2),
+            lambda env: gymnasium.wrappers.DelayObservation(ByKey(env), 1),
+        ),
     ],
 )
 @pytest.mark.parametrize("action_mask", ["honour", "ignore"])

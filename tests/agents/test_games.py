@@ -6,7 +6,7 @@ from functools import cache, partial
 import numpy as np
 import pytest
 from gymnasium import spaces
-from helpers import SMALL, assert_same_story, board, resume
+from helpers import SMALL, assert_same_story, board, resume, slow
 from pettingzoo.classic.rps import rps
 from pettingzoo.classic.tictactoe import tictactoe
 from small_games import Nim, OneRound
@@ -22,7 +22,7 @@ QUICK = {"hidden": [32], "batch_size": 32, "learning_rate": 3e-3, "target_rate":
 TIC_TAC_TOE = "pettingzoo.classic.tictactoe.tictactoe:env"
 
 
-@pytest.mark.parametrize("twice", [False, True])
+@pytest.mark.parametrize("twice", [False, *slow(True)])
 def test_in_turns_it_finds_every_winning_move(train, twice):
     @cache
     def wins(sticks, move):
@@ -38,6 +38,7 @@ def test_in_turns_it_finds_every_winning_move(train, twice):
         assert policy.predict(1, player=player, action_masks=[1, 0])[0] == 1
 
 
+@pytest.mark.slow
 def test_with_simultaneous_moves_it_mixes_by_what_the_other_may_do(train):
     """The second player's last action beats all, but a coin takes it away. The first is never told so."""
     game = partial(OneRound, [[3, -1, -2], [-2, 1, -4]], masks=True)
@@ -89,8 +90,9 @@ def test_exploitability_is_that_of_the_saved_policy(train):
     [
         (TIC_TAC_TOE, {}),
         ("mex/Heist-v0", {"agent": "ps-mf", "members": 2}),
-        pytest.param("pettingzoo.classic.rps.rps:parallel_env", {"envs": 2}, marks=pytest.mark.slow),
-        pytest.param("mex/Soccer-v0", {"agent": "ucb-mf"}, marks=pytest.mark.slow),
+        *slow(
+            ("pettingzoo.classic.rps.rps:parallel_env", {"envs": 2}), ("mex/Soccer-v0", {"agent": "ucb-mf"})
+        ),
     ],
 )
 def test_a_run_resumes_exactly(train, env, settings):
@@ -132,6 +134,7 @@ def test_the_command_line_trains_evaluates_and_reports(tmp_path, capsys):
     assert "player_1 against random/draws" in (tmp_path / "report/report.md").read_text().replace("\\", "")
 
 
+@pytest.mark.slow
 def test_an_agent_learns_in_a_loop_of_your_own():
     env = SelfPlay(OneRound([[3, -1], [-2, 1]]))
     agent = Agent("mex-mf", env.observation_space, env.action_space, **QUICK)
@@ -198,6 +201,7 @@ def test_a_runs_folder_may_not_call_a_function_unasked(train):
     assert resume(folder, steps=3, trust=True).summary["steps"] == 3
 
 
+@pytest.mark.slow
 def test_an_inherited_policy_is_kept_though_the_first_player_now_loses(train):
     old = train(partial(OneRound, [[1, 2], [1, -5]]), steps=200, **QUICK)
     new = train(partial(OneRound, [[-9, -8], [-9, -15]]), init=old.run_dir, steps=25)

@@ -76,6 +76,7 @@ class Corner(OneStep):
         return np.zeros(3, np.float32), 0.0, True, False, {}
 
 
+@pytest.mark.slow
 def test_the_map_shows_visits_over_the_chosen_features_and_changes_nothing(train, monkeypatch):
     task = SMALL | {"steps": 1_100, "warm_up_steps": 980, "updates_per_step": 0.1}
     run = train(Corner, map_features=[1, 2], **task)

@@ -1,7 +1,7 @@
 """Each rule with each class trains, saves and resumes."""
 
 import pytest
-from helpers import assert_same_run, episodes, resume, weights
+from helpers import assert_same_run, episodes, resume, slow, weights
 
 from mex_torch.agents.table import agent_names
 
@@ -13,10 +13,7 @@ SMALL = {"hidden": [16], "batch_size": 16, "members": 3}
 # The quick tests have every class under one rule, and every rule on one class.
 @pytest.fixture(
     params=[
-        name
-        if name.startswith("mex-") or name.endswith("-mf")
-        else pytest.param(name, marks=pytest.mark.slow)
-        for name in agent_names()
+        name if name.startswith("mex-") or name.endswith("-mf") else slow(name)[0] for name in agent_names()
     ]
 )
 def agent(request):
@@ -27,7 +24,7 @@ def test_there_are_fifteen():
     assert len(set(agent_names())) == 15
 
 
-@pytest.mark.parametrize("continuous", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("continuous", [False, *slow(True)])
 def test_it_resumes_exactly_with_images_and_masks(train, needs_finite_spaces, continuous):
     if continuous and needs_finite_spaces:
         pytest.skip("it declares that it needs finite spaces")

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import board, episodes, weights
+from helpers import board, episodes, slow, weights
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv
@@ -56,7 +56,7 @@ def test_stable_baselines3_evaluates_a_loaded_policy(train, needs_finite_spaces,
 
 
 @pytest.mark.parametrize("continuous", [False, True])
-@pytest.mark.parametrize("learning_rate", [1e4, 1e30])
+@pytest.mark.parametrize("learning_rate", [*slow(1e4), 1e30])
 def test_divergence_is_reported_and_never_saved(
     train, needs_finite_spaces, tmp_path, continuous, learning_rate
 ):

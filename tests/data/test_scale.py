@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from gymnasium.wrappers import TransformReward
-from helpers import board
+from helpers import board, slow
 from tasks import ONE_TORQUE, OneStep
 
 
@@ -94,7 +94,7 @@ class Ledge(gymnasium.Env):
         return self.place, float(self.place == 3), self.place == 3, False, {}
 
 
-@pytest.mark.parametrize("agent", ["mex-mb", "mex-pomdp", pytest.param("mex-psr", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("agent", ["mex-mb", "mex-pomdp", *slow("mex-psr")])
 def test_a_huge_penalty_does_not_hide_the_other_rewards_from_a_model(train, agent):
     assert train(lambda: Ledge(1e9), agent=agent, steps=500).summary["eval_return"] == 1
 
@@ -110,6 +110,7 @@ def test_a_model_still_avoids_a_huge_penalty_that_came_only_once(train, agent):
     assert train(OneStep(reward=reward), agent=agent, steps=600, eval_episodes=0).policy.predict(0)[0] == 0
 
 
+@pytest.mark.slow
 def test_predicted_values_include_the_constant(train):
     run = train(lambda: Sign(constant=1000), steps=1_000, discount=0.5, eta=math.inf, dither=0.2)
     assert board(run.run_dir).Scalars("value/predicted")[-1].value == pytest.approx(2002, abs=0.3)

@@ -4,7 +4,7 @@ from functools import partial
 
 import gymnasium
 import pytest
-from helpers import assert_same_run, episodes, leaves, resume
+from helpers import assert_same_run, episodes, leaves, resume, slow
 
 import mex_torch
 
@@ -18,6 +18,7 @@ def replay(folder):
     return leaves(mex_torch.load_agent(folder).state_dict()["experience"]["replay"])
 
 
+@pytest.mark.slow
 def test_sticky_actions_resume_exactly(train):
     arguments = {"obs_type": "ram", "repeat_action_probability": 0.5}
     task = {
@@ -31,7 +32,7 @@ def test_sticky_actions_resume_exactly(train):
     assert replay(resume(in_parts, steps=130).run_dir) == replay(whole)
 
 
-@pytest.mark.parametrize("mode", ["NextStep", pytest.param("SameStep", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("mode", ["NextStep", *slow("SameStep")])
 def test_its_vector_env_trains_and_resumes_with_the_default_seed(train, mode):
     arguments = {"max_num_frames_per_episode": 60, "noop_max": 2, "img_height": 20, "img_width": 20}
     make = partial(gymnasium.make_vec, "ALE/Pong-v5", 2, autoreset_mode=mode, **arguments)

@@ -94,6 +94,7 @@ def test_a_stored_policy_with_a_penalty_on_loops_keeps_a_state_and_a_new_one_has
     assert train(Corridor, steps=300, hidden=[16]).policy.predict(Corridor().looks[0])[1] is None
 
 
+@pytest.mark.slow
 def test_a_run_resumes_exactly(train):
     settings = {"hidden": [16], "replay_size": 1_000}
     stopped = train(Corridor, steps=410, **settings).run_dir

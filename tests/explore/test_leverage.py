@@ -4,7 +4,7 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
-from helpers import experience_of
+from helpers import experience_of, slow
 from scipy.spatial.distance import cdist
 
 from mex_torch import Agent
@@ -111,7 +111,7 @@ def learner_after_random_play(env, steps, name="mex-mf"):
 
 @pytest.mark.parametrize(
     "env_id",
-    ["MountainCar-v0", "Pendulum-v1", pytest.param("Acrobot-v1", marks=pytest.mark.slow), "mex/SwingUp-v0"],
+    ["MountainCar-v0", "Pendulum-v1", *slow("Acrobot-v1"), "mex/SwingUp-v0"],
 )
 def test_it_ignores_just_the_features_that_no_action_affects(env_id):
     env = gymnasium.make(env_id)

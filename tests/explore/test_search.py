@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 from gymnasium import spaces
+from helpers import slow
 
 from mex_torch import Agent
 from mex_torch.data.action_scale import ActionScale
@@ -26,7 +27,7 @@ def fed(reward, dimensions=6, **settings):
     return agent.learner.experience
 
 
-@pytest.mark.parametrize("is_disguised", [False, True])
+@pytest.mark.parametrize("is_disguised", [*slow(False), True])
 @pytest.mark.parametrize(
     ("reward", "is_flat"),
     [

@@ -265,6 +265,7 @@ def test_the_best_policy_is_measured_again_when_the_evaluation_changes(train):
     assert (summary["best_step"], summary["best_return"], summary["best_cut_short"]) == (9, -20, 1)
 
 
+@pytest.mark.slow
 def test_a_better_policy_is_not_lost_when_the_evaluation_changes(train, capsys):
     runs = (train("CartPole-v1", steps=100, warm_up_steps=20, eval_every=10, seed=seed) for seed in range(20))
     run = next(each for each in runs if each.summary["best_return"] > 1.5 * each.summary["eval_return"])

@@ -7,7 +7,7 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env
-from helpers import board, episodes, resume
+from helpers import board, episodes, resume, slow
 
 from mex_torch import MexError, exact, finite
 from mex_torch.cli import main
@@ -78,7 +78,7 @@ def test_the_optimal_value_is_the_planners_by_states_or_by_histories(task):
         assert ledger.optimal_value == pytest.approx(exact.solve(known.model, known.horizon).value, abs=1e-9)
 
 
-@pytest.mark.parametrize("exploration", ["q-type", "v-type", "psr"])
+@pytest.mark.parametrize("exploration", ["q-type", *slow("v-type", "psr")])
 @pytest.mark.parametrize("task", TASKS)
 def test_exact_regret_agrees_with_monte_carlo(task, exploration):
     known = known_model(make(task))
@@ -177,7 +177,7 @@ def test_an_agents_measured_regret_is_that_of_the_episodes_it_played(train, agen
     assert curves.Scalars("gec/lower_bound")[-1].value == pytest.approx(rows[-1]["gec"])
 
 
-@pytest.mark.parametrize("agent", ["mex-mf", "ps-mf", "mex-rnn"])
+@pytest.mark.parametrize("agent", ["mex-mf", *slow("ps-mf", "mex-rnn")])
 def test_with_no_noise_each_episodes_return_is_its_measured_value(train, agent):
     """So the policy cannot have moved within an episode."""
     run = train("mex/DeepSea-v0", env_kwargs={"size": 4}, agent=agent, steps=500, **SMALL)

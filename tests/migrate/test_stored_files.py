@@ -7,7 +7,7 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
-from helpers import TESTS, episodes, leaves, resume
+from helpers import TESTS, episodes, leaves, resume, slow
 from tasks import OneStep, Walk
 
 import mex_torch
@@ -53,6 +53,11 @@ ENSEMBLE = MOMENTS | {("hypothesis", part) for part in ("model", "held_out", "pl
 ENSEMBLE |= {("optimiser", "steps")}
 
 
+def finished_runs(quick):
+    """Those of the format `quick` are in `make test`."""
+    return [each if quick in each.parts else slow(each)[0] for each in FINISHED_RUNS]
+
+
 def name_of(path):
     return "-".join(path.relative_to(STORE).parts[:2])
 
@@ -80,12 +85,8 @@ def test_a_stored_runs_policies_earn_what_they_did(stored, capsys):
         assert float(capsys.readouterr().out.split()[1]) == pytest.approx(expected, rel=1e-3)
 
 
-def slow_if_oldest(stored):
-    return pytest.param(stored, marks=pytest.mark.slow) if "format1" in stored.parts else stored
-
-
 @pytest.mark.filterwarnings("error:The (vector )?env did not retrace")
-@pytest.mark.parametrize("stored", [*map(slow_if_oldest, FINISHED_RUNS)], ids=name_of)
+@pytest.mark.parametrize("stored", finished_runs(quick="format2"), ids=name_of)
 def test_a_stored_run_resumes_with_what_it_had_learned(stored, tmp_path):
     folder = shutil.copytree(stored, tmp_path / "run")
     before = json.loads((stored / "summary.json").read_text())
@@ -169,7 +170,7 @@ def is_carried_over(old, new):
     return any(a.shape == b.shape and np.allclose(a, b, rtol=1e-6, atol=0) for a, b in pairs)
 
 
-@pytest.mark.parametrize("stored", [*map(slow_if_oldest, FINISHED_RUNS)], ids=name_of)
+@pytest.mark.parametrize("stored", finished_runs(quick="format3"), ids=name_of)
 def test_a_stored_agent_is_loaded_whole(stored, tmp_path, monkeypatch):
     """Saved again with no step taken, it has its weights, Adam's moments, the counts and the replay."""
     folder = shutil.copytree(stored, tmp_path / "run")

@@ -117,6 +117,7 @@ def has_inherited(run):
     return mex_torch.load_agent(run.run_dir).learner.experience.scales.has_inherited
 
 
+@pytest.mark.slow
 def test_a_policy_that_no_longer_works_is_given_up_and_one_that_does_is_kept(train):
     task = {"eta": np.inf, "dither": 0.5, "batch_size": 32, "eval_episodes": 20}
     old = train(Cue, steps=200, **task).run_dir

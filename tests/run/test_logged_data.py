@@ -10,7 +10,7 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
-from helpers import SMALL, assert_same_run, resume
+from helpers import SMALL, assert_same_run, resume, slow
 from tasks import THREE_CUES, Cue, OneStep, Walk
 
 import mex_torch
@@ -270,7 +270,7 @@ def expert(space):
 
 
 @pytest.mark.parametrize("space", [WIDE, FIVE], ids=str)
-@pytest.mark.parametrize("shift", [-5, 5])
+@pytest.mark.parametrize("shift", [-5, *slow(5)])
 def test_an_experts_log_alone_gives_its_policy_whatever_the_sign_of_the_rewards(train, saved, space, shift):
     log, env = saved(played(Steer(space, shift), 400, expert(space))), Steer(space, shift)
     run = train(env, data=log, **OFFLINE)

@@ -15,7 +15,7 @@ from gymnasium import spaces
 from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers.vector import DictInfoToList
-from helpers import SMALL, assert_same_run, assert_same_story, episodes, resume, saved_step
+from helpers import SMALL, assert_same_run, assert_same_story, episodes, resume, saved_step, slow
 from tasks import Doors, Faulty, Walk, signal_at
 
 import mex_torch
@@ -65,7 +65,7 @@ def in_mode(mode, make=Counter, kind=SyncVectorEnv):
         (Counter, {"envs": 3}),
         *((partial(in_mode, mode), {}) for mode in AutoresetMode),
         (partial(in_mode, AutoresetMode.SAME_STEP, kind=AsyncVectorEnv), {}),
-        *((lambda mode=mode: DictInfoToList(in_mode(mode)), {}) for mode in AutoresetMode),
+        *slow(*((lambda mode=mode: DictInfoToList(in_mode(mode)), {}) for mode in AutoresetMode)),
     ],
 )
 def test_no_transition_crosses_a_reset_and_none_is_lost(train, env, settings):
@@ -114,10 +114,12 @@ def test_slow_copies_go_in_subprocesses_and_play_the_same(train, monkeypatch):
     ("env", "settings"),
     [
         (partial(Walk, noise="random"), {"envs": 3}),
-        (partial(Counter, 0.002), {"envs": 3, "agent": "mex-rnn", "sequence_length": 4}),
         (partial(in_mode, AutoresetMode.NEXT_STEP, Walk), {}),
-        (partial(in_mode, AutoresetMode.DISABLED), {}),
-        (partial(gymnasium.make_vec, "CartPole-v1", 4), {}),
+        *slow(
+            (partial(Counter, 0.002), {"envs": 3, "agent": "mex-rnn", "sequence_length": 4}),
+            (partial(in_mode, AutoresetMode.DISABLED), {}),
+            (partial(gymnasium.make_vec, "CartPole-v1", 4), {}),
+        ),
     ],
 )
 def test_a_run_resumes_exactly_from_the_middle_of_a_round(train, env, settings):
@@ -181,7 +183,8 @@ print(len(seen), "processes")
 """
 
 
-@pytest.mark.parametrize("method", ["spawn", pytest.param("forkserver", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
 def test_a_script_needs_no_main_guard_where_python_does_not_fork(tmp_path, method):
     (tmp_path / "script.py").write_text(SCRIPT)
     done = subprocess.run([sys.executable, "script.py", method], cwd=tmp_path, capture_output=True, text=True)
@@ -191,6 +194,7 @@ def test_a_script_needs_no_main_guard_where_python_does_not_fork(tmp_path, metho
     assert len([*tmp_path.glob("runs/*")]) == 1
 
 
+@pytest.mark.slow
 def test_copies_that_cannot_be_sent_to_a_subprocess_take_turns(train, monkeypatch):
     lock, settings = threading.Lock(), SMALL | {"envs": 2, "steps": 20}
     forked = train(lambda: lock and Counter(0.002), **settings).run_dir
@@ -270,6 +274,7 @@ def test_an_agent_of_your_own_follows_several_envs():
     assert (replay.observations.take(replay.state[:40])["features"][:, 1] == replay.step[:40]).all()
 
 
+@pytest.mark.slow
 def test_updates_made_while_slow_copies_step_give_the_same_run(train, monkeypatch):
     threads, learn = set(), Learner.learn_burst
     monkeypatch.setattr(

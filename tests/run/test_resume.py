@@ -9,7 +9,7 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium.wrappers import TransformReward
-from helpers import TESTS, assert_same_run, assert_same_story, resume, weights
+from helpers import TESTS, assert_same_run, assert_same_story, resume, slow, weights
 from tasks import Faulty, Walk, signal_at
 
 WALKS = [{"continuous": False}, {"continuous": True}]
@@ -30,10 +30,12 @@ def test_the_seed_alone_decides_the_run(train, short_warm_up, walk):
     [
         ("CartPole-v1", {}),
         ("Pendulum-v1", {}),
-        ("Taxi-v4", {"max_episode_steps": 17}),
-        ("tasks:Walk-v0", {"continuous": True}),
         ("tasks:Walk-v0", {"length": None}),
-        *(("tasks:Walk-v0", {"noise": noise}) for noise in NOISES),
+        *slow(
+            ("Taxi-v4", {"max_episode_steps": 17}),
+            ("tasks:Walk-v0", {"continuous": True}),
+            *(("tasks:Walk-v0", {"noise": noise}) for noise in NOISES),
+        ),
     ],
     ids=str,
 )
