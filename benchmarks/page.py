@@ -94,7 +94,8 @@ def headlines(known: Records) -> str:
             ],
             [
                 f"{' / '.join(timed)}: CPU seconds to a good policy",
-                of("time-to-policy", mf, *timed),
+                f"{of('time-to-policy', mf, *timed)}; "
+                f"a first run, which builds, {of('time-to-policy', 'Its first run', *timed)}",
                 f"SB3 {of('time-to-policy', 'Stable-Baselines3', *timed)}; "
                 f"SBX {of('time-to-policy', 'SBX', *timed)}",
             ],
