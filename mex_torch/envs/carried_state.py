@@ -74,8 +74,7 @@ class CarriedState:
 
     def restore(self, changes: Changes, only: Names | None = None) -> None:
         """With `only`, other attributes may mirror a device and are left alone, except a normaliser's."""
-        holders = self._read()
-        for path, holder in holders.items():
+        for path, holder in self._read().items():
             now = attributes(holder.owner)
             unchanged = {
                 name: (now.get(name) is self._originals.get((path, name)), value)
@@ -90,6 +89,10 @@ class CarriedState:
                 or path.startswith(_NORMALISER_PATHS)
             }
             self._write(path, holder, wanted)
+
+    def warn_of_missing(self, changes: Changes) -> None:
+        """Of objects that the env had made in the process that saved `changes`."""
+        holders = self._read()
         for path in changes.keys() - holders.keys():
             parent, _, name = path.rpartition(".")
             if parent in holders and holders[parent].encoded.get(name, True) is None:

@@ -173,6 +173,34 @@ def test_a_new_instance_goes_on_from_the_level_reached(train, make, stopped_at, 
     assert [row["return"] / 3 for row in episodes(folder)] == levels
 
 
+class Holding(Paying):
+    """It has a task in hand only after an episode's first step."""
+
+    def advance(self):
+        self.task = None
+
+    def pay(self):
+        self.task = Task() if self.t == 1 else None
+        return self.t
+
+
+class Promoted(ClassDefault):
+    def __init__(self):
+        self.task = None
+
+    def advance(self):
+        super().advance()
+        if self.level == 3:
+            self.task = Task()
+
+
+def test_only_a_resume_warns_of_an_object_that_is_missing(train):
+    train(Holding, steps=13)
+    folder = train(Promoted, steps=13).run_dir
+    with pytest.warns(UserWarning, match="task was made after its first reset"):
+        resume(folder, env=Promoted, steps=15)
+
+
 def test_what_is_this_processs_own_is_left_alone():
     class Client:
         def __init__(self):

@@ -104,5 +104,6 @@ class Driver:
         """An instance gets only what outlasts a reset: the rest may mirror a device."""
         is_limited = self._is_instance and lasting is not None
         self._carried.lasting |= set(lasting or ())
+        self._carried.warn_of_missing(snapshot["carried"])
         self._carried.restore(snapshot["carried"], only=self._carried.lasting if is_limited else None)
         randomness.restore(self._env, snapshot["randomness"])
