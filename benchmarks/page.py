@@ -89,7 +89,8 @@ def headlines(known: Records) -> str:
             ["", "mex-torch", "Peers"],
             [
                 "Eight held-out dm_control tasks: mean return at 100k steps",
-                "; ".join(f"{each} {mean_of(known, 'dm-control', each)}" for each in (mf, "`mex-mb`")),
+                f"{mf} {mean_of(known, 'dm-control', mf)}; "
+                f"`mex-mb` {mean_of(known, 'dm-control', '`mex-mb`')}, on one seed",
                 "; ".join(f"{each} {robots[each]}" for each in ("SAC", "TD-MPC2", "BRO")),
             ],
             [

@@ -21,7 +21,7 @@ _FROZEN = {
 DM_CONTROL = Table(
     "Task",
     grid({task: dm_control(task) for task in _FROZEN}, {"`mex-mf`": {}, "`mex-mb`": {"agent": "mex-mb"}}),
-    own_seeds={(task, "`mex-mb`"): range(501, 503) for task in _FROZEN},
+    own_seeds={(task, "`mex-mb`"): ONE_SEED for task in _FROZEN},
     beside=columns(
         ("SAC", "MR.Q", "TD-MPC2", "DR.Q", "SimbaV2", "BRO"),
         _FROZEN | {"Mean": (300, 506, 502, 585, 702, 718)},
