@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from gymnasium.wrappers import TransformReward
-from helpers import board, episodes, slow, weights
+from helpers import board, episodes, weights
 from tasks import ONE_TORQUE, TWO_ACTIONS, OneStep
 
 
@@ -70,7 +70,7 @@ def test_the_scale_of_rewards_changes_nothing(train, env_id):
     assert weights(trained(2.0**10).run_dir).equal(weights(trained(2.0**-10).run_dir))
 
 
-@pytest.mark.parametrize("env_id", ["CartPole-v1", *slow("Pendulum-v1")])
+@pytest.mark.parametrize("env_id", ["CartPole-v1", "Pendulum-v1"])
 @pytest.mark.slow
 def test_value_terms_differ_and_eta_inf_turns_each_off(train, env_id):
     def distinct_results(eta):
