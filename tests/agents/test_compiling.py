@@ -190,6 +190,31 @@ def test_large_convolutions_and_what_iree_lacks_stay_in_torch():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_small_convolutions_of_any_shape_give_torch_s_values_and_gradients(channels_last):
+    torch.manual_seed(0)
+    networks = nn.ModuleList(
+        [
+            nn.Sequential(nn.Conv2d(4, 6, (3, 2), (2, 1), (1, 0)), nn.ReLU(), nn.Conv2d(6, 5, 3, padding=1)),
+            nn.Conv2d(4, 3, 2, 3, bias=False),
+            nn.Conv2d(4, 2, 3, dilation=2),
+            nn.Sequential(nn.Flatten(2), nn.Conv1d(4, 2, 5)),
+        ]
+    )
+
+    def function(images):
+        maps = images.permute(0, 3, 1, 2) if channels_last else images
+        features = torch.cat([network(maps).flatten(1) for network in networks], 1)
+        return features, *torch.autograd.grad(features.sin().sum(), [*networks.parameters()])
+
+    fast, rng = switched_on(function), np.random.default_rng(0)
+    for _ in range(2):
+        images = rng.standard_normal((3, 9, 7, 4) if channels_last else (3, 4, 9, 7), np.float32)
+        torch.testing.assert_close(fast(images), function(torch.from_numpy(images)), rtol=1e-3, atol=1e-3)
+    assert fast.is_on
+
+
+@pytest.mark.slow
 def test_matrix_games_are_solved_by_one_module(monkeypatch):
     """An operator that IREE refuses would cut each pivot in two, at many times the cost."""
     made, build, rng = [], runtime._cached, np.random.default_rng(0)

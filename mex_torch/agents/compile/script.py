@@ -34,6 +34,7 @@ _FLAGS = (
     "--iree-llvmcpu-slp-vectorization",
     "--iree-llvmcpu-loop-unrolling",
     "--iree-dispatch-creation-fuse-multi-use=false",  # kernels with several results were no faster
+    "--iree-global-opt-propagate-transposes=false",  # products that take them in are slower
     "--iree-input-demote-f64-to-f32=false",
     # These only shorten the build.
     "--iree-llvmcpu-debug-symbols=false",
@@ -52,6 +53,8 @@ def build(source: str, layouts: list[Any]) -> tuple[str, dict[str, Any], list[in
     for_torch = {"mkldnn_rnn_layer"}
     if any(_products(node) > _LARGEST_CONVOLUTION for node in convolutions):
         for_torch.add("convolution")
+    elif convolutions:
+        graph = _by_patches(graph, layouts)
     while True:
         outer = split_module(graph, graph, _partition(graph, for_torch).__getitem__, keep_original_order=True)
         memory = outer.graph.find_nodes(op="placeholder")
@@ -102,6 +105,42 @@ def _cat_by_padding(tensors: list[Tensor], axis: int = 0) -> Any:
     pairs = zip(tensors, ends, strict=True)
     padded = (pad(each, [*later_axes, end - each.shape[axis], ends[-1] - end]) for each, end in pairs)
     return reduce(torch.add, padded)
+
+
+def _by_patches(graph: fx.GraphModule, layouts: list[Any]) -> fx.GraphModule:
+    """With matrix products in place of convolutions, which IREE does much more slowly."""
+    for view in graph.graph.find_nodes(op="call_function", target=aten.view.default):
+        view.target = aten.reshape.default  # since the maps now have their channels last
+    graph.recompile()
+    table: Any = {aten.convolution.default: _convolve, aten.convolution_backward.default: _kernel_gradient}
+    return make_fx(graph, table, tracing_mode="fake")(*_examples(layouts))
+
+
+def _patches(maps: Tensor, kernel: Tensor, stride: list[int], padding: list[int], *options: Any) -> Any:
+    """What a plain 2-D convolution reads at each place, as a row. Of any other convolution, None."""
+    if options != ([1, 1], False, [0, 0], 1) or not len(stride) == len(padding) == 2:
+        return None
+    padded = pad(maps.permute(0, 2, 3, 1), [0, 0, padding[1], padding[1], padding[0], padding[0]])
+    windows = padded.unfold(1, kernel.shape[2], stride[0]).unfold(2, kernel.shape[3], stride[1])
+    return windows.permute(0, 1, 2, 4, 5, 3).flatten(3)
+
+
+def _convolve(maps: Tensor, kernel: Tensor, bias: Tensor | None, *options: Any) -> Any:
+    if (patches := _patches(maps, kernel, *options)) is None:
+        return NotImplemented
+    sums = patches @ kernel.permute(2, 3, 1, 0).flatten(0, 2)
+    return (sums if bias is None else sums + bias).permute(0, 3, 1, 2)
+
+
+def _kernel_gradient(gradient: Tensor, maps: Tensor, kernel: Tensor, _: Any, *options: Any) -> Any:
+    """With the bias's. A layer that must pass a gradient on to its input is left as it is."""
+    *options_of_convolution, (for_input, _, for_bias) = options
+    if for_input or (patches := _patches(maps, kernel, *options_of_convolution)) is None:
+        return NotImplemented
+    outputs, inputs, rows, columns = kernel.shape
+    flat = gradient.permute(0, 2, 3, 1).flatten(0, 2)
+    of_kernel = (patches.flatten(0, 2).T @ flat).view(rows, columns, inputs, outputs).permute(3, 2, 0, 1)
+    return None, of_kernel, flat.sum(0) if for_bias else None
 
 
 def _partition(graph: fx.GraphModule, for_torch: Collection[str]) -> dict[fx.Node, int]:
