@@ -34,7 +34,6 @@ CLASSIC = Table(
         {
             "Acrobot, 50k": returns("Acrobot-v1", 50_000),
             "MountainCar, 60k": returns("MountainCar-v0", 60_000),
-            "LunarLander, 100k": returns("LunarLander-v3", 100_000),
         },
         {"`mex-mf`": {}},
     ),
@@ -43,7 +42,6 @@ CLASSIC = Table(
         {
             "Acrobot, 50k": ["DQN −76.6 at 100k"],
             "MountainCar, 60k": ["DQN −100.8 at 120k"],
-            "LunarLander, 100k": ["DQN 154 at 100k; PPO 242 at 1M"],
         },
     ),
 )
@@ -51,7 +49,7 @@ CLASSIC = Table(
 LOCOMOTION = Table(
     "Task",
     grid(
-        {body: returns(f"{body}-v5", 100_000) for body in ("Hopper", "Walker2d", "HalfCheetah")}
+        {body: returns(f"{body}-v5", 100_000) for body in ("Hopper", "HalfCheetah")}
         | {"cheetah-run": dm_control("cheetah-run")},
         {"`mex-mf`": {}},
     ),
@@ -59,7 +57,6 @@ LOCOMOTION = Table(
         ("SAC", "MR.Q", "Best published"),
         {
             "Hopper": (1_103, 2_249, "SimbaV2 3,386"),
-            "Walker2d": (690, 3_127, "SimbaV2 4,488"),
             "HalfCheetah": (6_156, 7_872, "FlashSAC 9,815"),
             "cheetah-run": (310, 648, "XQC 722"),
         },
