@@ -94,6 +94,11 @@ def headlines(known: Records) -> str:
                 "; ".join(f"{each} {robots[each]}" for each in ("SAC", "TD-MPC2", "BRO")),
             ],
             [
+                "Five MinAtar games: returns at 1M steps, on one seed",
+                of("minatar", mf, ""),
+                "SB3's DQN " + of("minatar", "SB3's DQN", ""),
+            ],
+            [
                 f"{' / '.join(timed)}: CPU seconds to a good policy",
                 f"{of('time-to-policy', mf, *timed)}; "
                 f"a first run, which builds, {of('time-to-policy', 'Its first run', *timed)}",
