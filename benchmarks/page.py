@@ -96,7 +96,7 @@ def headlines(known: Records) -> str:
             [
                 "Five MinAtar games: returns at 1M steps, on one seed",
                 of("minatar", mf, ""),
-                "SB3's DQN " + of("minatar", "SB3's DQN", ""),
+                "PPO at 20M " + " / ".join(each["PPO at 20M"] for each in TABLES["minatar"].beside.values()),
             ],
             [
                 f"{' / '.join(timed)}: CPU seconds to a good policy",
