@@ -34,7 +34,7 @@ _FLAGS = (
     "--iree-llvmcpu-slp-vectorization",
     "--iree-llvmcpu-loop-unrolling",
     "--iree-dispatch-creation-fuse-multi-use=false",  # kernels with several results were no faster
-    "--iree-global-opt-propagate-transposes=false",  # products that take them in are slower
+    "--iree-global-opt-propagate-transposes=false",  # a transpose fused into a product slows it
     "--iree-input-demote-f64-to-f32=false",
     # These only shorten the build.
     "--iree-llvmcpu-debug-symbols=false",
@@ -133,7 +133,7 @@ def _convolve(maps: Tensor, kernel: Tensor, bias: Tensor | None, *options: Any) 
 
 
 def _kernel_gradient(gradient: Tensor, maps: Tensor, kernel: Tensor, _: Any, *options: Any) -> Any:
-    """With the bias's. A layer that must pass a gradient on to its input is left as it is."""
+    """The gradients of the kernel and the bias. A layer whose input needs one too is left as it is."""
     *options_of_convolution, (for_input, _, for_bias) = options
     if for_input or (patches := _patches(maps, kernel, *options_of_convolution)) is None:
         return NotImplemented
